@@ -1,0 +1,3 @@
+from qtool.cli import main
+
+main(prog_name="qtool")

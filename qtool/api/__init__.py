@@ -1,0 +1,1 @@
+"""The three verbs, each running the stages in order."""

@@ -1,0 +1,14 @@
+"""The command line. Commands parse, call and print; they import the rest of qtool only when they run."""
+
+import click
+
+from qtool.version import __version__
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="qtool")
+def main() -> None:
+    """Turn a float ONNX model into an int8 one that is faster on onnxruntime and still right.
+
+    Exit codes: 0 done, 1 a gate or floor was missed, 2 bad usage or input, 70 a fault in qtool.
+    """

@@ -1,0 +1,85 @@
+"""What all commands share: three options, and the meaning of exit codes."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from qtool.cli.console import complain, reporting
+from qtool.errors import InputError
+from qtool.version import __version__
+
+MISSED = 1
+BAD_INPUT = 2
+FAULT = 70
+INTERRUPTED = 130
+
+FILE = click.Path(path_type=Path)
+
+
+class Number(click.FloatRange):
+    """A float that is not NaN or infinite: a comparison with those would pass or fail whatever the model."""
+
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        number = super().convert(value, param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{value!r} is not a finite number.", param, ctx)
+        return number
+
+    def _describe_range(self) -> str:
+        return "" if self.min is None and self.max is None else super()._describe_range()
+
+
+def common_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add --json, --quiet and --threads, and turn every failure into a message and an exit code."""
+
+    @click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="Threads for onnxruntime [all cores].")
+    @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON document.")
+    @click.option("--quiet", "-q", is_flag=True, help="Print no progress and no summary; warnings and errors remain.")
+    @functools.wraps(command)
+    def guarded(*, threads: int | None, quiet: bool, **options: Any) -> None:
+        # Leave by the ordinary route on a polite kill too, so that scratch files are removed.
+        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        try:
+            with reporting(quiet):
+                command(threads=threads or 0, quiet=quiet, **options)
+        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except InputError as error:
+            complain("error: ", error)
+            sys.exit(BAD_INPUT)
+        except MemoryError:
+            complain("error: ", "out of memory; use smaller feeds, or a machine with three times the model's size")
+            sys.exit(BAD_INPUT)
+        except KeyboardInterrupt:
+            complain("", "interrupted; an earlier output is untouched")
+            sys.exit(INTERRUPTED)
+        except Exception as error:
+            _report_fault(error)
+            sys.exit(FAULT)
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+    return guarded
+
+
+def _report_fault(error: Exception) -> None:
+    if os.environ.get("QTOOL_TRACEBACK"):
+        traceback.print_exception(error)
+    complain("internal error: ", f"{type(error).__name__}: {error}")
+    complain(
+        "",
+        f"This is a fault in qtool {__version__}, not in your input. Please run the command again with "
+        "QTOOL_TRACEBACK=1 and report what it prints on the issue tracker of the repository you installed from.",
+    )

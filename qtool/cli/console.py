@@ -1,0 +1,68 @@
+"""The terminal: results on standard output, progress and warnings on standard error."""
+
+from __future__ import annotations
+
+import json
+import logging
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from qtool import progress
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+SCHEMA = 1
+
+
+def printable(text: object) -> str:
+    """Text with its control characters spelled out, so that a name in a file cannot steer the terminal."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in str(text))
+
+
+def console(*, stderr: bool = False) -> Console:
+    """A console that prints strings as they are, with no markup."""
+    from rich.console import Console
+
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def print_json(document: Mapping[str, Any]) -> None:
+    click.echo(json.dumps({"schema": SCHEMA, **document}, indent=2, allow_nan=False, default=str))
+
+
+def complain(label: str, message: object) -> None:
+    click.echo(f"{label}{printable(message)}", err=True)
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # sys.stderr is looked up each time: a live progress bar replaces it, to print above itself.
+        label = "warning: " if record.levelno >= logging.WARNING else ""
+        print(label + printable(record.getMessage()), file=sys.stderr)
+
+
+def _bar(items: Iterable[Any], description: str, total: int | None) -> Iterator[Any]:
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        yield from bar.track(items, total=total, description=description)
+
+
+@contextmanager
+def reporting(quiet: bool) -> Iterator[None]:
+    """Show notes, warnings and progress bars while the context lasts. `quiet` keeps only the warnings."""
+    logger, handler = logging.getLogger("qtool"), _Messages()
+    logger.setLevel(logging.WARNING if quiet else logging.INFO)
+    logger.addHandler(handler)
+    logging.getLogger("onnx_ir").setLevel(logging.CRITICAL)
+    try:
+        with progress.shown_by(_bar if sys.stderr.isatty() and not quiet else None):
+            yield
+    finally:
+        logger.removeHandler(handler)

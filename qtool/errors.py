@@ -1,0 +1,23 @@
+"""The errors that are the user's to fix, as opposed to faults in qtool."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """Bad usage or input. The message gives the subject, the fact and the remedy."""
+
+    def __init__(self, subject: object, fact: str, remedy: str) -> None:
+        super().__init__(f"{subject}: {fact}; {remedy}")
+        self.subject, self.fact, self.remedy = str(subject), fact, remedy
+
+
+def nearest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
+    """A remedy for a word that is not among the choices."""
+    options = sorted(set(choices))
+    by_lower_case = {option.lower(): option for option in options}
+    if close := difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.5):
+        return f"did you mean '{by_lower_case[close[0]]}'?"
+    return otherwise or f"choose from {', '.join(options[:12])}{', ...' if len(options) > 12 else ''}"

@@ -1,0 +1,55 @@
+"""What a model takes, and the feeds that supply it. Plain data, shared by the readers and the stages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Feed = dict[str, np.ndarray]
+Outputs = dict[str, Any]  # arrays, or lists and dicts for sequence and map outputs
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """A model input. A dynamic axis is its name, or None; `shape` is None when even the rank is unknown."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int | str | None, ...] | None
+
+
+@dataclass(frozen=True)
+class Feeds:
+    """Feeds that can be streamed any number of times, always in the same order.
+
+    `state` maps an output to the input that it fills in the next feed. A feed that holds those inputs starts
+    a stream; a feed without them continues it.
+    """
+
+    read: Callable[[], Iterator[Feed]]
+    count: int | None
+    source: str
+    description: str = ""
+    state: Mapping[str, str] = field(default_factory=dict)
+    files: tuple[Path, ...] = ()
+
+    def __iter__(self) -> Iterator[Feed]:
+        return self.read()
+
+
+def synthetic_feed(inputs: tuple[InputSpec, ...], length: int, seed: int = 0) -> Feed:
+    """Made-up input: a batch of one, `length` on other dynamic axes, and integers that suit ids and masks alike."""
+    rng = np.random.default_rng(seed)
+    feed = {}
+    for spec in inputs:
+        axes = spec.shape or ()
+        shape = [size if isinstance(size, int) else length if axis else 1 for axis, size in enumerate(axes)]
+        if spec.dtype.kind == "f":
+            feed[spec.name] = np.asarray(rng.standard_normal(shape)).astype(spec.dtype)
+        else:
+            feed[spec.name] = np.full(shape, "a" if spec.dtype.kind == "O" else 1, spec.dtype)
+    return feed

@@ -1,0 +1,83 @@
+"""Reading text as people save it, and writing files so that an earlier one is never lost."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import secrets
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from qtool.errors import InputError
+
+_BYTE_ORDER_MARKS = ((codecs.BOM_UTF8, "utf-8-sig"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
+
+
+def cause_of(error: OSError) -> str:
+    return (error.strerror or str(error)).lower()
+
+
+def encoding_of(head: bytes) -> str:
+    """The encoding that a text file's first bytes announce."""
+    return next((name for mark, name in _BYTE_ORDER_MARKS if head.startswith(mark)), "utf-8")
+
+
+def read_text(path: Path, limit: int) -> str:
+    """A whole text file, with any byte-order mark and line ending."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(limit + 1)
+    except OSError as error:
+        raise InputError(path, f"cannot be read ({cause_of(error)})", "check the path") from error
+    if len(raw) > limit:
+        raise InputError(path, f"is larger than the limit of {limit >> 20} MB", "check that it is the right file")
+    try:
+        text = raw.decode(encoding_of(raw))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(path, f"line {line} is not UTF-8 text", "save the file as UTF-8") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
+    """Refuse, before the long work starts, an output that cannot be written or would replace an input."""
+    try:
+        if path.exists():
+            if not path.is_file():
+                raise InputError(path, "is not a regular file", "give the output a file name")
+            if any(source.exists() and path.samefile(source) for source in inputs):
+                raise InputError(path, "is also an input, and would be overwritten", "choose another output path")
+        folder = next(parent for parent in path.resolve().parents if parent.exists())
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(path, f"cannot be written ({cause_of(error)})", "choose another output path") from error
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is whole."""
+    target = path.resolve()
+    partial = target.with_name(f".qtool-{secrets.token_hex(6)}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                partial.chmod(target.stat().st_mode)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        remedy = "free some space or choose another path; an earlier file there is untouched"
+        raise InputError(path, f"cannot be written ({cause_of(error)})", remedy) from error
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode(errors="backslashreplace"))

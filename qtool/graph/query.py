@@ -1,0 +1,154 @@
+"""Questions about nodes and values. Nothing here changes a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.feeds import InputSpec
+
+RANDOM_OPS = frozenset(
+    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
+)
+
+
+def name_of(item: ir.Node | ir.Value) -> str:
+    return item.name or ""
+
+
+def op_of(node: ir.Node) -> str:
+    """The operator's name, with its domain unless it is standard ONNX."""
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.get(name)
+    return default if found is None else found.value
+
+
+def input_at(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def operand(node: ir.Node, index: int) -> ir.Value:
+    """An input that the operator requires."""
+    value = node.inputs[index]
+    if value is None:
+        raise LookupError(f"{node.name} has no input {index}")
+    return value
+
+
+def is_constant(value: ir.Value | None) -> bool:
+    return value is not None and value.const_value is not None
+
+
+def array_of(tensor: ir.TensorProtocol) -> np.ndarray:
+    # A mapped file stays resident once touched; reading it instead keeps huge models out of memory.
+    if isinstance(tensor, ir.ExternalTensor) and tensor.dtype.bitwidth >= 8:
+        flat = np.fromfile(tensor.path, tensor.dtype.numpy(), tensor.size, offset=tensor.offset or 0)
+        return flat.reshape(tensor.shape.numpy())
+    return tensor.numpy()
+
+
+def constant(value: ir.Value | None) -> np.ndarray | None:
+    """The value's content, if it is an initializer."""
+    return None if value is None or value.const_value is None else array_of(value.const_value)
+
+
+def constant_at(node: ir.Node, index: int) -> np.ndarray:
+    """The content of an input that is known to be constant."""
+    array = constant(input_at(node, index))
+    if array is None:
+        raise LookupError(f"input {index} of {node.name} is not constant")
+    return array
+
+
+def scalar(value: ir.Value | None) -> float | None:
+    """The number in a constant of one element."""
+    if value is None or value.const_value is None or value.const_value.size != 1:
+        return None
+    return None if value.const_value.dtype == ir.DataType.STRING else float(array_of(value.const_value).item())
+
+
+def shape_of(value: ir.Value | None) -> tuple[int | None, ...] | None:
+    """The known shape, with None for a dynamic axis."""
+    if value is None:
+        return None
+    shape = value.const_value.shape if value.const_value is not None else value.shape
+    return None if shape is None else tuple(size if isinstance(size, int) and size >= 0 else None for size in shape)
+
+
+def rank_of(value: ir.Value | None) -> int | None:
+    shape = shape_of(value)
+    return None if shape is None else len(shape)
+
+
+def is_float(value: ir.Value | None) -> bool:
+    """Whether the value is a float32 tensor, the only kind that is quantized."""
+    if value is not None and value.const_value is not None:
+        return value.const_value.dtype == ir.DataType.FLOAT
+    return value is not None and isinstance(value.type, ir.TensorType) and value.dtype == ir.DataType.FLOAT
+
+
+def producer(value: ir.Value | None, *ops: str) -> ir.Node | None:
+    """The node that makes the value, if it is one of these operators."""
+    node = None if value is None else value.producer()
+    return node if node is not None and op_of(node) in ops else None
+
+
+def sole_reader(value: ir.Value, *ops: str) -> ir.Node | None:
+    """The only node that reads the value, if nothing else can see the value and it is one of these operators."""
+    readers = value.consumers()
+    if len(readers) != 1 or value.is_graph_output() or readers[0].graph is not value.graph:
+        return None
+    return readers[0] if not ops or op_of(readers[0]) in ops else None
+
+
+def other_operand(node: ir.Node, value: ir.Value) -> ir.Value:
+    return operand(node, 1 if node.inputs[0] is value else 0)
+
+
+def bodies(node: ir.Node) -> Iterator[ir.Graph]:
+    """The subgraphs directly under a node."""
+    for found in node.attributes.values():
+        if not found.is_ref() and found.type == ir.AttributeType.GRAPH:
+            yield found.as_graph()
+        elif not found.is_ref() and found.type == ir.AttributeType.GRAPHS:
+            yield from found.as_graphs()
+
+
+def captured(body: ir.Graph) -> list[ir.Value]:
+    """The values of enclosing graphs that a subgraph reads."""
+    inner = {body, *body.subgraphs()}
+    read = (value for node in body.all_nodes() for value in node.inputs if value is not None)
+    return list(dict.fromkeys(value for value in read if value.graph not in inner))
+
+
+def input_specs(model: ir.Model) -> tuple[InputSpec, ...]:
+    """The inputs that a caller has to feed."""
+    specs = []
+    for value in model.graph.inputs:
+        if not is_constant(value):
+            shape = None if value.shape is None else tuple(_axis(size) for size in value.shape)
+            specs.append(InputSpec(name_of(value), np.dtype((value.dtype or ir.DataType.FLOAT).numpy()), shape))
+    return tuple(specs)
+
+
+def _axis(size: int | ir.SymbolicDim) -> int | str | None:
+    if isinstance(size, int):
+        return size if size >= 0 else None
+    return size.value if size.value and size.value != "?" else None
+
+
+def output_names(model: ir.Model) -> list[str]:
+    return [name_of(value) for value in model.graph.outputs]
+
+
+def initializers(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                yield value, value.const_value

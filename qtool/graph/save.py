@@ -1,0 +1,87 @@
+"""Serializing a model, with its large tensors embedded or in files beside it."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from qtool.files import atomic_write
+from qtool.graph.query import array_of, initializers, name_of
+
+# Shape inference reads small constants, and only embedded ones.
+SMALL_TENSOR_BYTES = 16 << 10
+# protobuf stops at 2 GB.
+MAX_EMBEDDED_BYTES = 1900 << 20
+
+Place = Callable[[ir.TensorProtocol], tuple[str, int]]
+
+
+def serialize(model: ir.Model, place: Place | None = None) -> onnx.ModelProto:
+    """The model as a protobuf. `place` gives the file and offset of each large tensor, to leave it out."""
+    originals = list(initializers(model))
+    try:
+        for value, tensor in originals:
+            if place and _is_large(tensor):
+                location, offset = place(tensor)
+                value.const_value = ir.ExternalTensor(
+                    location, offset, tensor.nbytes, tensor.dtype, shape=ir.Shape(tensor.shape), name=name_of(value)
+                )
+            elif isinstance(tensor, ir.ExternalTensor):
+                value.const_value = ir.Tensor(array_of(tensor), tensor.dtype)
+        return ir.serde.serialize_model(model)
+    finally:
+        for value, tensor in originals:
+            value.const_value = tensor
+
+
+def raw_bytes(tensor: ir.TensorProtocol) -> bytes | memoryview:
+    if tensor.dtype.bitwidth < 8:
+        return tensor.tobytes()
+    return np.ascontiguousarray(array_of(tensor)).reshape(-1).view(np.uint8).data
+
+
+def save_model(model: ir.Model, path: Path) -> int:
+    """Write the model atomically, and return its size in bytes.
+
+    An external data file is named after its content and written first, so the model at `path` and the data that
+    it names belong together at every instant.
+    """
+    tensors = [tensor for _, tensor in initializers(model)]
+    data, size = None, 0
+    if sum(tensor.nbytes for tensor in tensors) <= MAX_EMBEDDED_BYTES:
+        proto = serialize(model)
+    else:
+        data, offsets = _write_data([tensor for tensor in tensors if _is_large(tensor)], path)
+        location, size = data.name, data.stat().st_size
+        proto = serialize(model, lambda tensor: (location, offsets[id(tensor)]))
+    with atomic_write(path) as file:
+        size += file.write(proto.SerializeToString(deterministic=True))
+    earlier_data = re.compile(re.escape(path.name) + r"\.[0-9a-f]{16}\.data")
+    for sibling in path.parent.iterdir():
+        if earlier_data.fullmatch(sibling.name) and sibling != data:
+            sibling.unlink()
+    return size
+
+
+def _is_large(tensor: ir.TensorProtocol) -> bool:
+    return tensor.dtype != ir.DataType.STRING and tensor.nbytes > SMALL_TENSOR_BYTES
+
+
+def _write_data(tensors: list[ir.TensorProtocol], path: Path) -> tuple[Path, dict[int, int]]:
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(raw_bytes(tensor))
+    data = path.with_name(f"{path.name}.{digest.hexdigest()[:16]}.data")
+    offsets = {}
+    with atomic_write(data) as file:
+        for tensor in tensors:
+            file.write(bytes(-file.tell() % 64))
+            offsets[id(tensor)] = file.tell()
+            file.write(raw_bytes(tensor))
+    return data, offsets

@@ -1,0 +1,59 @@
+"""Handing a model in memory to onnxruntime without copying its weights each time.
+
+A search opens many sessions on models that share most weights. Each large tensor is written to a scratch
+folder once, and its file goes when the tensor does.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx_ir as ir
+
+from qtool.errors import InputError
+from qtool.files import cause_of
+from qtool.graph.save import raw_bytes, serialize
+
+_SPILLED = "qtool.spilled"
+_numbers = itertools.count()
+
+
+@functools.cache
+def _folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True)
+
+
+class _ScratchFile:
+    def __init__(self, suffix: str, content: bytes | memoryview) -> None:
+        try:
+            self.path = Path(_folder().name, f"{next(_numbers)}{suffix}")
+            self.remove = weakref.finalize(self, self.path.unlink, missing_ok=True)
+            self.path.write_bytes(content)
+        except OSError as error:
+            fact = f"scratch files cannot be written ({cause_of(error)})"
+            raise InputError(tempfile.tempdir or "TMPDIR", fact, "free some space or set TMPDIR") from error
+
+
+def _spill(tensor: ir.TensorProtocol) -> tuple[str, int]:
+    if _SPILLED not in tensor.meta:
+        tensor.meta[_SPILLED] = _ScratchFile(".data", raw_bytes(tensor))
+    return tensor.meta[_SPILLED].path.name, 0
+
+
+@contextmanager
+def on_disk(model: ir.Model | Path) -> Iterator[Path]:
+    """A path from which the model can be loaded while the context lasts."""
+    if isinstance(model, Path):
+        yield model
+        return
+    file = _ScratchFile(".onnx", serialize(model, _spill).SerializeToString())
+    try:
+        yield file.path
+    finally:
+        file.remove()

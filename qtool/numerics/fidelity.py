@@ -1,0 +1,76 @@
+"""How far a model's outputs are from the float model's."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+EXACT_DB = 200.0  # stands for "no error", so that figures stay finite and can be compared
+
+
+def decibels(noise_ratio: float) -> float:
+    """SQNR for a ratio of noise power to signal power."""
+    return float(np.clip(-10 * math.log10(noise_ratio), -EXACT_DB, EXACT_DB)) if noise_ratio > 0 else EXACT_DB
+
+
+def noise_ratio(sqnr_db: float) -> float:
+    return 10 ** (-min(max(sqnr_db, -EXACT_DB), EXACT_DB) / 10)
+
+
+def as_array(output: Any) -> np.ndarray:
+    """An output as one array: sequences and maps are laid end to end."""
+    if isinstance(output, dict):
+        return np.array([output[key] for key in sorted(output)])
+    if isinstance(output, list):
+        return np.concatenate([as_array(item).ravel() for item in output]) if output else np.zeros(0)
+    return np.zeros(0) if output is None else np.asarray(output)
+
+
+@dataclass
+class ErrorMeter:
+    """Signal and noise of one output, summed over feeds.
+
+    Integers, booleans and strings are labels, so their noise is the share that differs: 20 dB is 99% equal.
+    Where the lengths differ, what one side lacks is all noise. Infinities that both sides have count for nothing.
+    """
+
+    signal: float = 0.0
+    noise: float = 0.0
+
+    def add(self, wanted: Any, got: Any) -> None:
+        wanted, got = as_array(wanted), as_array(got)
+        if wanted.ndim != got.ndim:
+            wanted, got = wanted.ravel(), got.ravel()
+        common = tuple(slice(min(pair)) for pair in zip(wanted.shape, got.shape, strict=True))
+        a, b = np.asarray(wanted[common]), np.asarray(got[common])
+        if wanted.dtype.kind != "f":
+            count = max(wanted.size, got.size)
+            self.signal += count
+            self.noise += count - int(np.count_nonzero(a == b))
+            return
+        finite = np.isfinite(a)
+        whole = _power(wanted)
+        self.signal += whole
+        if not np.array_equal(a[~finite], b[~finite], equal_nan=True) or not np.isfinite(b[finite]).all():
+            self.noise += whole or 1.0
+            return
+        self.noise += _power(a[finite].astype(np.float64) - b[finite])
+        if wanted.shape != got.shape:
+            self.noise += max(whole - _power(a), 0.0) + max(_power(got) - _power(b), 0.0)
+
+    @property
+    def ratio(self) -> float:
+        if not self.noise:
+            return 0.0
+        return self.noise / self.signal if self.signal else 1.0
+
+    @property
+    def sqnr_db(self) -> float:
+        return decibels(self.ratio)
+
+
+def _power(array: np.ndarray) -> float:
+    return float(np.square(array[np.isfinite(array)], dtype=np.float64).sum())
