@@ -1,0 +1,210 @@
+"""Pairing the nodes of onnxruntime's optimized graph with the nodes of the model that they came from.
+
+The optimizer keeps no record of this. It leaves clues, tried here from the surest to the weakest: a node's name,
+the name of its output, the name of its weight, and its place after nodes that are already paired.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import onnx
+import onnx_ir as ir
+
+from qtool.graph.query import attribute, input_at, is_constant, name_of, producer
+
+CONVERSIONS = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
+
+_PRODUCTS = {
+    "MatMul", "FusedMatMul", "MatMulInteger", "QLinearMatMul", "MatMulIntegerToFloat", "DynamicQuantizeMatMul",
+    "MatMulNBits", "Gemm", "FusedGemm", "QGemm",
+}  # fmt: skip
+_LAYERS = {"MatMul", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN"}
+# Kernels that replace a pattern of small nodes, and the operators at the heart of each.
+PATTERNS = {
+    "Gelu": {"Erf"},
+    "BiasGelu": {"Erf", "Gelu"},
+    "FastGelu": {"Tanh", "Gelu"},
+    "QuickGelu": {"Sigmoid"},
+    "LayerNormalization": {"Sqrt"},
+    "SimplifiedLayerNormalization": {"Sqrt"},
+    "SkipLayerNormalization": {"Sqrt", "LayerNormalization"},
+}
+_SYNONYMS = {"ConvInteger": "Conv", "DynamicQuantizeLSTM": "LSTM", "Upsample": "Resize"}
+_VARIANT = re.compile(r"^(?:QLinear|Nhwc|Fused)+")
+_DECORATION = re.compile(
+    r"^(?:fused |(?:_inlfunc_|_if_(?:then|else)_branch_)+)|(?:_token_\d+|/duplicated|/\w+Fusion/?|(?:_bn)?_nchwc)+$"
+)
+_INLINED = re.compile(r"(?:_if_(then_branch|else_branch)_)+")
+_REACH = 48  # nodes searched around a clue; the bound keeps the whole pairing linear
+
+
+def kind_of(op: str) -> str:
+    """What an operator computes, whatever its number format, layout or fused neighbours."""
+    return "MatMul" if op in _PRODUCTS else _SYNONYMS.get(op) or _VARIANT.sub("", op)
+
+
+def is_layer(op: str) -> bool:
+    return kind_of(op) in _LAYERS
+
+
+def every_node(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        yield node
+        for found in node.attribute:
+            if found.HasField("g"):
+                yield from every_node(found.g)
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """One graph of the model beside its optimized form. `origins` has an entry, or None, for each optimized node."""
+
+    nodes: list[ir.Node]
+    optimized: onnx.GraphProto
+    origins: list[ir.Node | None]
+
+
+def pair_graphs(graph: ir.Graph, optimized: onnx.GraphProto) -> Iterator[Pairing]:
+    """The pairing of a graph, then those of its subgraphs."""
+    holders = [node for node in optimized.node if any(found.HasField("g") for found in node.attribute)]
+    kept = {_plain(name) for node in holders for name in (node.name, *node.output)} - {""}
+    names = (name for node in optimized.node for name in (node.name, *node.output))
+    inlined = {(found[1], _plain(name)) for name in names if (found := _INLINED.match(name))}
+    nodes = list(_with_inlined_branches(graph, kept, inlined))
+    origins = _Matcher(nodes, list(optimized.node)).solve()
+    yield Pairing(nodes, optimized, origins)
+    for kernel, origin in zip(optimized.node, origins, strict=True):
+        for found in kernel.attribute:
+            if origin is not None and found.HasField("g") and (body := attribute(origin, found.name)) is not None:
+                yield from pair_graphs(body, found.g)
+
+
+def _plain(name: str) -> str:
+    return _DECORATION.sub("", name)
+
+
+def _with_inlined_branches(graph: ir.Graph, kept: set[str], inlined: set[tuple[str, str]]) -> Iterator[ir.Node]:
+    """An If whose condition is constant gives way to one branch, whose nodes and tensors are renamed after it."""
+
+    def traces(branch: str, body: ir.Graph) -> int:
+        return sum((branch, name) in inlined for node in body for name in (node.op_type, *map(name_of, node.outputs)))
+
+    for node in graph:
+        if node.op_type == "If" and kept.isdisjoint([_plain(name_of(node)), *map(_plain, map(name_of, node.outputs))]):
+            branches = {branch: attribute(node, branch) for branch in ("then_branch", "else_branch")}
+            taken = max(branches, key=lambda branch: traces(branch, branches[branch]))
+            yield from _with_inlined_branches(branches[taken], kept, inlined)
+        yield node
+
+
+class _Matcher:
+    def __init__(self, nodes: list[ir.Node], kernels: list[onnx.NodeProto]) -> None:
+        self._kernels = kernels
+        self._free = set(nodes)
+        self._named = {name_of(node): node for node in nodes if node.name}
+        self._values = {name_of(v): v for node in nodes for v in (*node.inputs, *node.outputs) if v and v.name}
+        self._surviving = {name for kernel in kernels for name in kernel.output}
+        self._weighted: dict[str, deque[ir.Node]] = {}
+        for node in nodes:
+            for name in _weight_names(node):
+                self._weighted.setdefault(name, deque()).append(node)
+        self._places: dict[str, ir.Value | None] = {}
+
+    def solve(self) -> list[ir.Node | None]:
+        origins: list[ir.Node | None] = [None] * len(self._kernels)
+        for clue in (self._by_name, self._by_decorated_name, self._by_output, self._by_weight):
+            for index, kernel in enumerate(self._kernels):
+                if origins[index] is None:
+                    origins[index] = self._take(kernel, clue(kernel))
+        for index, kernel in enumerate(self._kernels):
+            if origins[index] is None:
+                origins[index] = self._take(kernel, self._by_place(kernel))
+            self._note_place(kernel, origins[index])
+        return origins
+
+    def _take(self, kernel: onnx.NodeProto, candidates: Iterable[ir.Node | None]) -> ir.Node | None:
+        for node in candidates:
+            if node is not None and node in self._free and _could_become(node, kernel):
+                self._free.remove(node)
+                return node
+        return None
+
+    def _value(self, name: str) -> ir.Value | None:
+        return self._values.get(name) or self._values.get(_plain(name))
+
+    def _by_name(self, kernel: onnx.NodeProto) -> list[ir.Node | None]:
+        return [self._named.get(kernel.name)]
+
+    def _by_decorated_name(self, kernel: onnx.NodeProto) -> list[ir.Node | None]:
+        return [] if kernel.name.endswith("_nchwc") else [self._named.get(_plain(kernel.name))]
+
+    def _by_output(self, kernel: onnx.NodeProto) -> Iterator[ir.Node]:
+        # A blocked-layout kernel is named after the tensor that it replaces.
+        names = [kernel.name] if kernel.name.endswith("_nchwc") else kernel.output
+        last = next((value.producer() for name in names if (value := self._value(name))), None)
+
+        def earlier(node: ir.Node) -> list[ir.Node | None]:
+            return [value.producer() for value in node.inputs if value and value.name not in self._surviving]
+
+        return self._search([last], earlier)
+
+    def _by_weight(self, kernel: onnx.NodeProto) -> Iterator[ir.Node]:
+        for name in kernel.input if is_layer(kernel.op_type) else ():
+            users = self._weighted.get(name) or self._weighted.get(_plain(name))
+            while users and users[0] not in self._free:
+                users.popleft()
+            if users and len(users) == 1:  # a shared weight does not tell its users apart
+                yield users[0]
+
+    def _by_place(self, kernel: onnx.NodeProto) -> list[ir.Node]:
+        starts = [value for value in map(self._place, kernel.input) if value and not is_constant(value)]
+        reached = [list(self._search(_readers([value]), lambda node: _readers(node.outputs))) for value in starts]
+        everywhere = set.intersection(*map(set, reached)) if reached else set()
+        # The runtime adds Transposes of its own, which must not claim one of the model's further on.
+        order = next((list(found.ints) for found in kernel.attribute if found.name == "perm"), [])
+        alike = (node for nodes in reached for node in nodes if list(attribute(node, "perm", order)) == order)
+        return sorted(alike, key=lambda node: node not in everywhere)
+
+    def _place(self, name: str) -> ir.Value | None:
+        return self._values.get(name) or self._places.get(name) or self._value(name)
+
+    def _note_place(self, kernel: onnx.NodeProto, origin: ir.Node | None) -> None:
+        for index, name in enumerate(kernel.output):
+            if origin is not None and index < len(origin.outputs):
+                self._places[name] = origin.outputs[index]
+            elif kernel.input:
+                self._places[name] = self._value(name) or self._place(kernel.input[0])
+
+    def _search(
+        self, starts: Iterable[ir.Node | None], neighbours: Callable[[ir.Node], Iterable[ir.Node | None]]
+    ) -> Iterator[ir.Node]:
+        """Nodes that may be unpaired, nearest first. A layer ends the search, as does a paired node but Q or DQ."""
+        queue, seen = deque(starts), set[ir.Node]()
+        while queue and len(seen) < _REACH:
+            node = queue.popleft()
+            if node is not None and node not in seen and (node in self._free or node.op_type in CONVERSIONS):
+                seen.add(node)
+                yield node
+                if not is_layer(node.op_type):
+                    queue.extend(neighbours(node))
+
+
+def _could_become(node: ir.Node, kernel: onnx.NodeProto) -> bool:
+    return kind_of(node.op_type) == kind_of(kernel.op_type) or node.op_type in PATTERNS.get(kernel.op_type, ())
+
+
+def _readers(values: Iterable[ir.Value]) -> list[ir.Node]:
+    return [node for value in values for node in value.consumers()]
+
+
+def _weight_names(node: ir.Node) -> Iterator[str]:
+    if is_layer(node.op_type):
+        weight = input_at(node, 3 if node.op_type.startswith("QLinear") or node.op_type == "QGemm" else 1)
+        while step := producer(weight, "DequantizeLinear", "QuantizeLinear"):
+            weight = input_at(step, 0)
+        if weight is not None and is_constant(weight):
+            yield name_of(weight)
