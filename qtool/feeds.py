@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,9 @@ class Feeds:
 
     `state` maps an output to the input that it fills in the next feed. A feed that holds those inputs starts
     a stream; a feed without them continues it.
+
+    The data holds `sample_count` samples. `sample_order` lists those that the feeds give, by position, and
+    `sample_files` has the file of each sample of the data, where a sample is a file. Labels are matched by these.
     """
 
     read: Callable[[], Iterator[Feed]]
@@ -36,6 +39,9 @@ class Feeds:
     description: str = ""
     state: Mapping[str, str] = field(default_factory=dict)
     files: tuple[Path, ...] = ()
+    sample_count: int = 0
+    sample_order: Sequence[int] = ()
+    sample_files: Sequence[Path] = ()
 
     def __iter__(self) -> Iterator[Feed]:
         return self.read()

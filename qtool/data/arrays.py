@@ -1,0 +1,137 @@
+"""Arrays as data: .npy and .npz files, ONNX test data sets, and arrays in memory."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qtool.data.conform import match_names
+from qtool.data.items import Item, Items, Request, counted, log
+from qtool.data.npy import open_arrays
+from qtool.data.reading import Reading, choose_reading, read_as
+from qtool.data.shapes import Shape
+from qtool.errors import InputError
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Named arrays that belong together. Each has `shape` and `dtype`, and takes an index or `()`."""
+
+    where: str
+    open: Callable[[], AbstractContextManager[Mapping[str, Any]]]
+    folder: Path | None = None
+
+
+@dataclass(frozen=True)
+class _Surveyed:
+    bundle: Bundle
+    keys: Mapping[str, str]
+    shapes: Mapping[str, Shape]
+    reading: Reading
+
+
+def read_array_files(root: Path, files: Sequence[Path], request: Request) -> Items:
+    if bundles := _one_file_per_input(files, request):
+        return read_bundles(bundles, request, "file set", alone=len(bundles) == 1)
+    bundles = [Bundle(str(path), functools.partial(open_arrays, path), path.parent) for path in files]
+    return read_bundles(bundles, request, "file", alone=not root.is_dir(), files=files)
+
+
+def _one_file_per_input(files: Sequence[Path], request: Request) -> list[Bundle]:
+    """For a model with several inputs: folders in which each .npy file is named after an input."""
+    if len(request.wanted) < 2 or not {spec.name for spec in request.wanted} <= {path.stem for path in files}:
+        return []
+
+    @contextmanager
+    def open_all(paths: list[Path]) -> Iterator[dict[str, Any]]:
+        with ExitStack() as stack:
+            yield {path.stem: next(iter(stack.enter_context(open_arrays(path)).values())) for path in paths}
+
+    folders = itertools.groupby(files, lambda path: path.parent)
+    return [Bundle(str(folder), functools.partial(open_all, list(paths))) for folder, paths in folders]
+
+
+def read_bundles(
+    bundles: Sequence[Bundle], request: Request, noun: str, *, alone: bool, files: Sequence[Path] = ()
+) -> Items:
+    parts = _survey(bundles, request, alone)
+    readings = [part.reading for part in parts]
+    offsets = [0, *itertools.accumulate(reading.count for reading in readings)]
+    are_samples = all(reading.are_samples for reading in readings)
+
+    def read(positions: Sequence[int]) -> Iterator[Item]:
+        for number, own in itertools.groupby(positions, lambda position: bisect.bisect(offsets, position) - 1):
+            with parts[number].bundle.open() as arrays:
+                for position in own:
+                    yield _item(parts[number], arrays, position - offsets[number])
+
+    sizes = [] if are_samples else [reading.samples_each for reading in readings for _ in range(reading.count)]
+    total = offsets[-1] if are_samples else sum(sizes)
+    one_each = all(reading.count * reading.samples_each == 1 for reading in readings)
+    return Items(
+        offsets[-1],
+        read,
+        f"{counted(total, 'sample')} in {counted(len(bundles), noun)}",
+        are_samples,
+        unbatched=readings[0].unbatched,
+        streams=_streams(parts),
+        sizes=sizes,
+        sample_files=files if one_each else (),
+    )
+
+
+def _survey(bundles: Sequence[Bundle], request: Request, alone: bool) -> list[_Surveyed]:
+    """Check every bundle's names and shapes, and settle how it is read."""
+    parts, unused, raw_pixels = [], set(), set()
+    for bundle in bundles:
+        with bundle.open() as arrays:
+            keys = match_names(list(arrays), request, bundle.where)
+            shapes = {name: tuple(arrays[key].shape) for name, key in keys.items()}
+            unused |= set(arrays) - set(keys.values())
+            raw_pixels |= {name for name, key in keys.items() if _is_raw_pixels(arrays[key], request.spec(name).dtype)}
+        reading = choose_reading(shapes, request, bundle.where, alone=alone)
+        if reading.sliced and reading.count and all(0 in reading.shapes[name] for name in reading.sliced):
+            raise InputError(bundle.where, "holds only empty arrays", "check how it was saved")
+        parts.append(_Surveyed(bundle, keys, shapes, reading))
+    if unused:
+        log.info("data: not used, as the model has no such input: %s", ", ".join(sorted(unused)[:8]))
+    for name in sorted(raw_pixels):
+        log.warning("'%s' holds uint8 values and takes floats; they are used as they are, not scaled to 0..1", name)
+    if any(part.reading.are_samples for part in parts):
+        # A file that happens to hold one whole batch is samples too, when its neighbours are.
+        for index, part in enumerate(parts):
+            if not part.reading.are_samples and (samples := read_as("samples", part.shapes, request)):
+                parts[index] = _Surveyed(part.bundle, part.keys, part.shapes, samples)
+    return parts
+
+
+def _is_raw_pixels(array: Any, wanted: np.dtype) -> bool:
+    return array.dtype == np.uint8 and len(array.shape) >= 2 and wanted.kind == "f"
+
+
+def _item(part: _Surveyed, arrays: Mapping[str, Any], index: int) -> Item:
+    reading, where = part.reading, part.bundle.where
+    feed = {}
+    for name, key in part.keys.items():
+        if key not in arrays or tuple(arrays[key].shape) != part.shapes[name]:
+            raise InputError(where, "changed while it was being read", "run the command again")
+        feed[name] = np.asarray(arrays[key][index if name in reading.sliced else ()]).reshape(reading.shapes[name])
+    return Item(f"{where}, index {index}" if reading.sliced else where, feed)
+
+
+def _streams(parts: Sequence[_Surveyed]) -> list[int]:
+    """A file of many steps is a stream, and so is a folder of files with one step each."""
+    lengths: list[int] = []
+    for _, group in itertools.groupby(
+        parts, lambda part: part.bundle.where if part.reading.count > 1 else part.bundle.folder
+    ):
+        lengths.append(sum(part.reading.count for part in group))
+    return lengths

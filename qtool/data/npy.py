@@ -1,0 +1,109 @@
+"""Reading .npy and .npz files a slice at a time, so that their size does not matter. Nothing is unpickled."""
+
+from __future__ import annotations
+
+import lzma
+import math
+import tokenize
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from qtool.data.discover import opened
+from qtool.data.shapes import Shape, check_size
+from qtool.errors import InputError
+from qtool.limits import MAX_UNPACKED_BYTES
+
+_DAMAGE = (
+    *(ValueError, EOFError, SyntaxError, TypeError, OverflowError, RuntimeError, tokenize.TokenError),
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError),
+)
+_CHUNK = 1 << 20
+_SAVE_NUMBERS = "save plain numeric arrays with np.save or np.savez, one file each if their shapes differ"
+
+
+class StoredArray:
+    """An array in an open file. Slices are cheapest in ascending order, as a compressed file cannot jump."""
+
+    def __init__(self, file: IO[bytes], file_size: int, path: Path) -> None:
+        self._file, self._path = file, path
+        with _refusing_damage(path), warnings.catch_warnings(action="ignore"):
+            is_first_version = np.lib.format.read_magic(file) == (1, 0)
+            parse = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+            shape, self._is_fortran, dtype = parse(file)
+        self.shape: Shape = shape
+        self.dtype: np.dtype = dtype
+        self._start = file.tell()
+        if dtype.hasobject:
+            raise InputError(path, "holds a pickled array, which qtool never loads", _SAVE_NUMBERS)
+        if dtype.kind == "V" or not dtype.itemsize:
+            raise InputError(path, "holds records, not a plain array", _SAVE_NUMBERS)
+        if min(shape, default=0) < 0 or self._start + math.prod(shape) * dtype.itemsize > file_size:
+            raise InputError(
+                path, f"is cut short: it promises an array of shape {list(shape)}", "save or copy it again"
+            )
+
+    def __getitem__(self, index: int | tuple[()]) -> np.ndarray:
+        """One slice along the first axis, or all of the array for `()`."""
+        if isinstance(index, tuple):
+            return self._whole
+        if self._is_fortran:
+            return np.asarray(self._whole[index])
+        return self._read(index * math.prod(self.shape[1:]), self.shape[1:])
+
+    @cached_property
+    def _whole(self) -> np.ndarray:
+        return self._read(0, self.shape[::-1]).T if self._is_fortran else self._read(0, self.shape)
+
+    def _read(self, skipped: int, shape: Shape) -> np.ndarray:
+        check_size(shape, self.dtype.itemsize, self._path)
+        with _refusing_damage(self._path):
+            self._file.seek(self._start + skipped * self.dtype.itemsize)
+            content = bytearray()
+            while missing := math.prod(shape) * self.dtype.itemsize - len(content):
+                if not (chunk := self._file.read(min(missing, _CHUNK))):
+                    raise EOFError("it ends early")
+                content += chunk
+            return np.frombuffer(content, self.dtype).reshape(shape)
+
+
+@contextmanager
+def open_arrays(path: Path) -> Iterator[dict[str, StoredArray]]:
+    """The file's arrays by name. The one array of a .npy file is `arr_0`, as it would be in a .npz file."""
+    with opened(path) as file, ExitStack() as stack:
+        head = file.read(2)
+        file.seek(0)
+        if head.startswith(b"\x80"):
+            raise InputError(path, "is a pickle, which qtool never loads", _SAVE_NUMBERS)
+        if head != b"PK":
+            yield {"arr_0": StoredArray(file, path.stat().st_size, path)}
+            return
+        with _refusing_damage(path):
+            archive = stack.enter_context(zipfile.ZipFile(file))
+            members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+            if sum(member.file_size for member in members) > MAX_UNPACKED_BYTES:
+                fact = f"unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 30} GB"
+                raise InputError(path, fact, "a few hundred samples are enough; save fewer")
+            arrays = {
+                member.filename[:-4]: StoredArray(stack.enter_context(archive.open(member)), member.file_size, path)
+                for member in members
+            }
+        if not arrays:
+            raise InputError(path, "holds no arrays", _SAVE_NUMBERS)
+        yield arrays
+
+
+@contextmanager
+def _refusing_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        fact = f"is damaged or is not a numpy file ({str(error)[:80]})"
+        raise InputError(path, fact, "save it again with np.save or np.savez") from error
