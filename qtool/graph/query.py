@@ -120,6 +120,15 @@ def bodies(node: ir.Node) -> Iterator[ir.Graph]:
             yield from found.as_graphs()
 
 
+def defined_in(graph: ir.Graph) -> list[ir.Value]:
+    """A graph's inputs and the outputs of its own nodes."""
+    return [*graph.inputs, *(value for node in graph for value in node.outputs)]
+
+
+def opset_of(model: ir.Model) -> int:
+    return model.opset_imports.get("", 0)
+
+
 def captured(body: ir.Graph) -> list[ir.Value]:
     """The values of enclosing graphs that a subgraph reads."""
     inner = {body, *body.subgraphs()}

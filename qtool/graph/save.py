@@ -29,8 +29,9 @@ def serialize(model: ir.Model, place: Place | None = None) -> onnx.ModelProto:
         for value, tensor in originals:
             if place and _is_large(tensor):
                 location, offset = place(tensor)
+                shape = ir.Shape(tensor.shape.numpy())
                 value.const_value = ir.ExternalTensor(
-                    location, offset, tensor.nbytes, tensor.dtype, shape=ir.Shape(tensor.shape), name=name_of(value)
+                    location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=name_of(value)
                 )
             elif isinstance(tensor, ir.ExternalTensor):
                 value.const_value = ir.Tensor(array_of(tensor), tensor.dtype)

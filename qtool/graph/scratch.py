@@ -18,6 +18,7 @@ import onnx_ir as ir
 
 from qtool.errors import InputError
 from qtool.files import cause_of
+from qtool.graph.query import RANDOM_OPS
 from qtool.graph.save import raw_bytes, serialize
 
 _SPILLED = "qtool.spilled"
@@ -48,11 +49,22 @@ def _spill(tensor: ir.TensorProtocol) -> tuple[str, int]:
 
 @contextmanager
 def on_disk(model: ir.Model | Path) -> Iterator[Path]:
-    """A path from which the model can be loaded while the context lasts."""
+    """A path from which the model can be loaded while the context lasts.
+
+    Random operators get a seed, so that two models in memory draw the same numbers and can be compared.
+    """
     if isinstance(model, Path):
         yield model
         return
-    file = _ScratchFile(".onnx", serialize(model, _spill).SerializeToString())
+    graphs = (model.graph, *model.functions.values())
+    unseeded = [n for g in graphs for n in g.all_nodes() if n.op_type in RANDOM_OPS and "seed" not in n.attributes]
+    try:
+        for node in unseeded:
+            node.attributes["seed"] = ir.AttrFloat32("seed", 1.0)
+        file = _ScratchFile(".onnx", serialize(model, _spill).SerializeToString())
+    finally:
+        for node in unseeded:
+            node.attributes.pop("seed", None)
     try:
         yield file.path
     finally:

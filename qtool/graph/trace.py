@@ -15,7 +15,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from qtool.feeds import Feed, Outputs
-from qtool.graph.query import attribute, bodies, captured, constant, is_constant, name_of, op_of
+from qtool.graph.query import attribute, bodies, captured, constant, defined_in, is_constant, name_of, op_of
 from qtool.graph.session import Session
 
 Visit = Callable[[str, np.ndarray], None]
@@ -74,7 +74,7 @@ class Tracer:
 
     def _holds_wanted(self, node: ir.Node) -> bool:
         graphs = (graph for body in bodies(node) for graph in (body, *body.subgraphs()))
-        return any(name_of(value) in self._wanted for graph in graphs for value in _defined_in(graph))
+        return any(name_of(value) in self._wanted for graph in graphs for value in defined_in(graph))
 
     def _open(self, graph: ir.Graph, feed: Outputs) -> tuple[Session, list[ir.Node]]:
         control_nodes = [node for node in graph if op_of(node) in _CONTROL_FLOW and self._holds_wanted(node)]
@@ -106,7 +106,7 @@ class Tracer:
 
 def trace_shapes(model: ir.Model, feeds: list[Feed], threads: int = 0) -> dict[str, tuple[tuple[int, ...], float]]:
     """Each computed tensor's last shape, and how many of its elements are computed per feed, on average."""
-    names = {name_of(value) for graph in model.graphs() for value in _defined_in(graph)} - {""}
+    names = {name_of(value) for graph in model.graphs() for value in defined_in(graph)} - {""}
     tracer = Tracer(model, names, threads)
     seen: dict[str, tuple[tuple[int, ...], float]] = {}
 
@@ -116,10 +116,6 @@ def trace_shapes(model: ir.Model, feeds: list[Feed], threads: int = 0) -> dict[s
     for feed in feeds:
         tracer.run(feed, note)
     return seen
-
-
-def _defined_in(graph: ir.Graph) -> list[ir.Value]:
-    return [*graph.inputs, *(value for node in graph for value in node.outputs)]
 
 
 def _without_arena(options: ort.SessionOptions) -> None:

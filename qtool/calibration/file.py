@@ -1,0 +1,152 @@
+"""The calibration file: a zip of one JSON manifest and raw little-endian arrays. docs/formats.md describes it."""
+
+from __future__ import annotations
+
+import json
+import math
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qtool.calibration.statistics import Calibration, ChannelStatistics, TensorStatistics
+from qtool.errors import InputError
+from qtool.feeds import Feed
+from qtool.files import atomic_write, cause_of
+from qtool.limits import MAX_CALIBRATION_BYTES
+from qtool.numerics.histogram import Histogram
+from qtool.version import __version__
+
+FORMAT_VERSION = 1
+_MANIFEST, _ARRAYS = "qtool-calibration.json", "arrays.bin"
+_CHANNEL_FIELDS = ("low", "high", "total", "squares")
+_CALIBRATE_AGAIN = "run `qtool calibrate` again"
+
+
+def is_calibration(path: Path) -> bool:
+    """Whether the file starts as a calibration file does; the rest of it may still be damaged."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(128)
+    except OSError:
+        return False
+    return head.startswith(b"PK") and _MANIFEST.encode() in head
+
+
+def write_calibration(calibration: Calibration, path: Path) -> None:
+    blob = bytearray()
+
+    def put(array: np.ndarray) -> dict[str, Any]:
+        if array.dtype == object:
+            return {"strings": [str(item) for item in array.ravel()], "shape": array.shape}
+        dtype = array.dtype.newbyteorder("<")
+        entry = {"dtype": dtype.str, "shape": array.shape, "offset": len(blob)}
+        blob.extend(array.astype(dtype).tobytes())
+        return entry
+
+    def tensor(statistics: TensorStatistics) -> dict[str, Any]:
+        return {
+            "count": statistics.count,
+            "extremes": [statistics.least, statistics.greatest] if statistics.least <= statistics.greatest else None,
+            "non_finite": statistics.non_finite,
+            "bins": put(statistics.histogram.bins),
+            "counts": put(statistics.histogram.counts),
+            "channels": {
+                axis: {"count": channels.count} | {name: put(getattr(channels, name)) for name in _CHANNEL_FIELDS}
+                for axis, channels in statistics.channels.items()
+            },
+        }
+
+    manifest = {
+        "format": FORMAT_VERSION,
+        "qtool": __version__,
+        "model": calibration.model_name,
+        "fingerprint": calibration.fingerprint,
+        "feeds": calibration.feed_count,
+        "state": dict(calibration.state),
+        "skipped_rewrites": calibration.skipped_rewrites,
+        "tensors": {name: tensor(statistics) for name, statistics in calibration.tensors.items()},
+        "held_out": [{name: put(array) for name, array in feed.items()} for feed in calibration.held_out],
+        "samples": [{name: put(array) for name, array in feed.items()} for feed in calibration.samples],
+    }
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, content in ((_MANIFEST, json.dumps(manifest).encode()), (_ARRAYS, blob)):
+            # A ZipInfo of our own has a fixed date, so equal calibrations are equal files.
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, compresslevel=1)
+
+
+def read_calibration(path: Path) -> Calibration:
+    try:
+        path.open("rb").close()
+    except OSError as error:
+        raise InputError(path, f"cannot be read ({cause_of(error)})", "check the path") from error
+    if not is_calibration(path):
+        raise InputError(path, "is not a calibration file", "give a file that `qtool calibrate` wrote")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            manifest = json.loads(_unpack(archive, _MANIFEST, MAX_CALIBRATION_BYTES // 16, path))
+            if manifest["format"] > FORMAT_VERSION:
+                fact = f"was written by qtool {manifest.get('qtool')} in format {manifest['format']}, which is newer"
+                raise InputError(path, fact, "upgrade qtool, or calibrate again with this version")
+            return _Reader(_unpack(archive, _ARRAYS, MAX_CALIBRATION_BYTES, path)).calibration(manifest)
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # zipfile, zlib, json and numpy each have their own
+        raise InputError(path, f"is damaged ({str(error)[:100]})", _CALIBRATE_AGAIN) from error
+
+
+def _unpack(archive: zipfile.ZipFile, name: str, limit: int, path: Path) -> bytes:
+    size = archive.getinfo(name).file_size
+    if size > limit:
+        raise InputError(path, f"'{name}' in it unpacks to more than the limit of {limit >> 20} MB", _CALIBRATE_AGAIN)
+    with archive.open(name) as member:
+        return member.read(size + 1)
+
+
+class _Reader:
+    def __init__(self, blob: bytes) -> None:
+        self._blob = blob
+
+    def calibration(self, manifest: dict[str, Any]) -> Calibration:
+        if not manifest["samples"]:
+            raise ValueError("it keeps no feeds")
+        return Calibration(
+            str(manifest["model"]),
+            str(manifest["fingerprint"]),
+            int(manifest["feeds"]),
+            {name: self._tensor(entry) for name, entry in manifest["tensors"].items()},
+            tuple(map(self._feed, manifest["held_out"])),
+            tuple(map(self._feed, manifest["samples"])),
+            {output: str(target) for output, target in manifest["state"].items()},
+            tuple(map(str, manifest["skipped_rewrites"])),
+        )
+
+    def _feed(self, entry: dict[str, Any]) -> Feed:
+        return {name: self._array(array) for name, array in entry.items()}
+
+    def _array(self, entry: dict[str, Any]) -> np.ndarray:
+        if "strings" in entry:
+            return np.array([str(item) for item in entry["strings"]], object).reshape(entry["shape"])
+        dtype = np.dtype(entry["dtype"])
+        if dtype.kind not in "fiubU":
+            raise ValueError(f"it holds an array of type {dtype}")
+        flat = np.frombuffer(self._blob, dtype, math.prod(entry["shape"]), entry["offset"])
+        return flat.reshape(entry["shape"]).copy()
+
+    def _tensor(self, entry: dict[str, Any]) -> TensorStatistics:
+        bins, counts = self._array(entry["bins"]), self._array(entry["counts"])
+        if (bins.dtype, counts.dtype) != (np.uint16, np.int64) or bins.shape != (counts.size,) or (counts <= 0).any():
+            raise ValueError("a histogram is malformed")
+        statistics = TensorStatistics(int(entry["count"]), histogram=Histogram(bins, counts.ravel()))
+        statistics.non_finite = bool(entry["non_finite"])
+        if entry["extremes"] is not None:
+            statistics.least, statistics.greatest = map(float, entry["extremes"])
+            if not -3.5e38 < statistics.least <= statistics.greatest < 3.5e38:
+                raise ValueError("a range is malformed")
+        for axis, channels in entry["channels"].items():
+            low, high, total, squares = (self._array(channels[name]) for name in _CHANNEL_FIELDS)
+            if not (low.size,) == low.shape == high.shape == total.shape == squares.shape or channels["count"] < 1:
+                raise ValueError("a tensor's channels are malformed")
+            statistics.channels[int(axis)] = ChannelStatistics(low, high, total, squares, int(channels["count"]))
+        return statistics

@@ -1,0 +1,26 @@
+"""Weight pairs that cannot saturate.
+
+Without VNNI, x86 kernels multiply two neighbouring uint8 activations by two int8 weights and clamp the sum to
+int16. That loses nothing as long as the two weights add up to at most 128 either way.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+MAX_CODE = 127
+MAX_PAIR = 128
+
+
+def conv_rows(weight: np.ndarray) -> np.ndarray:
+    """A convolution's weights as [output channel, K], in the order in which the kernel pairs them."""
+    return np.moveaxis(weight, 1, -1).reshape(len(weight), -1)
+
+
+def pair_sums(rows: np.ndarray) -> np.ndarray:
+    paired = rows.shape[1] // 2 * 2
+    return rows[:, 0:paired:2] + rows[:, 1:paired:2]
+
+
+def saturating_pairs(rows: np.ndarray) -> int:
+    return int(np.count_nonzero(np.abs(pair_sums(rows.astype(np.int16))) > MAX_PAIR))

@@ -1,0 +1,78 @@
+"""Weights as int8 codes with a scale per row, and biases as int32. A row is one output channel."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qtool.numerics.pairs import MAX_CODE, MAX_PAIR, pair_sums
+
+# A bias may take this much of the int32 accumulator; the rest is for the products.
+_MAX_BIAS = 2**30
+_SMALLEST_SCALE = 1e-17  # its product with an activation's scale must still be a normal float32
+
+
+def row_scales(rows: np.ndarray, *, paired: bool) -> np.ndarray:
+    """With `paired`, the scales leave room for each pair's sum, so that plain rounding cannot saturate."""
+    reach = _largest(rows)
+    if paired and rows.shape[1] > 1:
+        reach = np.maximum(reach, _largest(pair_sums(rows)))
+    scales = reach / np.float32(MAX_CODE)
+    # A row of zeros is exact on any scale, so it takes an ordinary one.
+    return np.where(scales > 0, np.maximum(scales, _SMALLEST_SCALE), scales.max() or 1).astype(np.float32)
+
+
+def _largest(rows: np.ndarray) -> np.ndarray:
+    return np.maximum(rows.max(axis=1), -rows.min(axis=1))
+
+
+def scales_for_bias(bias: np.ndarray, input_scale: float) -> np.ndarray:
+    """The smallest weight scales at which this bias fits its accumulator."""
+    return (np.abs(bias.astype(np.float64)) / (input_scale * _MAX_BIAS)).astype(np.float32)
+
+
+def round_nearest(rows: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    steps = rows / scales[:, None]
+    return np.rint(steps, out=steps).clip(-MAX_CODE, MAX_CODE, out=steps).astype(np.int8)
+
+
+def round_compensated(rows: np.ndarray, scales: np.ndarray, moments: list[np.ndarray], *, paired: bool) -> np.ndarray:
+    """Round column by column, letting the columns still to come make up for the error so far.
+
+    `moments` are the diagonal blocks of the inputs' second moment, each of an even size except perhaps the last.
+    """
+    codes, start = np.empty(rows.shape, np.int8), 0
+    for block in moments:
+        columns = slice(start, start := start + len(block))
+        steps = np.ascontiguousarray((rows[:, columns] / scales[:, None]).T)
+        codes[:, columns] = _round_block(steps, _feedback(block), paired).T
+    return codes
+
+
+def _feedback(moment: np.ndarray) -> np.ndarray:
+    """Entry [k, j] is how much of column j's error is passed to the earlier column k."""
+    damped = moment.astype(np.float64)
+    diagonal = damped.diagonal()
+    # The moments come from a sample. Damping keeps the rounding from fitting its accidents.
+    damped[np.diag_indices_from(damped)] = 1.03 * diagonal + 0.02 * np.median(diagonal) + 1e-6 * diagonal.max() + 1e-30
+    lower = np.linalg.cholesky(damped)
+    return np.ascontiguousarray((lower / lower.diagonal()).T, np.float32)
+
+
+def _round_block(steps: np.ndarray, feedback: np.ndarray, paired: bool) -> np.ndarray:
+    codes, errors = np.empty_like(steps), np.empty_like(steps)
+    size, batch = len(steps), 32
+    for first in range((size - 1) // batch * batch, -1, -batch):
+        last = min(first + batch, size)
+        wanted = steps[first:last] + feedback[first:last, last:] @ errors[last:]
+        for k in range(last - 1, first - 1, -1):
+            code = np.rint(wanted[k - first] + feedback[k, k + 1 : last] @ errors[k + 1 : last])
+            if paired and k % 2 == 0 and k + 1 < size:
+                code = np.minimum(np.maximum(code, -MAX_PAIR - codes[k + 1]), MAX_PAIR - codes[k + 1])
+            np.minimum(np.maximum(code, -MAX_CODE), MAX_CODE, out=codes[k])
+            np.subtract(steps[k], codes[k], out=errors[k])
+    return codes
+
+
+def bias_codes(bias: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    limit = np.iinfo(np.int32).max
+    return np.rint(bias.astype(np.float64) / scales).clip(-limit, limit).astype(np.int32)

@@ -1,0 +1,52 @@
+"""A float16 model computes in float32 between its inputs and outputs, as onnxruntime's CPU kernels do anyway."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.graph.edit import Editor
+from qtool.graph.query import array_of, attribute, defined_in, initializers
+
+_HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
+
+
+def uses_half(model: ir.Model) -> bool:
+    return any(value.dtype == _HALF for value in (*model.graph.inputs, *model.graph.initializers.values()))
+
+
+def widen_half(model: ir.Model) -> None:
+    inputs, outputs = ([v for v in side if v.dtype == _HALF] for side in (model.graph.inputs, model.graph.outputs))
+    for value, tensor in initializers(model):
+        if tensor.dtype == _HALF:
+            value.const_value, value.type = _widened(tensor), ir.TensorType(_FLOAT)
+    for graph in model.graphs():
+        for value in defined_in(graph):
+            if value.dtype == _HALF and value not in inputs:
+                value.type = ir.TensorType(_FLOAT) if isinstance(value.type, ir.TensorType) else None
+        for node in graph:
+            _widen_attributes(node)
+
+    editor = Editor(model)
+    for value in inputs:
+        readers = value.uses()
+        wide = editor.at(model.graph[0]).op("Cast", [value], f"{value.name}_float32", to=_FLOAT)
+        for reader, index in readers:
+            reader.replace_input_with(index, wide)
+    for value in (value for value in outputs if value not in inputs):
+        name, value.name = value.name, editor.values.claim(f"{value.name}_float32")
+        narrow = ir.Value(name=name, type=ir.TensorType(_HALF), shape=value.shape)
+        model.graph.append(ir.node("Cast", [value], {"to": _HALF}, outputs=[narrow], name=editor.nodes.claim("Cast")))
+        model.graph.outputs[model.graph.outputs.index(value)] = narrow
+
+
+def _widened(tensor: ir.TensorProtocol) -> ir.Tensor:
+    return ir.Tensor(array_of(tensor).astype(np.float32))
+
+
+def _widen_attributes(node: ir.Node) -> None:
+    for name in ("to", "dtype"):
+        if attribute(node, name) == _HALF:
+            node.attributes[name] = ir.AttrInt64(name, _FLOAT)
+    if node.op_type == "ConstantOfShape" and (fill := attribute(node, "value")) is not None and fill.dtype == _HALF:
+        node.attributes["value"] = ir.AttrTensor("value", _widened(fill))

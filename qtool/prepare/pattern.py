@@ -1,0 +1,62 @@
+"""What a rewrite is, and the small matchers that rewrites share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from qtool.graph.edit import Editor
+from qtool.graph.query import attribute, constant, input_at, operand, other_operand, producer, scalar, sole_reader
+
+# A rewrite looks at one node, and returns the edit to make there, if any.
+Edit = Callable[[Editor], None]
+Match = Callable[[ir.Node], Edit | None]
+
+
+def close(number: float | None, wanted: float) -> bool:
+    return number is not None and math.isclose(number, wanted, rel_tol=2e-4)
+
+
+def with_scalar(value: ir.Value | None, op: str) -> tuple[ir.Value, float] | None:
+    """`x` and `c`, if the value is `x op c`. A division by a scalar counts as a Mul."""
+    if op == "Mul" and (node := producer(value, "Div")) and (divisor := scalar(node.inputs[1])):
+        return operand(node, 0), 1 / divisor
+    if node := producer(value, op):
+        for index in (1,) if op == "Pow" else (1, 0):
+            if (number := scalar(node.inputs[index])) is not None:
+                return operand(node, 1 - index), number
+    return None
+
+
+def undo(value: ir.Value | None, op: str, number: float) -> ir.Value | None:
+    """`x`, if the value is `x op number`."""
+    found = with_scalar(value, op)
+    return found[0] if found and close(found[1], number) else None
+
+
+def gated_product(gate: ir.Value, x: ir.Value | None, coefficient: float) -> ir.Value | None:
+    """The value `coefficient * x * gate`, in whatever order the graph multiplies. With no `x`, `coefficient * gate`."""
+    value, so_far, lacks_x = gate, 1.0, x is not None
+    while lacks_x or not close(so_far, coefficient):
+        node = sole_reader(value, "Mul", "Div")
+        if node is None:
+            return None
+        other = other_operand(node, value)
+        scaled = (x, 1.0) if other is x else with_scalar(other, "Mul")
+        if step := with_scalar(node.outputs[0], "Mul"):
+            so_far *= step[1]
+        elif lacks_x and node.op_type == "Mul" and scaled and scaled[0] is x:
+            so_far, lacks_x = so_far * scaled[1], False
+        else:
+            return None
+        value = node.outputs[0]
+    return value
+
+
+def axes_of(node: ir.Node) -> list[int] | None:
+    """A reduction's axes, which moved from an attribute to an input at opset 18."""
+    given = constant(input_at(node, 1))
+    axes = attribute(node, "axes") if given is None else given.ravel().tolist()
+    return None if axes is None else list(axes)
