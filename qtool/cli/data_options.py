@@ -74,7 +74,7 @@ def _count(flag: str, text: str) -> Any:
 # fmt: off
 _FLAGS = (
     click.option("--data", metavar="DATA",
-                 help="A file or folder of arrays, images, text, WAV audio or CSV rows; FILE.py:FUNCTION; or 'random'."),
+                 help="File or folder of arrays, images, text, WAV audio or CSV rows; FILE.py:FUNCTION; or 'random'."),
     _count("--max-feeds", "Use an even, repeatable sample of at most N feeds."),
     _count("--batch-size", "Samples in a feed, if the model leaves that open [1]."),
     _parsed("--state", "OUTPUT=INPUT", _assignments(str.strip), "h_out=h_in",
@@ -88,6 +88,8 @@ _FLAGS = (
                  help="Images, audio: a preprocessor_config.json. Flags win over it."),
     _parsed("--mean", "R,G,B", _numbers, "0.485,0.456,0.406", "Images: subtracted from pixels in 0..1 [0]."),
     _parsed("--std", "R,G,B", _numbers, "0.229,0.224,0.225", "Images: divides the pixels after --mean [1]."),
+    click.option("--pixel-max", type=Number(), metavar="V",
+                 help="Images: the value of white before --mean and --std, such as 255 [1]."),
     _parsed("--image-size", "HxW", _image_size, "480x640", "Images: the size, if the model leaves it open."),
     _choice("--resize", RESIZE_MODES, "Images: how to reach the size [crop]."),
     click.option("--crop-fraction", type=Number(), metavar="F",
@@ -100,8 +102,8 @@ _FLAGS = (
     _parsed("--columns", "A,B,...", _names, "age,height", "Text, tables: the columns to use, by name or number."),
     _choice("--decimal", DECIMAL_MARKS, "Tables: the decimal mark [told from the file]."),
     _count("--sample-rate", "Audio: resample to N Hz [the files' rate]."),
-    _count("--window", "Audio: samples in a feed [the model's length, or the whole file]."),
-    _count("--hop", "Audio: samples from one window to the next [the window]."),
+    _count("--window", "Audio, tables: samples or rows in a window [the model's length]."),
+    _count("--hop", "Audio, tables: the step from one window to the next [the window]."),
 )
 # fmt: on
 

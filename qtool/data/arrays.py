@@ -1,4 +1,4 @@
-"""Arrays as data: .npy and .npz files, ONNX test data sets, and arrays in memory."""
+"""Named arrays as data, from .npy and .npz files or from another reader."""
 
 from __future__ import annotations
 
@@ -128,10 +128,11 @@ def _item(part: _Surveyed, arrays: Mapping[str, Any], index: int) -> Item:
 
 
 def _streams(parts: Sequence[_Surveyed]) -> list[int]:
-    """A file of many steps is a stream, and so is a folder of files with one step each."""
-    lengths: list[int] = []
-    for _, group in itertools.groupby(
-        parts, lambda part: part.bundle.where if part.reading.count > 1 else part.bundle.folder
-    ):
-        lengths.append(sum(part.reading.count for part in group))
+    """A stream is a file of many steps, or a folder of single steps, or runs from one given state to the next."""
+    lengths = [parts[0].reading.count]
+    for previous, part in itertools.pairwise(parts):
+        gives_state = len(part.keys) > len(previous.keys)
+        if part.reading.count > 1 or part.bundle.folder != previous.bundle.folder or gives_state:
+            lengths.append(0)
+        lengths[-1] += part.reading.count
     return lengths

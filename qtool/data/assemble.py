@@ -37,6 +37,8 @@ def assemble(items: Items, request: Request, source: str, files: Sequence[Path])
             where, arrays = _batch(group, size if is_fixed else len(group), items, request)
             yield _completed(arrays, request, where, starts_stream=number in starts)
 
+    if items.check:
+        items.check(chosen)
     next(read())
     order = _sample_order(items, chosen)
     description = f"{counted(count, 'feed')} from {items.description}"
@@ -88,8 +90,8 @@ def _batch_size(items: Items, request: Request) -> tuple[int, bool]:
     """The items in a feed, and whether the model insists on that number."""
     asked = request.options.batch_size
     if not items.are_samples:
-        if asked:
-            raise InputError("--batch-size", "the data holds ready feeds, not samples", "drop the flag")
+        if asked and any(size != asked for size in items.sizes):
+            raise InputError("--batch-size", "the data holds ready feeds of another size", "drop the flag")
         return 1, False
     fixed = fixed_batch([spec for spec in request.wanted if spec.name not in items.unbatched])
     if asked and fixed and asked != fixed:

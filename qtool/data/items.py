@@ -61,6 +61,7 @@ class Items:
     streams: Sequence[int] = ()  # items in each stream, if there are several
     sizes: Sequence[int] = ()  # samples in each item, unless the items are samples
     sample_files: Sequence[Path] = ()
+    check: Callable[[Sequence[int]], None] | None = None  # a quick look at the chosen items, before the long work
 
 
 def make_request(inputs: tuple[InputSpec, ...], outputs: Sequence[str], options: DataOptions) -> Request:

@@ -46,9 +46,7 @@ class StoredArray:
         if dtype.kind == "V" or not dtype.itemsize:
             raise InputError(path, "holds records, not a plain array", _SAVE_NUMBERS)
         if min(shape, default=0) < 0 or self._start + math.prod(shape) * dtype.itemsize > file_size:
-            raise InputError(
-                path, f"is cut short: it promises an array of shape {list(shape)}", "save or copy it again"
-            )
+            raise InputError(path, f"is cut short of its shape {list(shape)}", "save or copy it again")
 
     def __getitem__(self, index: int | tuple[()]) -> np.ndarray:
         """One slice along the first axis, or all of the array for `()`."""

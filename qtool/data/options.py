@@ -38,6 +38,7 @@ class DataOptions:
     preprocessor: str | os.PathLike[str] | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+    pixel_max: float | None = None
     image_size: tuple[int, int] | None = None  # height, width
     resize: str | None = None
     crop_fraction: float | None = None
@@ -63,6 +64,8 @@ class DataOptions:
                 raise InputError(flag_of(name), f"is {value}", "give 1 or more")
         if self.crop_fraction is not None and not 0.1 <= self.crop_fraction <= 1:
             raise InputError("--crop-fraction", f"is {self.crop_fraction}", "give a number from 0.1 to 1")
+        if self.pixel_max is not None and self.pixel_max <= 0:
+            raise InputError("--pixel-max", f"is {self.pixel_max}", "give a positive number, such as 255")
 
     def given(self) -> list[str]:
         """The fields that differ from their defaults."""

@@ -103,9 +103,12 @@ def _is_shard(shape: Shape, spec: InputSpec) -> bool:
 
 def _refuse_uneven(shapes: Mapping[str, Shape], lead: InputSpec, request: Request, where: object) -> None:
     for name, shape in shapes.items():
-        declared, leading = request.spec(name).shape, shapes[lead.name]
-        same_axis = declared and lead.shape and declared[0] == lead.shape[0] and declared[0] is not None
-        if same_axis and (len(shape), len(leading)) == (len(declared or ()), len(lead.shape or ())):  # noqa: SIM102
-            if shape[0] != leading[0]:
-                fact = f"'{lead.name}' holds {leading[0]} samples and '{name}' holds {shape[0]}"
-                raise InputError(where, fact, "give every input the same number, or pass --file-holds feed")
+        spec, leading = request.spec(name), shapes[lead.name]
+        same_axis = spec.shape and lead.shape and spec.shape[0] == lead.shape[0]
+        if same_axis and _is_stack(shape, spec) and _is_stack(leading, lead) and shape[0] != leading[0]:
+            fact = f"'{lead.name}' holds {leading[0]} samples and '{name}' holds {shape[0]}"
+            raise InputError(where, fact, "give every input the same number, or pass --file-holds feed")
+
+
+def _is_stack(shape: Shape, spec: InputSpec) -> bool:
+    return bool(shape) and shape != spec.shape and as_batch_of_one(shape[1:], spec) is not None

@@ -1,0 +1,110 @@
+"""The texts in a file: one a line, in JSON Lines, or in a column of a table."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from qtool.data.delimited import Table
+from qtool.data.lines import TextFile
+from qtool.errors import InputError, nearest
+
+_USUAL_FIELDS = (
+    *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2"), ("text1", "text2")),
+    *(("question", "context"), ("question", "sentence"), ("query", "passage")),
+    *(("text",), ("sentence",), ("content",), ("prompt",), ("review",), ("question",), ("query",)),
+)
+_CHOOSE = "name one with --columns, or two for pairs of texts"
+
+
+class Sentence(NamedTuple):
+    where: str
+    texts: tuple[str, ...]  # one, or a pair
+
+
+class Sentences:
+    """Iterates over the texts that are not blank."""
+
+    def __init__(self, path: Path, columns: Sequence[str]) -> None:
+        if len(columns) > 2:
+            raise InputError("--columns", f"names {len(columns)} columns of text", "name one, or two for pairs")
+        self._path, self._fields = path, tuple(columns)
+        suffix = path.suffix.lower()
+        if suffix in (".json", ".jsonl", ".ndjson"):
+            self._text, self._read = TextFile(path), self._from_json
+        elif suffix in (".csv", ".tsv", ".tab") or columns:
+            self._table = Table(path, [*columns, *(name for names in _USUAL_FIELDS for name in names)])
+            self._columns = self._table.select(columns) if columns else _text_columns(self._table)
+            self._fields, self._read = tuple(map(self._table.name_of, self._columns)), self._from_table
+        else:
+            self._text, self._read = TextFile(path), self._from_lines
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return self._fields
+
+    def __iter__(self) -> Iterator[Sentence]:
+        for place, texts in self._read():
+            if any(stripped := tuple(text.strip() for text in texts)):
+                yield Sentence(f"{self._path}, {place}", stripped)
+
+    def _from_lines(self) -> Iterator[tuple[str, Sequence[str]]]:
+        return ((f"line {number}", [line]) for number, line in enumerate(self._text, 1))
+
+    def _from_table(self) -> Iterator[tuple[str, Sequence[str]]]:
+        return ((f"line {row.line}", [row.cells[column] for column in self._columns[:2]]) for row in self._table)
+
+    def _from_json(self) -> Iterator[tuple[str, Sequence[str]]]:
+        for place, record in self._records():
+            where = f"{self._path}, {place}"
+            if isinstance(record, dict):
+                self._fields = self._fields or _text_fields(record, where)
+                if missing := [name for name in self._fields if name not in record]:
+                    raise InputError(where, f"has no field '{missing[0]}'", nearest(missing[0], record, _CHOOSE))
+                record = ["" if record[name] is None else record[name] for name in self._fields]
+            texts = record if isinstance(record, list) else [record]
+            if len(texts) not in (1, 2) or not all(isinstance(text, str) for text in texts):
+                raise InputError(where, "is not a text or a pair of texts", 'write lines such as {"text": "..."}')
+            yield place, [text.encode(errors="replace").decode() for text in texts]  # JSON allows lone surrogates
+
+    def _records(self) -> Iterator[tuple[str, Any]]:
+        lines = ((number, line) for number, line in enumerate(self._text, 1) if line.strip())
+        first = next((line.strip() for _, line in lines), "")
+        is_one_list = first.startswith("[") and (self._path.suffix.lower() == ".json" or not first.endswith("]"))
+        if is_one_list:
+            records = _parse("".join(self._text), self._path)
+            yield from ((f"item {number}", record) for number, record in enumerate(records, 1))
+            return
+        for number, line in enumerate(self._text, 1):
+            if line.strip():
+                yield f"line {number}", _parse(line, f"{self._path}, line {number}")
+
+
+def _parse(text: str, where: object) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        cause = error.msg if isinstance(error, json.JSONDecodeError) else error
+        raise InputError(where, f"is not JSON ({cause})", "write one JSON object on each line") from error
+
+
+def _text_fields(record: dict[str, Any], where: str) -> tuple[str, ...]:
+    by_lower_case = {name.lower(): name for name in record}
+    for names in _USUAL_FIELDS:
+        if set(names) <= by_lower_case.keys():
+            return tuple(by_lower_case[name] for name in names)
+    if len(texts := [name for name, value in record.items() if isinstance(value, str)]) == 1:
+        return tuple(texts)
+    raise InputError(where, f"does not show which field is the text ({', '.join(record)})", _CHOOSE)
+
+
+def _text_columns(table: Table) -> list[int]:
+    for names in _USUAL_FIELDS:
+        if len(found := table.named(*names)) == len(names):
+            return found
+    if len(words := [column for column in table.columns if column not in table.numeric]) == 1:
+        return words
+    listed = ", ".join(map(table.name_of, table.columns))
+    raise InputError(table.path, f"does not show which column is the text ({listed})", _CHOOSE)

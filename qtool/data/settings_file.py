@@ -1,0 +1,28 @@
+"""The JSON files that come with a model: preprocessor_config.json and tokenizer.json."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from qtool.data.discover import opened
+from qtool.errors import InputError
+from qtool.files import read_text
+
+_MAX_BYTES = 256 << 20  # the largest published tokenizers take some tens of MB
+
+
+def read_settings(location: str | os.PathLike[str], usual_name: str) -> tuple[Path, dict[str, Any]]:
+    """The file's path and content. A folder stands for the file of the usual name in it."""
+    path = Path(location, usual_name) if os.path.isdir(location) else Path(location)  # noqa: PTH112 (never raises)
+    with opened(path):
+        text = read_text(path, _MAX_BYTES)
+    try:
+        settings = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(path, f"is not JSON ({error})", f"give the model's {usual_name}") from error
+    if not isinstance(settings, dict):
+        raise InputError(path, "is not a JSON object", f"give the model's {usual_name}")
+    return path, settings

@@ -1,0 +1,57 @@
+"""--data random: made-up feeds, for speed trials."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from qtool.data.audio import RATE_NAME
+from qtool.data.items import Item, Items, Request, log
+from qtool.data.shapes import batch_axis, check_size, show
+from qtool.feeds import InputSpec, synthetic_feed
+
+_FEEDS = 8
+_IMAGE_SIDE = 224
+_LENGTH = 64
+
+
+def read_random(request: Request) -> Items:
+    log.warning("random data serves speed trials only: ranges and fidelity found on it say nothing about real inputs")
+    shapes = {spec.name: _shape(spec, request) for spec in request.wanted}
+    specs = tuple(replace(spec, shape=shapes[spec.name]) for spec in request.wanted)
+    for spec in specs:
+        check_size(shapes[spec.name], 8, spec.name)
+
+    def read(positions: Sequence[int]) -> Iterator[Item]:
+        for seed in positions:
+            feed = synthetic_feed(specs, _LENGTH, seed)
+            yield Item("random", {name: _plausible(name, array, seed) for name, array in feed.items()})
+
+    description = "random numbers: " + ", ".join(f"{name} {show(shape)}" for name, shape in shapes.items())
+    count = request.options.max_feeds or _FEEDS
+    lead = specs[0]
+    each = shapes[lead.name][batch_axis(request.spec(lead.name))] if lead.shape else 1
+    return Items(count, read, description, are_samples=False, sizes=[each] * count)
+
+
+def _shape(spec: InputSpec, request: Request) -> tuple[int, ...]:
+    options, declared = request.options, spec.shape or ()
+    defaults = [options.max_length or _LENGTH] * len(declared)
+    if len(declared) == 4 and "past" not in spec.name and "mask" not in spec.name:
+        size = options.image_size or (_IMAGE_SIDE, _IMAGE_SIDE)
+        defaults = [1, *size, 3] if declared[3] in (1, 3, 4) else [1, 3, *size]
+    if declared:
+        defaults[batch_axis(spec)] = options.batch_size or 1
+    return tuple(size if isinstance(size, int) else default for size, default in zip(declared, defaults, strict=True))
+
+
+def _plausible(name: str, array: np.ndarray, seed: int) -> np.ndarray:
+    if RATE_NAME.fullmatch(name):
+        return np.full(array.shape, 16000)
+    if "token_type" in name:
+        return np.zeros_like(array)
+    if array.dtype == np.uint8 and "mask" not in name:
+        return np.random.default_rng(seed).integers(0, 256, array.shape, np.uint8)
+    return array

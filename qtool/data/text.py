@@ -1,0 +1,125 @@
+"""Text as data: tokenized for a transformer, or as it is for a model that takes strings."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from qtool.data.items import Item, Items, Request, counted
+from qtool.data.lines import at_positions
+from qtool.data.sentences import Sentence, Sentences
+from qtool.data.shapes import batch_axis, check_size, fixed_size, show
+from qtool.data.tokenizer import Tokenizer
+from qtool.errors import InputError
+from qtool.feeds import Feed, InputSpec
+
+_ROLES = {"cache": "^past", "mask": "mask", "segments": "type|segment", "positions": "position", "length": "len"}
+
+
+def read_texts(root: Path, files: Sequence[Path], request: Request) -> Items:
+    options = request.options
+    if options.tokenizer:
+        encoder: _Tokens | _Strings = _Tokens(Tokenizer(options.tokenizer, _max_length(request)), root, request)
+    elif request.wanted[0].dtype.kind == "O":
+        encoder = _Strings(root, request)
+    else:
+        raise InputError(root, "is read as text, which needs a tokenizer", "pass --tokenizer tokenizer.json")
+    sources = [Sentences(path, options.columns) for path in files]
+    counts = [sum(1 for _ in source) for source in sources]
+
+    def read(positions: Sequence[int]) -> Iterator[Item]:
+        for sentence in at_positions(itertools.chain.from_iterable(sources), positions):
+            yield Item(sentence.where, encoder.encode(sentence))
+
+    fields = f" in {' and '.join(map(repr, sources[0].fields))}" if sources[0].fields else ""
+    batched = encoder.lead.shape is None or len(encoder.lead.shape) > (1 if options.tokenizer else 0)
+    return Items(
+        sum(counts),
+        read,
+        f"{counted(sum(counts), 'text')}{fields}: {encoder.description}",
+        batched,
+        padding=encoder.padding,
+        streams=counts,
+        sizes=() if batched else [1] * sum(counts),
+        sample_files=files if set(counts) == {1} else (),
+    )
+
+
+def _role(spec: InputSpec) -> str:
+    return next((role for role, pattern in _ROLES.items() if re.search(pattern, spec.name, re.IGNORECASE)), "ids")
+
+
+def _fixed_length(spec: InputSpec) -> int | None:
+    return fixed_size(spec, 0 if batch_axis(spec) else -1)
+
+
+def _ids_input(request: Request) -> InputSpec | None:
+    candidates = (spec for spec in request.wanted if _role(spec) == "ids" and spec.dtype.kind in "iu")
+    return next((spec for spec in candidates if spec.shape is None or len(spec.shape) in (1, 2)), None)
+
+
+def _max_length(request: Request) -> int | None:
+    ids, asked = _ids_input(request), request.options.max_length
+    fixed = _fixed_length(ids) if ids else None
+    if fixed and asked and asked > fixed:
+        raise InputError("--max-length", f"the model takes exactly {fixed} tokens", "give at most that")
+    return asked or fixed
+
+
+class _Tokens:
+    def __init__(self, tokenizer: Tokenizer, root: Path, request: Request) -> None:
+        if (lead := _ids_input(request)) is None:
+            inputs = ", ".join(f"'{spec.name}' {spec.dtype.name} {show(spec.shape)}" for spec in request.wanted)
+            raise InputError("--tokenizer", f"the model takes no token ids, only {inputs}", "drop the flag")
+        self.lead, self._tokenizer, self._length = lead, tokenizer, _fixed_length(lead)
+        check_size([self._length or 1], 8, lead.name)
+        self._inputs = [spec for spec in request.wanted if spec is lead or _role(spec) != "ids"]
+        request.refuse_unfilled([spec.name for spec in self._inputs], root, "text")
+        self.padding = {spec.name: tokenizer.pad_id if spec is lead else 0 for spec in self._inputs}
+        self.description = f"{tokenizer.path.name}, at most {tokenizer.max_length} tokens"
+        self.description += f", padded to {self._length}" if self._length else ""
+
+    def encode(self, sentence: Sentence) -> Feed:
+        ids, segments = self._tokenizer.encode(sentence.texts, sentence.where)
+        if not ids:
+            raise InputError(sentence.where, "gives no tokens", "remove it, or check --tokenizer")
+        gap = (self._length or len(ids)) - len(ids)
+        rows = {
+            "ids": ids + [self._tokenizer.pad_id] * gap,
+            "mask": [1] * len(ids) + [0] * gap,
+            "segments": segments + [0] * gap,
+            "positions": list(range(len(ids) + gap)),
+        }
+        feed = {}
+        for spec in self._inputs:
+            if (role := _role(spec)) == "cache":
+                feed[spec.name] = _empty_cache(spec)
+            elif role == "length":
+                feed[spec.name] = np.full([1] * len(spec.shape or ()), len(ids))
+            else:
+                row = np.array(rows[role], np.int64)
+                feed[spec.name] = row if len(spec.shape or ()) == 1 else np.expand_dims(row, batch_axis(spec))
+        return feed
+
+
+def _empty_cache(spec: InputSpec) -> np.ndarray:
+    """A decoder's past keys or values before its first step."""
+    sizes = enumerate(spec.shape or ())
+    shape = [size if isinstance(size, int) else int(axis == batch_axis(spec)) for axis, size in sizes]
+    check_size(shape, spec.dtype.itemsize, spec.name)
+    return np.zeros(shape, spec.dtype)
+
+
+class _Strings:
+    def __init__(self, root: Path, request: Request) -> None:
+        self.lead, self.description = request.wanted[0], "as strings"
+        self.padding: dict[str, int] = {}
+        request.refuse_unfilled([self.lead.name], root, "text")
+
+    def encode(self, sentence: Sentence) -> Feed:
+        rank = 1 if self.lead.shape is None else len(self.lead.shape)
+        return {self.lead.name: np.full([1] * rank, " ".join(sentence.texts), object)}

@@ -1,0 +1,52 @@
+"""A tokenizer.json, run by the optional `tokenizers` package, whose interface changed at version 1.0."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from qtool.data.settings_file import read_settings
+from qtool.errors import InputError
+
+_DEFAULT_MAX_LENGTH = 512
+_PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>", "<|endoftext|>")
+
+
+class Tokenizer:
+    """Cuts texts to `max_length`, or else to the file's own limit, and never pads."""
+
+    def __init__(self, location: str | os.PathLike[str], max_length: int | None) -> None:
+        try:
+            import tokenizers
+        except ImportError:
+            remedy = "install qtool with its extra 'text', or run: pip install tokenizers"
+            raise InputError("--tokenizer", "needs the package 'tokenizers'", remedy) from None
+        self.path, settings = read_settings(location, "tokenizer.json")
+        if "model" not in settings:
+            raise InputError(self.path, "holds no vocabulary", "give tokenizer.json, not tokenizer_config.json")
+        with self._refusing("is not a usable tokenizer"):
+            truncation, padding = settings.get("truncation") or {}, settings.get("padding") or {}
+            self.max_length = int(max_length or truncation.get("max_length") or _DEFAULT_MAX_LENGTH)
+            cut = {"direction": "Right", "max_length": self.max_length, "strategy": "LongestFirst", "stride": 0}
+            loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(settings | {"truncation": cut, "padding": None}))
+            self._encoder = loaded.compile() if hasattr(loaded, "compile") else loaded
+            pad_ids = [padding.get("pad_id"), *map(self._encoder.token_to_id, _PAD_TOKENS), 0]
+            self.pad_id = int(next(pad_id for pad_id in pad_ids if pad_id is not None))
+
+    def encode(self, texts: tuple[str, ...], where: str) -> tuple[list[int], list[int]]:
+        """The token ids of a text or a pair, and the segment of each."""
+        with self._refusing(f"cannot encode {where}"):
+            encoding = self._encoder.encode_batch([texts if len(texts) == 2 else texts[0]])[0]
+        return encoding.ids[: self.max_length], encoding.type_ids[: self.max_length]
+
+    @contextmanager
+    def _refusing(self, fact: str) -> Iterator[None]:
+        try:
+            yield
+        except (KeyboardInterrupt, SystemExit, MemoryError):
+            raise
+        except BaseException as error:  # the package raises plain Exception, and a Rust panic is not even that
+            raise InputError(self.path, f"{fact} ({str(error)[:120]})", "give the model's tokenizer.json") from error
