@@ -17,13 +17,18 @@ from qtool.errors import InputError, nearest
 _SAMPLED_ROWS = 200
 _MOST_TITLE_ROWS = 20
 _DELIMITERS = "\t;|,"  # the comma is last because it also turns up inside numbers and sentences
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 _SPACES = " "
 _NO_DELIMITER = "\x1f"
+_END = "\ufdd0"  # no text has this character; put after the last line, it lands in a cell whose quote is left open
 
 
 class Row(NamedTuple):
     line: int
     cells: list[str]
+
+
+_NO_ROW = Row(0, [])
 
 
 def _key(name: str) -> str:
@@ -36,9 +41,10 @@ class Table:
     def __init__(self, path: Path, known_names: Collection[str] = (), *, decimal: str | None = None) -> None:
         csv.field_size_limit(MAX_LINE_CHARACTERS)
         self.path, self._text = path, TextFile(path)
-        self._quoted = True
+        self._tsv_has_quoting = True
+        if any("\t" in line for line in itertools.islice(self._text, _SAMPLED_ROWS)):
+            self._tsv_has_quoting = self._quotes_pair_up()
         self.delimiter = self._detect_delimiter(decimal)
-        self._quoted = self.delimiter != "\t" or self._quotes_pair_up()
         sample = list(itertools.islice(self._split(self.delimiter), _SAMPLED_ROWS))
         if not sample:
             raise InputError(path, "holds no rows", "give a file with one sample in each row")
@@ -54,9 +60,12 @@ class Table:
         self._width = max(self.columns, default=0) + 1
 
     def __iter__(self) -> Iterator[Row]:
-        for line, cells in self._split(self.delimiter):
-            if line < self._first_line or cells == self.header:
+        for (line, cells), following in itertools.pairwise(itertools.chain(self._split(self.delimiter), [_NO_ROW])):
+            is_total = following is _NO_ROW and self.numeric and _TOTAL.fullmatch(next(filter(None, cells)))
+            if line < self._first_line or cells == self.header or is_total:
                 continue
+            if cells[-1].endswith(_END):
+                raise InputError(f"{self.path}, line {line}", "opens a quote that is never closed", "close it")
             if len(cells) < self._width or any(cells[self._width :]):
                 fact = f"has {len(cells)} cell(s), and the other rows have {self._width}"
                 remedy = "mend or remove the line; a cell that holds the delimiter needs quotes"
@@ -91,13 +100,14 @@ class Table:
         return chosen
 
     def _split(self, delimiter: str, *, strict: bool = False) -> Iterator[Row]:
-        quote = '"' if self._quoted else None
-        reader = csv.reader(self._text, delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=strict)
+        quote = '"' if delimiter != "\t" or self._tsv_has_quoting else None
+        lines = itertools.chain(self._text, [_END])
+        reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=strict)
         line = 1
         try:
             for raw in reader:
                 cells = [cell.strip() for cell in raw]
-                if any(cells) and not (line == 1 and cells[0].lower().startswith("sep=")):
+                if any(cells) and raw != [_END] and not (line == 1 and cells[0].lower().startswith("sep=")):
                     yield Row(line, cells)
                 line = reader.line_num + 1
         except csv.Error as error:
@@ -106,9 +116,11 @@ class Table:
     def _quotes_pair_up(self) -> bool:
         """Many TSV files use no quoting, and then a quotation mark is part of the text."""
         try:
-            return all(self._split("\t", strict=True))
+            rows = sum(1 for _ in self._split("\t", strict=True))
         except InputError:
             return False
+        tabs = Counter(line.count("\t") for line in self._text if line.strip())
+        return len(tabs) > 1 or rows == tabs.total()
 
     def _detect_delimiter(self, decimal: str | None) -> str:
         shares = {}

@@ -81,6 +81,8 @@ def _axes(spec: InputSpec, options: DataOptions) -> str:
         first, last = (size in _MODES or "chan" in str(size).lower() for size in (shape[-3], shape[-1]))
         if len(shape) == 3 and not last and shape[0] not in (3, 4):
             return "nhw"
+        if first and last and 4 in (shape[-3], shape[-1]):
+            first, last = shape[-1] == 4, shape[-3] == 4  # a side of 4 is likelier than an alpha channel
         if first and last and not (shape[-3] == 1 and len(shape) == 3):
             fact = f"the channels of {show(shape)} could come first or last"
             raise InputError(spec.name, fact, "pass --layout nchw or --layout nhwc")

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 
 _SPELLINGS = str.maketrans({"\u2212": "-", "\u2013": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "\u2019": "'"})
+_SPELLINGS |= {code + 0xFEE0: chr(code) for code in b"0123456789+-.,"}  # the full-width forms
+_ACCOUNTING_MINUS = re.compile(r"\((.+)\)|(.+)-")
 _TRUTH = {"true": "1", "false": "0"}
 
 
@@ -21,6 +23,8 @@ _MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?", 
 def parse_number(cell: str, decimal: str) -> int | float | None:
     """The cell's number, if it is one with that decimal mark. Whole numbers keep all their digits."""
     text = _TRUTH.get(cell.lower()) or (cell if cell.isascii() else cell.translate(_SPELLINGS))
+    if text.endswith((")", "-")) and (negative := _ACCOUNTING_MINUS.fullmatch(text)):
+        text = f"-{negative[1] or negative[2]}"
     if not _PATTERNS[decimal].fullmatch(text):
         return None
     plain = text.translate(_PLAIN[decimal])

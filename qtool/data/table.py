@@ -29,10 +29,22 @@ class _Sheet:
     def __init__(self, path: Path, request: Request) -> None:
         options = request.options
         self.table = Table(path, [*options.columns, *(spec.name for spec in request.wanted)], decimal=options.decimal)
+        if not self.table.numeric and all(spec.dtype.kind != "O" for spec in request.wanted):
+            raise InputError(path, "has no rows of numbers", "check the file; text needs --tokenizer")
         self.inputs = request.wanted
         self.columns = _assign_columns(self.table, request)
         self.rows = sum(1 for _ in self.table)
         self.decimal = options.decimal or self._detect_decimal()
+
+    def align_with(self, first: _Sheet) -> None:
+        """Take the columns that the first file gave, wherever this file has them."""
+        for name, columns in first.columns.items() if self.table.header and first.table.header else ():
+            names = [first.table.name_of(column) for column in columns]
+            if names != [self.table.name_of(column) for column in self.columns[name]]:
+                self.columns[name] = self.table.named(*names)
+                if len(set(self.columns[name])) != len(columns):
+                    fact = f"lacks some columns of {first.table.path.name} ({', '.join(names[:12])})"
+                    raise InputError(self.table.path, fact, "give every file the same header")
 
     def _detect_decimal(self) -> str:
         numeric = [column for spec in self.inputs if spec.dtype.kind != "O" for column in self.columns[spec.name]]
@@ -69,6 +81,8 @@ class _Sheet:
 def read_tables(root: Path, files: Sequence[Path], request: Request) -> Items:
     sheets = [_Sheet(path, request) for path in files]
     first, lead = sheets[0], request.wanted[0]
+    for sheet in sheets[1:]:
+        sheet.align_with(first)
     window = _window(lead, len(first.columns[lead.name]), request)
     hop = request.options.hop or window
     counts = [max(0, (sheet.rows - window) // hop + 1) for sheet in sheets]
