@@ -1,1 +1,40 @@
 """Turn a float ONNX model into an int8 one that is faster on onnxruntime and still right."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from qtool.errors import InputError
+from qtool.version import __version__
+
+if TYPE_CHECKING:
+    from qtool.api.calibrate import CalibrateResult, calibrate
+    from qtool.api.inspect import inspect
+    from qtool.api.quantize import QuantizeResult, quantize
+    from qtool.data.options import DataOptions
+
+__all__ = [
+    "CalibrateResult",
+    "DataOptions",
+    "InputError",
+    "QuantizeResult",
+    "__version__",
+    "calibrate",
+    "inspect",
+    "quantize",
+]
+
+# Imported on first use, so that `qtool --help` need not wait for onnxruntime.
+_HOMES = {
+    "CalibrateResult": "qtool.api.calibrate",
+    "DataOptions": "qtool.data.options",
+    "QuantizeResult": "qtool.api.quantize",
+    "calibrate": "qtool.api.calibrate",
+    "inspect": "qtool.api.inspect",
+    "quantize": "qtool.api.quantize",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'qtool' has no attribute '{name}'")
+    return getattr(importlib.import_module(_HOMES[name]), name)

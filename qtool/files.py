@@ -44,16 +44,23 @@ def read_text(path: Path, limit: int) -> str:
 
 def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
     """Refuse, before the long work starts, an output that cannot be written or would replace an input."""
+    inputs = tuple(inputs)
     try:
+        if any(path.absolute() == source.absolute() for source in inputs):
+            raise _overwrites(path)
         if path.exists():
             if not path.is_file():
                 raise InputError(path, "is not a regular file", "give the output a file name")
             if any(source.exists() and path.samefile(source) for source in inputs):
-                raise InputError(path, "is also an input, and would be overwritten", "choose another output path")
+                raise _overwrites(path)
         folder = next(parent for parent in path.resolve().parents if parent.exists())
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise InputError(path, f"cannot be written ({cause_of(error)})", "choose another output path") from error
+
+
+def _overwrites(path: Path) -> InputError:
+    return InputError(path, "is also an input or another output, and would be overwritten", "choose another path")
 
 
 @contextmanager

@@ -2,6 +2,9 @@
 
 import click
 
+from qtool.cli.calibrate import calibrate
+from qtool.cli.inspect import inspect
+from qtool.cli.quantize import quantize
 from qtool.version import __version__
 
 
@@ -12,3 +15,8 @@ def main() -> None:
 
     Exit codes: 0 done, 1 a gate or floor was missed, 2 bad usage or input, 70 a fault in qtool.
     """
+
+
+main.add_command(inspect)
+main.add_command(calibrate)
+main.add_command(quantize)

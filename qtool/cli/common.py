@@ -25,6 +25,10 @@ INTERRUPTED = 130
 
 FILE = click.Path(path_type=Path)
 
+config_option = click.option(
+    "--config", default="default", metavar="NAME|FILE", help="default, full, portable, dynamic, or a TOML file."
+)
+
 
 class Number(click.FloatRange):
     """A float that is not NaN or infinite: a comparison with those would pass or fail whatever the model."""

@@ -24,6 +24,11 @@ def printable(text: object) -> str:
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in str(text))
 
 
+def file_size(count: int) -> str:
+    unit, size = next(((u, s) for u, s in (("GB", 1e9), ("MB", 1e6)) if count >= s), ("kB", 1e3))
+    return f"{count / size:.1f} {unit}"
+
+
 def console(*, stderr: bool = False) -> Console:
     """A console that prints strings as they are, with no markup."""
     from rich.console import Console

@@ -125,7 +125,7 @@ def _extend(base: Config, document: Mapping[str, Any], path: Path) -> Config:
 
     search = section("search", {"speed": FLAG, "fidelity": FLAG})
     quoted = dataclasses.replace(TEXT, wording='a base class, after a class name in quotes: "my_net.Memory" = "LSTM"')
-    rows = section("rules", dict.fromkeys(known_operators() if base.preset else document["rules"], TABLE))
+    rows = section("rules", dict.fromkeys(known_operators(), TABLE))
     overrides = [_override(table, path, number) for number, table in enumerate(document.get("override", ()), 1)]
     return dataclasses.replace(
         base,

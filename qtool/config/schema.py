@@ -49,7 +49,7 @@ FLAG = Kind("true or false", lambda value: isinstance(value, bool))
 TEXT = Kind("a string", lambda value: isinstance(value, str))
 TABLE = Kind("a table", lambda value: isinstance(value, dict))
 POSITIONS = list_of(Kind("an input's position, from 0", lambda value: type(value) is int and value >= 0))
-DECIBELS = between(-200, 200)
+DECIBELS = between(-1000, 1000)
 _AUTO = one_of(AUTO)
 
 
@@ -99,6 +99,24 @@ class Choice:
 
     def over(self, other: Choice) -> Choice:
         return Choice(**(other.stated() | self.stated()))
+
+
+@dataclass(frozen=True)
+class Choices:
+    """A choice for all nodes, and what differs from it for some."""
+
+    common: Choice
+    nodes: Mapping[str, Choice] = field(default_factory=dict)
+
+    def of(self, node: str) -> Choice:
+        return self.nodes[node].over(self.common) if node in self.nodes else self.common
+
+    def with_common(self, choice: Choice) -> Choices:
+        return Choices(choice.over(self.common), self.nodes)
+
+    def with_nodes(self, changes: Mapping[str, Choice]) -> Choices:
+        changed = {name: choice.over(self.nodes.get(name, Choice())) for name, choice in changes.items()}
+        return Choices(self.common, {**self.nodes, **changed})
 
 
 @dataclass(frozen=True)

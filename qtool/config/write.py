@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from qtool.config.read import read_config
-from qtool.config.schema import FORMAT_VERSION, Choice, Config, Rule
+from qtool.config.schema import FORMAT_VERSION, Choices, Config, Rule
 
 _HEADER = """\
 # The decisions of one run of `qtool quantize`. With the same model and data, `--config` with this file gives the
@@ -16,15 +15,9 @@ _HEADER = """\
 """
 
 
-def config_text(config: Config, choices: Mapping[str, Choice]) -> str:
-    """`choices` are those of the nodes for which a choice makes a difference."""
+def config_text(config: Config, choices: Choices) -> str:
     preset = read_config(config.preset)
-    settings = [choice.stated() for choice in choices.values()]
-    usual = {
-        key: Counter(s[key] for s in settings if key in s).most_common(1)[0][0]
-        for key in vars(Choice())
-        if key not in ("path", "reason") and any(key in stated for stated in settings)
-    }
+    usual = choices.common.stated()
     floor = {} if config.min_sqnr is None else {"min_sqnr": config.min_sqnr}
     parts = [
         _HEADER + _table("", {"version": FORMAT_VERSION, "extends": config.preset} | floor),
@@ -36,8 +29,8 @@ def config_text(config: Config, choices: Mapping[str, Choice]) -> str:
     for op, rule in _changed(config.rules, preset.rules).items():
         row = {"path": rule.path} | _changed(vars(rule), vars(preset.rules.get(op, Rule())))
         parts.append(_table(f"[rules.{_key(op)}]", row))
-    for name, stated in zip(choices, settings, strict=True):
-        if own := _changed(stated, usual):
+    for name, choice in choices.nodes.items():
+        if own := _changed(choice.stated(), usual):
             parts.append(_table("[[override]]", {"name": name} | own))
     return "\n".join(part for part in parts if part)
 

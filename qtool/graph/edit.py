@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from qtool.graph.modules import record_former_names
 from qtool.graph.query import bodies, defined_in, name_of, operand
 
 
@@ -91,7 +92,9 @@ class Editor:
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """As `take_over`, and remove what only served to compute `old`."""
         self.take_over(old, new)
-        prune(old)
+        removed = prune(old)
+        if heir := new.producer():
+            record_former_names(heir, removed)
 
     def set_input(self, node: ir.Node, index: int, value: ir.Value | None) -> None:
         if index >= len(node.inputs):
@@ -125,9 +128,9 @@ def inherit_name(heir: ir.Value | ir.Node, name: str) -> None:
         node.name = name
 
 
-def prune(value: ir.Value | None) -> None:
-    """Remove a value that nothing reads, and then whatever was read only for its sake."""
-    pending = [value]
+def prune(value: ir.Value | None) -> list[ir.Node]:
+    """Remove a value that nothing reads, and then whatever was read only for its sake. Returns the removed nodes."""
+    pending, removed = [value], []
     while pending:
         value = pending.pop()
         if value is None or _is_needed(value):
@@ -141,6 +144,8 @@ def prune(value: ir.Value | None) -> None:
                     pending.append(operand(reader, index))
                     reader.replace_input_with(index, None)
             node.graph.remove(node)
+            removed.append(node)
+    return removed
 
 
 def prune_all(model: ir.Model) -> None:

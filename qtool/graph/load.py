@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import onnx_ir as ir
 
 from qtool.errors import InputError
 from qtool.files import cause_of
-from qtool.graph.query import bodies
+from qtool.graph.query import bodies, top_graphs
 from qtool.limits import MAX_INLINED_NODES, MAX_NESTING
 
 _EXPORT_TORCH = "export the model with torch.onnx.export"
@@ -142,7 +141,7 @@ def _take_tensors(model: ir.Model, path: Path) -> set[Path]:
             return tensor
         return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
 
-    for graph in _all_graphs(model):
+    for graph in (graph for top in top_graphs(model) for graph in (top, *top.subgraphs())):
         for value in graph.initializers.values():
             if value.const_value is not None:
                 value.const_value = take(value.const_value)
@@ -151,13 +150,6 @@ def _take_tensors(model: ir.Model, path: Path) -> set[Path]:
                 if found.type == ir.AttributeType.TENSOR and not found.is_ref():
                     node.attributes[name] = ir.AttrTensor(name, take(found.as_tensor()))
     return external
-
-
-def _all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
-    yield from model.graphs()
-    for function in model.functions.values():
-        yield function.graph
-        yield from function.subgraphs()
 
 
 def _locate(tensor: ir.ExternalTensor, path: Path) -> Path:

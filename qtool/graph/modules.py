@@ -7,7 +7,7 @@ import functools
 
 import onnx_ir as ir
 
-_CLASSES, _FUNCTIONS = "qtool.classes", "qtool.functions"
+_CLASSES, _FUNCTIONS, _FORMER = "qtool.classes", "qtool.functions", "qtool.former_names"
 _DYNAMO_HIERARCHY = "pkg.torch.onnx.class_hierarchy"
 
 
@@ -19,6 +19,15 @@ def classes_of(node: ir.Node) -> tuple[str, ...]:
 def functions_of(node: ir.Node) -> tuple[str, ...]:
     """Those of a node's classes that were local functions."""
     return node.meta.get(_FUNCTIONS, ())
+
+
+def former_names(node: ir.Node) -> tuple[str, ...]:
+    """The names of the nodes that were merged into this one, by which users still know it."""
+    return node.meta.get(_FORMER, ())
+
+
+def record_former_names(node: ir.Node, merged: list[ir.Node]) -> None:
+    node.meta[_FORMER] = (*former_names(node), *(name for old in merged for name in (old.name, *former_names(old))))
 
 
 def record_classes(node: ir.Node, functions: list[str]) -> None:

@@ -125,6 +125,11 @@ def defined_in(graph: ir.Graph) -> list[ir.Value]:
     return [*graph.inputs, *(value for node in graph for value in node.outputs)]
 
 
+def top_graphs(model: ir.Model) -> list[ir.Graph]:
+    """The main graph and the bodies of local functions."""
+    return [model.graph, *(function.graph for function in model.functions.values())]
+
+
 def opset_of(model: ir.Model) -> int:
     return model.opset_imports.get("", 0)
 

@@ -18,7 +18,7 @@ import onnx_ir as ir
 
 from qtool.errors import InputError
 from qtool.files import cause_of
-from qtool.graph.query import RANDOM_OPS
+from qtool.graph.query import RANDOM_OPS, top_graphs
 from qtool.graph.save import raw_bytes, serialize
 
 _SPILLED = "qtool.spilled"
@@ -56,7 +56,7 @@ def on_disk(model: ir.Model | Path) -> Iterator[Path]:
     if isinstance(model, Path):
         yield model
         return
-    graphs = (model.graph, *model.functions.values())
+    graphs = top_graphs(model)
     unseeded = [n for g in graphs for n in g.all_nodes() if n.op_type in RANDOM_OPS and "seed" not in n.attributes]
     try:
         for node in unseeded:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx
 import onnx_ir as ir
 
-from qtool.graph.query import constant, defined_in, name_of
+from qtool.graph.query import array_of, defined_in, name_of
 from qtool.graph.save import SMALL_TENSOR_BYTES, serialize
 from qtool.graph.session import RuntimeRefusal, Session, unoptimized
 
@@ -75,7 +75,7 @@ def infer_node(node: ir.Node, opset: int) -> None:
             if axis.dim_value < 0:
                 axis.Clear()
         if value.const_value is not None and value.const_value.nbytes <= SMALL_TENSOR_BYTES:
-            data[name_of(value)] = ir.serde.serialize_tensor(ir.tensor(constant(value), name=value.name))
+            data[name_of(value)] = ir.serde.serialize_tensor(ir.Tensor(array_of(value.const_value), name=value.name))
     try:
         schema = onnx.defs.get_schema(node.op_type, opset)
         found = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, data)

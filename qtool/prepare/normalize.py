@@ -9,7 +9,7 @@ from onnx_ir.passes import common as passes
 
 from qtool.graph.edit import Editor, Names, prune_all
 from qtool.graph.modules import inherit_shared_classes, record_classes
-from qtool.graph.query import defined_in, is_constant, name_of, op_of
+from qtool.graph.query import defined_in, is_constant, name_of, op_of, top_graphs
 
 _CALL = "qtool.call:"
 
@@ -32,7 +32,7 @@ def tidy(model: ir.Model) -> None:
 
 def _inline_functions(model: ir.Model) -> None:
     """Inline, and note for each node which calls it came through: the inliner copies a call's metadata to them."""
-    for graph in (model.graph, *model.functions.values()):
+    for graph in top_graphs(model):
         for node in graph.all_nodes():
             if node.op_identifier() in model.functions:
                 module_class = re.sub(r"\.\d+$", "", op_of(node))

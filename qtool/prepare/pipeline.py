@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from qtool.errors import InputError
-from qtool.feeds import Feed, Outputs
+from qtool.feeds import Feed, Outputs, synthetic_feed
 from qtool.graph.edit import Editor
 from qtool.graph.load import ModelFile
-from qtool.graph.query import opset_of
+from qtool.graph.query import input_specs, opset_of, top_graphs
 from qtool.graph.session import RuntimeRefusal, Session
 from qtool.graph.shapes import ask_runtime_for_types, forget_shapes, infer_shapes
 from qtool.numerics.fidelity import ErrorMeter, as_array
@@ -102,9 +102,22 @@ def prepare(source: ModelFile, feeds: Sequence[Feed], skip: Collection[str] = ()
     return prepared
 
 
+def made_up_feeds(source: ModelFile) -> list[Feed]:
+    """A feed on which the model runs, if one can be guessed."""
+    model = _normalized(source)
+    session = _open(model, source, 1)
+    for length in (32, 224, 1):
+        try:
+            session.run(feed := synthetic_feed(input_specs(model), length))
+        except (RuntimeRefusal, MemoryError, ValueError):
+            continue
+        return [feed]
+    return []
+
+
 def _normalized(source: ModelFile) -> ir.Model:
     try:
-        for graph in (source.model.graph, *source.model.functions.values()):
+        for graph in top_graphs(source.model):
             graph.sort()
         model = source.model.clone()
         normalize(model)
@@ -137,8 +150,7 @@ def _open_original(source: ModelFile, normalized: ir.Model, threads: int) -> Ses
 
 
 def needs_stand_in(model: ir.Model) -> bool:
-    graphs = (model.graph, *model.functions.values())
-    return any(batch_first.is_batch_first(node) for graph in graphs for node in graph.all_nodes())
+    return any(batch_first.is_batch_first(node) for graph in top_graphs(model) for node in graph.all_nodes())
 
 
 def _open(model: ir.Model, source: ModelFile, threads: int) -> Session:

@@ -1,0 +1,52 @@
+"""The verb `calibrate`."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from qtool.api.stages import calibrate_subject, first_feed, make_subject, open_feeds
+from qtool.calibration.file import write_calibration
+from qtool.config.read import read_config
+from qtool.data.options import DataOptions
+from qtool.data.source import Data
+from qtool.files import check_output
+from qtool.graph.load import load_model
+
+
+@dataclass(frozen=True)
+class CalibrateResult:
+    """`feeds` counts all that were read. `held_out` of them have no part in the ranges; `kept` are in the file."""
+
+    output: Path
+    size: int
+    fingerprint: str
+    feeds: int
+    held_out: int
+    kept: int
+    tensors: int
+
+
+def calibrate(
+    model: str | os.PathLike[str],
+    data: Data,
+    output: str | os.PathLike[str],
+    *,
+    config: str | Path = "default",
+    data_options: DataOptions | None = None,
+    threads: int = 0,
+) -> CalibrateResult:
+    """Run the data through the float model, and write what `quantize` needs from it to `output`.
+
+    Raises InputError for anything wrong with the model, the data, the config or the output path.
+    """
+    target, settings = Path(output), read_config(config)
+    source = load_model(Path(model))
+    feeds = open_feeds(source, data, data_options)
+    check_output(target, (*source.files, *settings.files, *feeds.files))
+    subject = make_subject(source, settings, first_feed(feeds), threads)
+    found = calibrate_subject(source, subject, settings, feeds, threads)
+    write_calibration(found, target)
+    counts = found.feed_count, len(found.held_out), len(found.held_out) + len(found.samples), len(found.tensors)
+    return CalibrateResult(target, target.stat().st_size, found.fingerprint, *counts)

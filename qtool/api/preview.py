@@ -1,0 +1,20 @@
+"""What the rule table would do to a float model, before any data has a say."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import onnx_ir as ir
+
+from qtool.api.stages import make_subject
+from qtool.config.read import read_config
+from qtool.decisions import Decisions
+from qtool.graph.load import ModelFile
+from qtool.rules.planner import make_plan
+
+
+def preview(source: ModelFile, config: str | Path = "full") -> tuple[ir.Model, Decisions]:
+    """The prepared model, and a decision for each of its nodes."""
+    settings = read_config(config)
+    subject = make_subject(source, settings, None, threads=1)
+    return subject.model, make_plan(subject.facts, subject.choices).decisions(settings.preset)

@@ -1,0 +1,150 @@
+"""The verb `quantize`."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from qtool.api.stages import Subject, calibrate_subject, first_feed, make_subject, open_feeds, wanted_by
+from qtool.api.verify import Verification, verify
+from qtool.calibration.collect import complete, merge
+from qtool.calibration.file import read_calibration
+from qtool.calibration.statistics import Calibration
+from qtool.config.read import read_config
+from qtool.config.schema import Config
+from qtool.config.write import config_text
+from qtool.data.options import DataOptions
+from qtool.data.source import Data
+from qtool.decisions import METADATA_KEY
+from qtool.errors import InputError
+from qtool.files import check_output, write_text
+from qtool.graph.load import ModelFile, load_model
+from qtool.graph.save import save_model
+from qtool.rules.planner import make_plan
+from qtool.tune.search import Outcome, search
+
+logger = logging.getLogger(__name__)
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class OutputFidelity:
+    name: str
+    sqnr_db: float
+
+
+@dataclass(frozen=True)
+class QuantizeResult:
+    """What was written, as measured on default onnxruntime sessions. A figure that needs data is None without it."""
+
+    output: Path
+    config: str
+    size: int
+    float_size: int
+    layers: int
+    int8_layers: int
+    int8_percent: float
+    speedup: float | None
+    outputs: tuple[OutputFidelity, ...]
+    judged_on: int
+    min_sqnr: float | None
+    passed: bool
+    at_fault: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+def quantize(
+    model: PathLike,
+    output: PathLike,
+    *,
+    data: Data | None = None,
+    calibration: PathLike | Iterable[PathLike] = (),
+    config: str | Path = "default",
+    exclude: str | Iterable[str] = (),
+    min_sqnr: float | None = None,
+    tune: bool = False,
+    save_config: PathLike | None = None,
+    data_options: DataOptions | None = None,
+    threads: int = 0,
+) -> QuantizeResult:
+    """Write an int8 version of the model to `output`, from `data` or from `calibration` files.
+
+    A missed fidelity floor is not an error: the best model found is written, and `passed` is false.
+    Raises InputError for anything wrong with the model, the data, the config or the output paths.
+    """
+    target = Path(output)
+    files = [Path(file) for file in ([calibration] if isinstance(calibration, str | os.PathLike) else calibration)]
+    settings = read_config(config, [exclude] if isinstance(exclude, str) else exclude, min_sqnr)
+    if data is not None and files:
+        raise InputError("--data and --calibration", "both were given", "give one of them")
+    source = load_model(Path(model))
+    feeds = None if data is None else open_feeds(source, data, data_options)
+    inputs = (*source.files, *settings.files, *files, *(feeds.files if feeds else ()))
+    check_output(target, inputs)
+    if save_config is not None:
+        check_output(Path(save_config), (*inputs, target))
+
+    if feeds is not None:
+        subject = make_subject(source, settings, first_feed(feeds), threads)
+        found = calibrate_subject(source, subject, settings, feeds, threads)
+    elif files:
+        found = _read_calibrations(files, source)
+        subject = make_subject(source, settings, found.samples[:1], threads, found.skipped_rewrites)
+    else:
+        subject, found = make_subject(source, settings, None, threads), Calibration(source.path.name, "", 0, {})
+        _check_needs_no_data(subject, settings)
+    if found.feed_count:
+        found = complete(found, subject.model, wanted_by(subject.facts, subject.choices), threads)
+
+    outcome = search(subject.model, subject.facts, subject.choices, settings, found, timed=tune, threads=threads)
+    outcome.model.metadata_props[METADATA_KEY] = outcome.plan.decisions(settings.preset).to_json()
+    checked = verify(source, subject.prepared, outcome, found, threads)
+    size = save_model(outcome.model, target)
+    if save_config is not None:
+        write_text(Path(save_config), config_text(settings, outcome.choices))
+    return _result(target, size, source, settings, outcome, checked)
+
+
+def _read_calibrations(files: Sequence[Path], source: ModelFile) -> Calibration:
+    fingerprint, parts = source.fingerprint(), []
+    for file in dict.fromkeys(files):
+        parts.append(read_calibration(file))
+        if parts[-1].fingerprint != fingerprint:
+            fact = f"was made for another model ('{parts[-1].model_name}' as it was then), not for {source.path}"
+            raise InputError(file, fact, "run `qtool calibrate` on this model")
+        if parts[-1].state != parts[0].state:
+            raise InputError(file, f"was made with another --state than {files[0]}", "calibrate both alike")
+    return merge(parts)
+
+
+def _check_needs_no_data(subject: Subject, settings: Config) -> None:
+    searches = settings.search_speed or settings.search_fidelity or settings.min_sqnr is not None
+    if searches or make_plan(subject.facts, subject.choices).observers:
+        remedy = "give --data or --calibration, or use --config dynamic without a fidelity floor"
+        raise InputError("no data", f"this run of the config '{settings.preset}' needs some", remedy)
+
+
+def _result(
+    target: Path, size: int, source: ModelFile, settings: Config, outcome: Outcome, checked: Verification
+) -> QuantizeResult:
+    layers = [step for step in outcome.plan.steps.values() if step.layer]
+    return QuantizeResult(
+        output=target,
+        config=settings.preset,
+        size=size,
+        float_size=source.size,
+        layers=len(layers),
+        int8_layers=sum(step.int8 for step in layers),
+        int8_percent=checked.int8_percent,
+        speedup=checked.speedup,
+        outputs=tuple(OutputFidelity(name, sqnr) for name, sqnr in outcome.sqnr_db.items()),
+        judged_on=outcome.judged_on,
+        min_sqnr=settings.min_sqnr,
+        passed=outcome.passed,
+        at_fault=outcome.at_fault,
+        notes=(*outcome.notes, *checked.notes),
+    )

@@ -1,0 +1,47 @@
+"""`qtool calibrate`."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+
+import click
+
+from qtool.cli.common import FILE, common_options, config_option
+from qtool.cli.console import file_size, print_json, printable
+from qtool.cli.data_options import data_options
+from qtool.data.options import DataOptions
+
+
+@click.command()
+@click.argument("model", type=FILE)
+@click.option("--output", "-o", type=FILE, required=True, metavar="FILE", help="Where to write the calibration.")
+@config_option
+@common_options
+@data_options
+def calibrate(
+    *,
+    model: Path,
+    output: Path,
+    config: str,
+    data: str | None,
+    data_options: DataOptions,
+    as_json: bool,
+    quiet: bool,
+    threads: int,
+) -> None:
+    """Measure MODEL's activations on your data, for `quantize --calibration`.
+
+    The file also keeps some of the feeds, so treat it as you treat the data.
+    """
+    if data is None:
+        raise click.UsageError("Missing option '--data'.")
+    from qtool.api.calibrate import calibrate as run
+
+    result = run(model, data, output, config=config, data_options=data_options, threads=threads)
+    if as_json:
+        print_json(dataclasses.asdict(result))
+    elif not quiet:
+        click.echo(f"Wrote {printable(result.output)} ({file_size(result.size)})")
+        click.echo(f"  ranges  {result.tensors} tensors, from {result.feeds - result.held_out} of {result.feeds} feeds")
+        click.echo(f"  feeds   {result.kept} are kept in the file, {result.held_out} of them aside from the ranges")

@@ -1,0 +1,59 @@
+"""Evening out a tensor's channels, at the expense of the weights that read it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qtool.numerics.pairs import MAX_CODE
+from qtool.numerics.ranges import LEVELS
+
+STRENGTHS = (0.5, 0.65, 0.8, 0.9, 1.0)
+_MAX_SPREAD = 64  # how far below the typical channel one may count as, since it may be louder on other data
+
+
+@dataclass(frozen=True)
+class Channels:
+    """An activation's extremes and variance per channel, and the magnitudes of the weights on it.
+
+    `weights` is [rows, channels]: for a sample of the readers' rows, the largest weight on each channel.
+    `weight_power` is the sum of the squared weights on each channel.
+    """
+
+    low: np.ndarray
+    high: np.ndarray
+    variance: np.ndarray
+    weights: np.ndarray
+    weight_power: np.ndarray
+    rows_each: float  # how many rows and taps one row of `weights` stands for
+
+    def gains(self, strength: float) -> np.ndarray:
+        """At 1, all channels get the same reach; at 0.5, activations and weights share the unevenness equally."""
+        reach = _floored(np.maximum(self.high, -self.low))
+        gains = _floored(np.sqrt(self.weight_power)) ** (1 - strength) / reach**strength
+        return (gains / np.median(gains)).astype(np.float32)
+
+    def noise(self, gains: np.ndarray, weight_share: float) -> float:
+        """The expected noise power in the readers' outputs, up to a constant factor."""
+        step = (max((self.high * gains).max(), 0) - min((self.low * gains).min(), 0)) / LEVELS
+        alive = self.high > self.low
+        from_inputs = step**2 * np.sum(alive * self.weight_power / gains**2)
+        weight_steps = (self.weights / gains).max(axis=1, initial=0) / MAX_CODE
+        from_weights = self.rows_each * np.sum(weight_steps**2) * np.sum(self.variance * gains**2)
+        return float(from_inputs + weight_share * from_weights)
+
+    def best_strength(self, weight_share: float = 1.0) -> tuple[float, float]:
+        """The strength with the least noise, or 0, and that noise as a share of the noise without smoothing."""
+        plain = self.noise(np.ones_like(self.low), weight_share)
+        if not 0 < plain < np.inf:
+            return 0.0, 1.0
+        noise, strength = min((self.noise(self.gains(strength), weight_share), strength) for strength in STRENGTHS)
+        return (strength, noise / plain) if noise < plain else (0.0, 1.0)
+
+
+def _floored(magnitudes: np.ndarray) -> np.ndarray:
+    """A channel that was silent throughout is taken for a typical one."""
+    positive = magnitudes[magnitudes > 0].astype(np.float64)
+    typical = np.median(positive) if positive.size else 1.0
+    return np.where(magnitudes > 0, np.maximum(magnitudes, typical / _MAX_SPREAD), typical)

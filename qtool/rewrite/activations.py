@@ -1,0 +1,102 @@
+"""The 8-bit form of each activation, and the way back to float."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.graph.edit import Editor
+from qtool.graph.query import name_of
+from qtool.numerics.ranges import Grid
+from qtool.rules.plan import Plan
+from qtool.tune.parameters import Parameters
+
+
+class Activations:
+    """Each node is made once per graph: the runtime fuses a DequantizeLinear only with readers in its own."""
+
+    def __init__(self, editor: Editor, plan: Plan, parameters: Parameters) -> None:
+        self._editor, self._plan, self._parameters = editor, plan, parameters
+        self._born: dict[ir.Value, tuple[str, ir.Value]] = {}  # by the float value: its name in the plan, its codes
+        self._made: dict[tuple[str, str, ir.Graph | None], tuple[ir.Value, ...]] = {}
+        self._grids: dict[Grid, list[ir.Value]] = {}
+        self._gain_ranks = {
+            step.layer.input: len(step.layer.weights[0].layout.shape) - 2
+            for step in plan.steps.values()
+            if step.layer and step.layer.input in plan.gains
+        }
+
+    def grid_inputs(self, grid: Grid) -> list[ir.Value]:
+        if grid not in self._grids:
+            scale, zero_point = np.float32(grid.scale), np.uint8(grid.zero_point)
+            self._grids[grid] = [self._editor.constant(scale, "scale"), self._editor.constant(zero_point, "zero_point")]
+        return self._grids[grid]
+
+    def is_born(self, value: ir.Value | None) -> bool:
+        return value in self._born
+
+    def quantize_output(self, value: ir.Value, node: ir.Node) -> None:
+        """From here on, the node's output is read only through its codes."""
+        name = name_of(value)
+        inputs = [value, *self.grid_inputs(self._parameters.grids[name])]
+        self._born[value] = name, self._editor.after(node).op("QuantizeLinear", inputs, f"{name}_q")
+
+    def output_is_codes(self, value: ir.Value) -> None:
+        self._born[value] = name_of(value), value
+
+    def codes(self, value: ir.Value, reader: ir.Node) -> ir.Value:
+        if value in self._born:
+            return self._born[value][1]
+        inputs = [self._gained(value, reader), *self.grid_inputs(self._parameters.grids[name_of(value)])]
+        return self._once("QuantizeLinear", inputs, f"{value.name}_q", reader)[0]
+
+    def dequantized(self, value: ir.Value, reader: ir.Node) -> ir.Value:
+        inputs = [self.codes(value, reader), *self.grid_inputs(self._parameters.grids[name_of(value)])]
+        return self._once("DequantizeLinear", inputs, f"{value.name}_dq", reader)[0]
+
+    def as_float(self, value: ir.Value, reader: ir.Node) -> ir.Value:
+        """For a float reader of a tensor that exists only in 8 bits."""
+        restored = self.dequantized(value, reader)
+        return self._scaled(restored, name_of(value), -1, reader) if value.name in self._plan.gains else restored
+
+    def dynamic(self, value: ir.Value, reader: ir.Node) -> tuple[ir.Value, ...]:
+        """Codes, scale and zero point, found at run time."""
+        x = self.dequantized(value, reader) if value in self._born else self._gained(value, reader)
+        return self._once("DynamicQuantizeLinear", [x], f"{value.name}_dynamic", reader, outputs=3)
+
+    def restore_outputs(self) -> None:
+        """Let the graphs give out float tensors, under the names that they had."""
+        for value, (name, codes) in self._born.items():
+            graph, source = value.graph, codes.producer()
+            is_codes = codes is value
+            if graph is not None and source is not None and value.is_graph_output():
+                inputs = [codes, *self.grid_inputs(self._parameters.grids[name])]
+                restored = self._editor.after(source).op("DequantizeLinear", inputs, f"{name}_dq")
+                value.name = self._editor.values.claim(f"{name}_q" if is_codes else f"{name}_float")
+                restored.name, restored.type, restored.shape = name, value.type, value.shape
+                restored.doc_string = value.doc_string
+                restored.metadata_props.update(value.metadata_props)
+                for index, output in enumerate(list(graph.outputs)):
+                    if output is value:
+                        graph.outputs[index] = restored
+            elif is_codes:
+                value.name = self._editor.values.claim(f"{name}_q")
+
+    def _gained(self, value: ir.Value, reader: ir.Node) -> ir.Value:
+        gain = self._plan.gains.get(name_of(value))
+        return value if gain is None or gain.folded_into else self._scaled(value, name_of(value), 1, reader)
+
+    def _scaled(self, value: ir.Value, tensor: str, power: int, reader: ir.Node) -> ir.Value:
+        key = f"{tensor}_{'smoothed' if power > 0 else 'restored'}"
+        if ("Mul", key, reader.graph) not in self._made:
+            gains = (self._parameters.gains[tensor] ** np.float32(power)).reshape(-1, *[1] * self._gain_ranks[tensor])
+            self._once("Mul", [value, self._editor.constant(gains, f"{tensor}_gains")], key, reader)
+        return self._made["Mul", key, reader.graph][0]
+
+    def _once(
+        self, op: str, inputs: list[ir.Value], name: str, reader: ir.Node, outputs: int = 1
+    ) -> tuple[ir.Value, ...]:
+        key = op, name, reader.graph
+        if key not in self._made:
+            self._made[key] = tuple(self._editor.at(reader).node(op, inputs, name, outputs).outputs)
+        return self._made[key]

@@ -1,0 +1,137 @@
+"""Applying a plan to a copy of the model."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from qtool.graph.edit import Editor, inherit_name
+from qtool.graph.query import constant, constant_at, input_at, name_of, op_of, operand
+from qtool.graph.shapes import forget_shapes
+from qtool.numerics.ranges import Grid
+from qtool.rewrite.activations import Activations
+from qtool.rewrite.fences import add_fences
+from qtool.rewrite.layers import LayerWriter
+from qtool.rules.facts import clamp_bounds, fill_of
+from qtool.rules.plan import Form, Plan, Step
+from qtool.tune.parameters import Parameters
+
+_SHAPE_READERS = ("Shape", "Size")
+_PAD_FILL = 2
+_NODE_METADATA_IR = 10
+
+
+def rewrite(model: ir.Model, plan: Plan, parameters: Parameters) -> ir.Model:
+    copy = model.clone()
+    _Writer(copy, plan, parameters).write()
+    forget_shapes(copy, types_too=True)
+    opsets = [onnx.helper.make_opsetid("", copy.opset_imports[""])]
+    annotated = any(node.metadata_props for node in copy.graph.all_nodes())
+    copy.ir_version = max(onnx.helper.find_min_ir_version_for(opsets), _NODE_METADATA_IR if annotated else 0)
+    return copy
+
+
+class _Writer:
+    def __init__(self, model: ir.Model, plan: Plan, parameters: Parameters) -> None:
+        self.plan, self.parameters, self.editor = plan, parameters, Editor(model)
+        self.nodes = {name_of(node): node for node in model.graph.all_nodes()}
+        self.activations = Activations(self.editor, plan, parameters)
+        self.layers = LayerWriter(self.editor, self.activations, parameters, self.nodes)
+
+    def write(self) -> None:
+        folded = {gain.folded_into: tensor for tensor, gain in self.plan.gains.items()}
+        for name, node in self.nodes.items():
+            step = self.plan.steps[name]
+            self._connect_float_inputs(node, step)
+            if step.layer and step.form != Form.FLOAT:
+                self.layers.write(node, step, step.layer)
+            elif step.form == Form.QDQ:
+                self._between_dq_and_q(node, step)
+            elif step.form == Form.DIRECT:
+                self._on_codes(node, step)
+            elif step.form == Form.CLAMP:
+                self._clamp(node)
+            elif name in folded:
+                self._scale_normalization(node, self.parameters.gains[folded[name]])
+            if step.form == Form.QDQ:
+                self._quantize_outputs(node, step)
+        self.activations.restore_outputs()
+        add_fences(self.editor)
+
+    def _connect_float_inputs(self, node: ir.Node, step: Step) -> None:
+        for position, value in enumerate(node.inputs):
+            if value is None or not self.activations.is_born(value) or position in step.reads:
+                continue
+            if op_of(node) in _SHAPE_READERS:
+                node.replace_input_with(position, self.activations.codes(value, node))
+            elif step.form != Form.DYNAMIC:
+                node.replace_input_with(position, self.activations.as_float(value, node))
+
+    def _between_dq_and_q(self, node: ir.Node, step: Step) -> None:
+        for position in step.reads:
+            node.replace_input_with(position, self.activations.dequantized(operand(node, position), node))
+        for position in step.constants:
+            # What a Concat joins is on the output's grid. What an Add or a product computes with has its own.
+            array = self._content(operand(node, position))
+            own = Grid.covering(float(array.min(initial=0)), float(array.max(initial=0)))
+            grid = self.parameters.grids[step.writes[0]] if step.joins else own
+            inputs = [self._encoded(node, position, grid), *self.activations.grid_inputs(grid)]
+            self.editor.set_input(
+                node, position, self.editor.at(node).op("DequantizeLinear", inputs, f"{node.name}_dq")
+            )
+
+    def _quantize_outputs(self, node: ir.Node, step: Step) -> None:
+        for value in node.outputs:
+            if value.name in step.writes and not self._clamp_is_implied(value):
+                self.activations.quantize_output(value, node)
+
+    def _clamp_is_implied(self, value: ir.Value) -> bool:
+        """Whether the Q after the Relu or Clip that reads the value clamps as much, so that the runtime drops it."""
+        bounds = clamp_bounds(value.consumers()[0]) if value.name in self.plan.unclamped else None
+        return bounds is not None and self.parameters.grids[name_of(value)].lies_within(*bounds)
+
+    def _on_codes(self, node: ir.Node, step: Step) -> None:
+        grid = self.parameters.grids[step.writes[0]]
+        for position in step.reads:
+            node.replace_input_with(position, self.activations.codes(operand(node, position), node))
+        for position in step.constants:
+            self.editor.set_input(node, position, self._encoded(node, position, grid))
+        if op_of(node) == "Pad" and input_at(node, _PAD_FILL) is None:  # the default is code 0, which is not zero
+            self.editor.set_input(node, _PAD_FILL, self.activations.grid_inputs(grid)[1])
+        for value in node.outputs:
+            if value.name in step.writes:
+                self.activations.output_is_codes(value)
+
+    def _clamp(self, node: ir.Node) -> None:
+        x, output, name = operand(node, 0), node.outputs[0], name_of(node)
+        if x.name in self.plan.unclamped and not self.activations.is_born(x):
+            self.activations.quantize_output(output, node)
+            return
+        grid = self.parameters.grids[name_of(output)]
+        bounds = [self.editor.constant(grid.encode(bound), f"{name}_bound") for bound in clamp_bounds(node) or ()]
+        codes = self.activations.codes(x, node)
+        clipped = self.editor.at(node).op("Clip", [codes, *bounds], f"{name}_codes")
+        self.editor.replace(output, clipped)
+        inherit_name(clipped, name)
+        self.activations.output_is_codes(clipped)
+
+    def _content(self, value: ir.Value) -> np.ndarray:
+        array = constant(value)
+        return np.array([fill_of(value)], np.float32) if array is None else array
+
+    def _encoded(self, node: ir.Node, position: int, grid: Grid) -> ir.Value:
+        value = operand(node, position)
+        codes, source = grid.encode(self._content(value)), value.producer()
+        if source is None:
+            return self.editor.constant(codes, f"{value.name}_q")
+        filled = self.editor.at(node).op("ConstantOfShape", source.inputs, f"{value.name}_q", value=ir.Tensor(codes))
+        if len(value.uses()) == 1 and not value.is_graph_output():
+            inherit_name(filled, name_of(source))
+        return filled
+
+    def _scale_normalization(self, node: ir.Node, gains: np.ndarray) -> None:
+        for position in (1, 2):
+            if (value := input_at(node, position)) is not None:
+                scaled = self.editor.constant(constant_at(node, position) * gains, f"{value.name}_smoothed")
+                self.editor.set_input(node, position, scaled)

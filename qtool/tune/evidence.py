@@ -1,0 +1,186 @@
+"""All that is known of a model's activations: the statistics, and what is measured on the kept feeds when needed."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.calibration.statistics import ChannelStatistics, TensorStatistics
+from qtool.feeds import Feed
+from qtool.graph.query import attribute, constant_at
+from qtool.graph.trace import Tracer
+from qtool.numerics.histogram import Histogram
+from qtool.numerics.moments import Moments, patches
+from qtool.numerics.smoothing import Channels
+from qtool.progress import track
+from qtool.rules.facts import Facts
+from qtool.rules.gains import scalable_inputs
+from qtool.rules.plan import Layer
+from qtool.rules.sharing import Span
+
+_VECTORS_PER_LAYER = 3072
+_VALUES_PER_TENSOR = 1 << 18
+_SAMPLED_ROWS = 256
+# Compensated rounding holds a block of moments for every layer at once.
+_MAX_MOMENT_BYTES = 768 << 20
+
+
+@dataclass
+class _Samples:
+    moments: dict[str, Moments]  # by weight
+    vectors: dict[str, list[np.ndarray]]  # by tensor, each [count, channel]
+
+
+class Evidence:
+    def __init__(
+        self,
+        model: ir.Model,
+        facts: Mapping[str, Facts],
+        tensors: Mapping[str, TensorStatistics],
+        feeds: Sequence[Feed],
+        threads: int,
+    ) -> None:
+        self.facts, self.tensors = facts, tensors
+        self._model, self._feeds, self._threads = model, feeds, threads
+        self.readers = scalable_inputs(facts)
+        self._channels: dict[str, Channels] = {}
+        self._best: dict[str, tuple[float, float]] = {}
+
+    @functools.cached_property
+    def spans(self) -> dict[str, Span]:
+        return {name: Span(s.low, s.high, s.masked, s.count > 0) for name, s in self.tensors.items()}
+
+    def mean(self, tensor: str, axis: int) -> np.ndarray | None:
+        found = self.tensors[tensor].channels.get(axis)
+        return None if found is None or self.spans[tensor].masked else found.mean
+
+    def best_smoothing(self, tensor: str) -> tuple[float, float]:
+        """The strength that should give the least noise, and the share of the noise that is left with it."""
+        if tensor not in self._best:
+            usable = tensor in self.tensors and self.spans[tensor].reached and not self.spans[tensor].masked
+            self._best[tensor] = self._profile(tensor).best_strength() if usable else (0.0, 1.0)
+        return self._best[tensor]
+
+    def strength(self, tensor: str, chosen: float | None) -> float:
+        return self.best_smoothing(tensor)[0] if chosen is None else chosen
+
+    def gains(self, tensor: str, strength: float) -> np.ndarray:
+        return self._profile(tensor).gains(strength) if strength else np.ones_like(self._statistics(tensor).low)
+
+    def distribution(self, tensor: str, strength: float) -> tuple[Histogram, float, float]:
+        """The histogram and extremes of a tensor after smoothing."""
+        statistics = self.tensors[tensor]
+        if not strength:
+            return statistics.histogram, statistics.low, statistics.high
+        gains, channels = self.gains(tensor, strength), self._statistics(tensor)
+        extremes = np.concatenate([channels.low * gains, channels.high * gains])
+        histogram = Histogram()
+        for vectors in self._samples.vectors.get(tensor, ()):
+            histogram.add(vectors * gains)
+        histogram.counts *= max(round(statistics.count / max(histogram.counts.sum(), 1)), 1)
+        # The sample misses rare values. Each channel's extremes stand for its tail.
+        tails = Histogram()
+        tails.add(extremes)
+        histogram.merge(Histogram(tails.bins, tails.counts * 4))
+        return histogram, float(extremes.min()), float(extremes.max())
+
+    def moments(self, weight: str) -> Moments | None:
+        found = self._samples.moments.get(weight)
+        return found if found is not None and found.count > 1 else None
+
+    def _layers(self, tensor: str) -> list[tuple[ir.Node, Layer]]:
+        return [(facts.node, facts.layer) for name in self.readers[tensor] if (facts := self.facts[name]).layer]
+
+    def _statistics(self, tensor: str) -> ChannelStatistics:
+        return self.tensors[tensor].channels[self._layers(tensor)[0][1].channel_axis]
+
+    def _profile(self, tensor: str) -> Channels:
+        if tensor not in self._channels:
+            statistics = self._statistics(tensor)
+            count = len(statistics.low)
+            power, sampled, rows_and_taps = np.zeros(count), [np.zeros((0, count), np.float32)], 0
+            for node, layer in self._layers(tensor):
+                layout = layer.weights[0].layout
+                rows = layout.rows(constant_at(node, 1))
+                blocks = rows.reshape(layout.groups, layout.channels // layout.groups, -1, count // layout.groups)
+                power += np.einsum("gntc,gntc->gc", blocks, blocks).ravel()
+                # A grouped layer's rows see few channels each, so their scales follow the gains at little loss.
+                if layout.groups == 1:
+                    sampled.append(np.abs(blocks[0, :: math.ceil(layout.channels / _SAMPLED_ROWS)]).max(axis=1))
+                    rows_and_taps += blocks.shape[1] * blocks.shape[2]
+            weights, variance = np.concatenate(sampled), np.maximum(statistics.power - statistics.mean**2, 0)
+            each = rows_and_taps / max(len(weights), 1)
+            self._channels[tensor] = Channels(statistics.low, statistics.high, variance, weights, power, each)
+        return self._channels[tensor]
+
+    @functools.cached_property
+    def _samples(self) -> _Samples:
+        readers = defaultdict(list)
+        for facts in self.facts.values():
+            if facts.layer and facts.layer.input in self.tensors and not self.spans[facts.layer.input].masked:
+                readers[facts.layer.input].append((facts.node, facts.layer))
+        samples, rng = _Samples({}, defaultdict(list)), np.random.default_rng(0)
+        per_feed = math.ceil(_VECTORS_PER_LAYER / max(len(self._feeds), 1))
+        gathered = _assign_moments(readers, samples.moments)
+
+        def visit(tensor: str, array: np.ndarray) -> None:
+            if not array.size or not np.isfinite(array.max() - array.min()):
+                return
+            for node, layer, moments in gathered[tensor]:
+                moments.add(_input_vectors(node, layer, array, per_feed, rng))
+            kept = samples.vectors[tensor]
+            if tensor in self.readers and sum(part.size for part in kept) < 2 * _VALUES_PER_TENSOR:
+                axis = readers[tensor][0][1].channel_axis
+                count = math.ceil(_VALUES_PER_TENSOR / len(self._feeds) / array.shape[axis])
+                kept.append(_channel_vectors(array, axis, count, rng))
+
+        if readers and self._feeds:
+            tracer = Tracer(self._model, readers, self._threads)
+            for feed in track(self._feeds, "sampling layers", len(self._feeds)):
+                tracer.run(feed, visit)
+        return samples
+
+
+def _assign_moments(
+    readers: Mapping[str, list[tuple[ir.Node, Layer]]], by_weight: dict[str, Moments]
+) -> dict[str, list[tuple[ir.Node, Layer, Moments]]]:
+    """Layers that share a weight pool their moments, and so do products that read the same tensor."""
+    gathered: dict[str, list[tuple[ir.Node, Layer, Moments]]] = defaultdict(list)
+    room = _MAX_MOMENT_BYTES
+    for tensor, layers in readers.items():
+        for node, layer in layers:
+            weight = layer.weights[0]
+            twins = [
+                moments for _, other, moments in gathered[tensor] if other.channel_axis == layer.channel_axis == -1
+            ]
+            if weight.layout.groups > 1 or (twins and weight.name in by_weight):
+                continue
+            if twins:
+                by_weight[weight.name] = twins[0]
+                continue
+            if weight.name not in by_weight:
+                if (room := room - Moments.bytes_for(weight.layout.depth)) < 0:
+                    continue
+                by_weight[weight.name] = Moments(weight.layout.depth)
+            if by_weight[weight.name].depth == weight.layout.depth:
+                gathered[tensor].append((node, layer, by_weight[weight.name]))
+    return gathered
+
+
+def _channel_vectors(array: np.ndarray, axis: int, count: int, rng: np.random.Generator) -> np.ndarray:
+    last = np.moveaxis(array[None] if array.ndim == 1 else array, axis, -1)
+    total = math.prod(last.shape[:-1])
+    return last[np.unravel_index(rng.choice(total, min(count, total), replace=False), last.shape[:-1])]
+
+
+def _input_vectors(node: ir.Node, layer: Layer, array: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    if layer.channel_axis == -1:
+        return _channel_vectors(array, -1, count, rng)
+    kernel = layer.weights[0].layout.shape[2:]
+    return patches(array, kernel, tuple(attribute(node, "dilations", [1] * len(kernel))), count, rng)
