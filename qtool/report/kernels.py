@@ -13,7 +13,7 @@ from qtool.graph.work import Sizes, multiply_adds
 from qtool.report.matching import CONVERSIONS, PATTERNS, Pairing, is_layer, kind_of, pair_graphs
 
 _EIGHT_BITS = (onnx.TensorProto.UINT8, onnx.TensorProto.INT8)
-_INTEGER_KERNELS = {
+INTEGER_KERNELS = {
     "QGemm", "MatMulInteger", "ConvInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM",
     "QAttention", "QEmbedLayerNormalization",
 }  # fmt: skip
@@ -54,6 +54,7 @@ class Step:
     node: onnx.NodeProto
     kernel: Kernel
     origin: ir.Node | None
+    writes_codes: bool
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ def execution_of(model: ir.Model, optimized: onnx.GraphProto) -> Execution:
             kernels[node] = FOLDED
         else:
             source = _source(node)
-            kernels[node] = Kernel(REMOVED.op, source is not None and _holds_codes(source, kernels, step_of, codes))
+            kernels[node] = Kernel(REMOVED.op, source is not None and _holds_codes(source, kernels, step_of))
     return Execution(steps, step_of, kernels)
 
 
@@ -120,12 +121,10 @@ def _source(node: ir.Node) -> ir.Node | None:
     return node.inputs[0].producer() if node.inputs and node.inputs[0] is not None else None
 
 
-def _holds_codes(
-    node: ir.Node, kernels: Mapping[ir.Node, Kernel], step_of: Mapping[ir.Node, Step], codes: set[str]
-) -> bool:
+def _holds_codes(node: ir.Node, kernels: Mapping[ir.Node, Kernel], step_of: Mapping[ir.Node, Step]) -> bool:
     """Whether the node's result is still in 8 bits at run time."""
     if node in step_of and node.op_type != "DequantizeLinear":
-        return step_of[node].node.output[0] in codes
+        return step_of[node].writes_codes
     return kernels.get(node, REMOVED).int8
 
 
@@ -140,15 +139,15 @@ def _steps(pairing: Pairing, codes: set[str]) -> list[Step]:
     for node, origin in zip(graph.node, pairing.origins, strict=True):
         op = node.op_type
         keeps_type = op not in ("DequantizeLinear", "Cast", "Shape", "Size") and not codes.isdisjoint(node.input[:1])
-        if op in ("QuantizeLinear", "DynamicQuantizeLinear") or (keeps_type and op not in _INTEGER_KERNELS):
+        if op in ("QuantizeLinear", "DynamicQuantizeLinear") or (keeps_type and op not in INTEGER_KERNELS):
             codes.update(name for name in node.output[:1] if not types.get(name))
         int8 = (
             op.startswith("QLinear")
-            or op in _INTEGER_KERNELS
+            or op in INTEGER_KERNELS
             or any(found.name == "accuracy_level" and found.i == _INT8_ACCURACY_LEVEL for found in node.attribute)
             or (op not in CONVERSIONS and op != "Cast" and not codes.isdisjoint(node.output[:1]))
         )
-        steps.append(Step(node, Kernel(op, int8), origin))
+        steps.append(Step(node, Kernel(op, int8), origin, not codes.isdisjoint(node.output[:1])))
     return steps
 
 

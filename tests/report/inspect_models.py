@@ -4,7 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from click.testing import CliRunner, Result
 from onnx import numpy_helper
+
+from qtool.cli import main
 
 HEADER = '<ir_version: 8, opset_import: ["": 17, "com.microsoft": 1]>'
 
@@ -75,3 +78,30 @@ def mlp_pair(folder: Path, middle_scale: float = 0.04, limit: int = 63) -> tuple
         **codes("w2", second, limit),
     )
     return reference, quantized
+
+
+def chain_pair(folder: Path, layers: int, name: str = "layer") -> tuple[Path, Path]:
+    """A long row of small products, in float and as QDQ, with four nodes to a layer."""
+    weights = {f"w{i}": np.linalg.qr(random(16, 16, seed=i))[0] for i in range(layers)}
+    signature = f"g (float[N, 16] t0) => (float[N, 16] t{layers})"
+    plain = "\n".join(f"t{i + 1} = MatMul(t{i}, w{i})" for i in range(layers))
+    quantized = "\n".join(
+        f"{qdq(f't{i}', f'd{i}')} w{i} = DequantizeLinear(w{i}_q, w{i}_s) t{i + 1} = MatMul(d{i}, w{i})"
+        for i in range(layers)
+    )
+    stored = {key: array for label, weight in weights.items() for key, array in codes(label, weight).items()}
+    paths = (
+        write(folder / "float.onnx", f"{signature} {{ {plain} }}", **weights),
+        write(folder / "int8.onnx", f"{signature} {{ {quantized} }}", s=np.float32(0.04), z=np.uint8(128), **stored),
+    )
+    for path in paths:
+        model = onnx.load(path)
+        for index, node in enumerate(node for node in model.graph.node if node.op_type == "MatMul"):
+            node.name = f"{name}/{index}"
+        onnx.save(model, path)
+    return paths
+
+
+def run(*arguments: object) -> Result:
+    """`qtool inspect` on one thread."""
+    return CliRunner().invoke(main, ["inspect", *map(str, arguments), "--threads", "1"], catch_exceptions=False)

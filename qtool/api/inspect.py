@@ -1,0 +1,127 @@
+"""The `inspect` verb: explain a model or a calibration file, and measure a model against its reference."""
+
+from __future__ import annotations
+
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from qtool.api.preview import preview
+from qtool.calibration.file import is_calibration
+from qtool.data.labels import read_labels
+from qtool.data.options import DataOptions
+from qtool.data.source import Data, open_data
+from qtool.decisions import stored_decisions
+from qtool.errors import InputError
+from qtool.feeds import Feed
+from qtool.graph.load import load_model
+from qtool.graph.query import input_specs, output_names
+from qtool.report.compare import check_interface, compare, first_feeds
+from qtool.report.data import Report
+from qtool.report.findings import find_all
+from qtool.report.findings.evidence import Evidence
+from qtool.report.gates import Limits
+from qtool.report.nodes import by_family, by_operator, kernel_counts, node_rows
+from qtool.report.quantized import is_quantized
+from qtool.report.ranges import calibration_report
+from qtool.report.subject import measure_work, open_subject
+
+logger = logging.getLogger(__name__)
+
+StrPath = str | os.PathLike[str]
+_PREVIEWED_BY_DEFAULT = "full"
+
+
+def inspect(
+    model: StrPath,
+    *,
+    reference: StrPath | None = None,
+    data: Data | None = None,
+    data_options: DataOptions | None = None,
+    labels: StrPath | None = None,
+    config: StrPath | None = None,
+    min_int8: float | None = None,
+    min_sqnr: float | None = None,
+    min_speedup: float | None = None,
+    min_agreement: float | None = None,
+    threads: int = 0,
+) -> Report:
+    """Report on a float model, a quantized model from any tool, or a calibration file.
+
+    `reference` is the float model to measure against on `data`. `config` chooses the rules that are previewed on
+    a float model. A missed gate raises nothing: see `Report.passed`. Bad input raises `InputError`.
+    """
+    path, limits = Path(model), Limits(min_int8, min_sqnr, min_speedup, min_agreement)
+    if is_calibration(path):
+        others = {"--reference": reference, "--data": data, "--labels": labels, "--config": config, **limits.given()}
+        if flag := next((flag for flag, value in others.items() if value is not None), None):
+            raise InputError(flag, f"applies to models, and {path} is a calibration file", "drop it, or give a model")
+        return calibration_report(path)
+    limits.check(has_reference=reference is not None)
+    if reference is not None and data is None:
+        raise InputError("--reference", "needs inputs to run both models on", "add --data")
+    if labels is not None and reference is None:
+        raise InputError("--labels", "compares the accuracy of two models", "add --reference FLOAT_MODEL and --data")
+
+    source = load_model(path)
+    decisions = stored_decisions(source.model.metadata_props, path)
+    quantized = decisions is not None or is_quantized(source.model)
+    if quantized and config is not None:
+        raise InputError("--config", f"previews rules on a float model, and {path} is quantized", "drop it")
+    original = None if reference is None else load_model(Path(reference))
+    if original:
+        check_interface(source.model, original)
+    feeds = None
+    if data is not None:
+        feeds = open_data(data, input_specs(source.model), output_names(source.model), data_options or DataOptions())
+    classes = read_labels(labels, feeds) if labels is not None and feeds else None
+
+    subject = open_subject(source.model, path, threads)
+    few = first_feeds(subject, feeds) if feeds else []
+    work = measure_work(subject, few)
+    limits.check_work(work)
+    evidence = Evidence(subject, work, quantized, decisions.nodes if decisions else {})
+    if original and feeds:
+        comparison, step_ms = compare(subject, original, feeds, few, classes)
+        evidence = replace(evidence, comparison=comparison, step_ms=step_ms)
+
+    findings = find_all(evidence)
+    int8_percent = 100 * work.share([node for node in work.by_node if subject.execution.kernels[node].int8])
+    report = Report(
+        str(path),
+        "quantized" if quantized else "float",
+        source.size,
+        config=decisions.config if decisions else None,
+        shapes=work.shapes,
+        multiply_adds=round(work.total),
+        int8_percent=int8_percent,
+        findings=findings,
+        gates=tuple(limits.judge(int8_percent, evidence.comparison)),
+        kernels=kernel_counts(subject.execution),
+        nodes=node_rows(evidence, findings),
+        comparison=evidence.comparison,
+    )
+    del source, original, subject, evidence, work  # a preview loads the model again
+    if not quantized:
+        report = _with_preview(report, config, few, threads)
+    planned = report.is_preview
+    return replace(
+        report, operators=by_operator(report.nodes, planned=planned), families=by_family(report.nodes, planned=planned)
+    )
+
+
+def _with_preview(report: Report, config: StrPath | None, feeds: list[Feed], threads: int) -> Report:
+    """List the prepared model's nodes instead: those are the ones that rules and overrides see."""
+    path = Path(report.path)
+    try:
+        prepared, decisions = preview(load_model(path), os.fspath(config or _PREVIEWED_BY_DEFAULT))
+    except InputError as error:
+        if config is not None:
+            raise
+        logger.warning("no rules are shown, as qtool cannot quantize this model: %s", error)
+        return report
+    subject = open_subject(prepared, path, threads, as_in_file=False)
+    rows = node_rows(Evidence(subject, measure_work(subject, feeds), False, decisions.nodes), ())
+    total, planned = sum(row.multiply_adds for row in rows), sum(row.multiply_adds for row in rows if row.planned_int8)
+    return replace(report, config=decisions.config, nodes=rows, planned_int8_percent=100 * planned / (total or 1))

@@ -1,0 +1,227 @@
+"""What `inspect` finds, as plain data. Field names are the JSON keys that docs/inspect.md lists."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+Severity = Literal["error", "warning", "note"]
+# The rules of a node without a decision: one that qtool added, and one that another tool wrote.
+ADDED, NO_RULE = UNDECIDED = ("added", "none")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`impact`, from 0 to 1, is roughly how much of the model is affected; it orders findings of one severity."""
+
+    code: str
+    severity: Severity
+    title: str
+    cause: str
+    remedy: str
+    nodes: tuple[str, ...] = ()
+    impact: float = 0.0
+
+
+@dataclass(frozen=True)
+class Gate:
+    name: str
+    limit: float
+    value: float
+    unit: str
+    passed: bool
+    output: str | None = None
+
+
+@dataclass(frozen=True)
+class NodeRow:
+    """`kernel` and `int8` are what runs now. The planned ones are what qtool chose, or would choose."""
+
+    name: str
+    op: str
+    int8: bool
+    kernel: str
+    rule: str
+    reason: str
+    planned_int8: bool | None = None
+    planned_kernel: str | None = None
+    family: str = ""
+    subgraph: str = ""
+    multiply_adds: int = 0
+    weight_bytes: int = 0
+    ms: float | None = None
+    findings: tuple[str, ...] = ()
+
+    def state(self, *, planned: bool) -> Literal["int8", "float", "absent"]:
+        """How the node runs, or with `planned` how it would."""
+        if self.planned_int8 if planned else self.int8:
+            return "int8"
+        return "absent" if self.kernel in ("folded", "removed") else "float"
+
+
+@dataclass(frozen=True)
+class Group:
+    """The nodes of one operator and rule, or of one module family. `reason` is that of the heaviest."""
+
+    name: str
+    rules: tuple[str, ...]
+    reason: str
+    nodes: int
+    int8_nodes: int
+    multiply_adds: int
+    weight_bytes: int
+
+
+@dataclass(frozen=True)
+class KernelCount:
+    kernel: str
+    int8: bool
+    count: int
+
+
+@dataclass(frozen=True)
+class OutputError:
+    name: str
+    sqnr_db: float
+    cosine: float | None
+    max_error: float | None
+    agreement: float | None
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    output: str
+    labels: int
+    reference: float
+    model: float
+
+
+@dataclass(frozen=True)
+class Spread:
+    median: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Latency:
+    model_ms: Spread
+    reference_ms: Spread
+    speedup: Spread
+    rounds: int
+    threads: int
+    cpu: str
+    int8_features: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    """Calls and milliseconds per feed, from onnxruntime's profiler."""
+
+    kernel: str
+    calls: float
+    ms: float
+    reference_calls: float
+    reference_ms: float
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """The reference's values of a tensor, in equal bins from `low` to `high`."""
+
+    low: float
+    high: float
+    counts: tuple[int, ...]
+    clipped_percent: float | None
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """A tensor that both models compute. `input_sqnr_db` is the worst of the compared tensors just before it."""
+
+    node: str
+    op: str
+    tensor: str
+    sqnr_db: float
+    input_sqnr_db: float
+    range: tuple[float, float] | None
+    histogram: Distribution | None = None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    reference: str
+    reference_size_bytes: int
+    feeds: int
+    outputs: tuple[OutputError, ...]
+    accuracy: Accuracy | None
+    speedup: float
+    latency: Latency
+    kernel_times: tuple[KernelTime, ...]
+    layers: tuple[LayerError, ...]
+    worst_layers: tuple[LayerError, ...]
+
+
+@dataclass(frozen=True)
+class TensorRange:
+    """`seen` holds every value, `bulk` all but the rarest, and `chosen` is the range of least squared error."""
+
+    name: str
+    seen: tuple[float, float]
+    bulk: tuple[float, float]
+    chosen: tuple[float, float]
+    outliers: bool
+    masked: bool
+
+
+@dataclass(frozen=True)
+class CalibrationSummary:
+    model: str
+    fingerprint: str
+    feeds: int
+    tensors: tuple[TensorRange, ...]
+
+
+@dataclass(frozen=True)
+class Report:
+    path: str
+    kind: Literal["float", "quantized", "calibration"]
+    size_bytes: int
+    config: str | None = None
+    shapes: Literal["data", "synthetic", "declared"] | None = None
+    multiply_adds: int = 0
+    int8_percent: float = 0.0
+    planned_int8_percent: float | None = None
+    findings: tuple[Finding, ...] = ()
+    gates: tuple[Gate, ...] = ()
+    kernels: tuple[KernelCount, ...] = ()
+    operators: tuple[Group, ...] = ()
+    families: tuple[Group, ...] = ()
+    nodes: tuple[NodeRow, ...] = ()
+    comparison: Comparison | None = None
+    calibration: CalibrationSummary | None = None
+
+    @property
+    def passed(self) -> bool:
+        """Whether every gate was met."""
+        return all(gate.passed for gate in self.gates)
+
+    @property
+    def is_preview(self) -> bool:
+        """Whether the nodes are those of a float model, shown with what a config would do to them."""
+        return self.planned_int8_percent is not None
+
+    @property
+    def speedup(self) -> float | None:
+        return self.comparison.speedup if self.comparison else None
+
+    @property
+    def outputs(self) -> tuple[OutputError, ...]:
+        return self.comparison.outputs if self.comparison else ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON document, in which a comparison's fields are at the top level."""
+        document = asdict(self)
+        comparison, calibration, nodes = (document.pop(key) for key in ("comparison", "calibration", "nodes"))
+        extra = {"calibration": calibration} if calibration else comparison or {}
+        return document | {"passed": self.passed} | extra | {"nodes": nodes}

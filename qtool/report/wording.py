@@ -1,0 +1,56 @@
+"""Numbers and names as a reader sees them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+from qtool.numerics.fidelity import EXACT_DB
+
+
+def visible(text: str) -> str:
+    """Text with its control characters spelled out, so that a name can break no line and steer no display."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def shorten(name: str, width: int) -> str:
+    """Keep a long name's end, which is the part that tells it from its neighbours."""
+    name = visible(name)
+    return name if len(name) <= width else "..." + name[len(name) - max(width - 3, 1) :]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def tally(words: Iterable[str], most: int = 3) -> str:
+    """Such as '18 Div, 9 HardSigmoid'."""
+    counts = Counter(words)
+    return ", ".join(f"{n} {word}" for word, n in counts.most_common(most)) + (", ..." if len(counts) > most else "")
+
+
+def amount(number: float, unit: str = "") -> str:
+    for power, prefix in ((12, "T"), (9, "G"), (6, "M"), (3, "k")):
+        if number >= 0.9995 * 10**power:
+            return f"{number / 10**power:.3g} {prefix}{unit}"
+    return f"{number:.0f} {unit}".strip()
+
+
+def percent(part: float, whole: float = 1.0) -> str:
+    """A share that never rounds to none or all unless it is."""
+    share = 100 * part / whole if whole else 0.0
+    if 0 < share < 0.1 or 99.9 < share < 100:
+        return "<0.1%" if share < 1 else ">99.9%"
+    return f"{share:.1f}%".replace(".0%", "%")
+
+
+def in_decibels(sqnr_db: float) -> str:
+    return "exact" if sqnr_db >= EXACT_DB else f"{sqnr_db:z.1f} dB"
+
+
+def milliseconds(ms: float) -> str:
+    return f"{ms:,.0f} ms" if ms >= 100 else f"{ms:.3g} ms"
+
+
+def interval(ends: tuple[float, float]) -> str:
+    return f"{ends[0] + 0.0:.3g} to {ends[1] + 0.0:.3g}"

@@ -1,0 +1,151 @@
+"""Each finding appears on a model with that fault, names its cause, and stays away from a sound model."""
+
+import numpy as np
+import pytest
+from inspect_models import codes, mlp_pair, qdq, random, write
+
+from qtool.api.inspect import inspect
+
+RANGE = {"s": np.float32(0.05), "z": np.uint8(128)}
+
+
+def findings(path, code):
+    return [finding for finding in inspect(path, threads=1).findings if finding.code == code]
+
+
+def conv(tmp_path, body, outputs="float[1, 32, 8, 8] y", **constants):
+    text = f"g (float[1, 32, 8, 8] x) => ({outputs}) {{ {qdq('x', 'a')} w = DequantizeLinear(w_q, w_s) {body} }}"
+    return write(tmp_path / "m.onnx", text, **RANGE | codes("w", random(32, 32, 3, 3)) | constants)
+
+
+CONV = "[conv] b = Conv<pads = [1, 1, 1, 1]>(a, w)"
+
+
+def test_a_sound_model_has_no_findings(tmp_path):
+    assert inspect(mlp_pair(tmp_path)[1], threads=1).findings == ()
+    assert inspect(conv(tmp_path, CONV + qdq("b", "y")), threads=1).findings == ()
+
+
+@pytest.mark.parametrize(
+    ("body", "constants", "cause"),
+    [
+        (f"{CONV} y = Tanh(b)", {}, "No Q follows"),
+        (f"{CONV} {qdq('b', 'c')} y = Sub(b, c)", {}, "besides its Q"),
+        (f"{CONV} c = Relu(b) {qdq('c', 'y')}", {}, "Relu or Clip"),
+        (f"{CONV} {qdq('b', 'c')} y = Sub(a, c)", {"z": np.int8(0)}, "int8, not uint8"),
+        ("[conv] b = Conv<pads = [1, 1, 1, 1]>(x, w) y = Sub(a, b)", {}, "Only some of their inputs"),
+        (f"[conv] b = ConvTranspose<pads = [1, 1, 1, 1]>(a, w) {qdq('b', 'y')}", {}, "no int8 ConvTranspose"),
+        (
+            f"o = DequantizeLinear(o_q, s) [conv] b = Conv<pads = [1, 1, 1, 1]>(a, w, o) {qdq('b', 'y')}",
+            {"o_q": np.ones(32, np.int32)},
+            "bias",
+        ),
+    ],
+    ids=["no-output-q", "second-reader", "relu", "signed", "weight-only", "transposed", "bias-scale"],
+)
+def test_an_unfused_group_is_given_its_cause(tmp_path, body, constants, cause):
+    report = inspect(conv(tmp_path, body, **constants), threads=1)
+    (finding,) = [finding for finding in report.findings if finding.code == "unfused"]
+    assert finding.nodes == ("conv",) and cause in finding.cause and finding.remedy
+    (row,) = [row for row in report.nodes if row.name == "conv"]
+    assert (row.int8, row.reason) == (False, finding.cause) and "unfused" in row.findings
+    assert "weight-dequantized" in {finding.code for finding in report.findings}
+
+
+def test_a_gemm_with_a_float_bias_and_a_float_output(tmp_path):
+    text = f"""g (float[4, 32] x) => (float[4, 8] y) {{
+        {qdq("x", "a")} w = DequantizeLinear(w_q, w_s) [gemm] y = Gemm(a, w, bias)
+    }}"""
+    path = write(tmp_path / "m.onnx", text, **RANGE, **codes("w", random(32, 8)), bias=random(8))
+    assert "float addend" in findings(path, "unfused")[0].cause
+
+
+@pytest.mark.parametrize(
+    ("column", "saturates"),
+    [((127, 1, 0, 0), False), ((127, -127, 0, 0), False), ((0, 127, 127, 0), False), ((0, 0, -65, -64), True)],
+)
+@pytest.mark.parametrize("form", ["MatMul", "Gemm", "MatMulInteger", "folded Q"])
+def test_only_real_pairs_saturate(tmp_path, column, saturates, form):
+    weight = np.tile(np.array(column, np.int8)[:, None], (1, 6))
+    body = {
+        "MatMul": "w = DequantizeLinear(stored, s) [layer] y = MatMul(a, w)",
+        "Gemm": "w = DequantizeLinear(stored, s) [layer] y = Gemm<transB = 1>(a, w)",
+        "MatMulInteger": "[layer] i = MatMulInteger(a_q, stored) y = Cast<to = 1>(i)",
+        "folded Q": qdq("stored", "w", "s", "signed") + "[layer] y = MatMul(a, w)",
+    }[form]
+    stored = {"Gemm": weight.T, "folded Q": weight * RANGE["s"]}.get(form, weight)
+    text = f"g (float[2, 4] x) => (float[2, 6] y) {{ {qdq('x', 'a')} {body} }}"
+    found = findings(write(tmp_path / "m.onnx", text, **RANGE, stored=stored, signed=np.int8(0)), "saturation")
+    assert [finding.nodes for finding in found] == [("layer",)] * saturates
+    assert all(finding.cause.startswith("6 pairs") for finding in found)
+
+
+def test_convolutions_pair_channels_and_depthwise_ones_are_safe(tmp_path):
+    along_width, along_channels = np.zeros((2, 32, 32, 3, 3), np.int8)
+    along_width[:, 0, 0, :2] = along_channels[:, :2, 0, 0] = 127
+    assert not findings(conv(tmp_path, CONV + qdq("b", "y"), w_q=along_width), "saturation")
+    assert findings(conv(tmp_path, CONV + qdq("b", "y"), w_q=along_channels), "saturation")
+    depthwise = "b = Conv<pads = [1, 1, 1, 1], group = 32>(a, w)" + qdq("b", "y")
+    assert not findings(conv(tmp_path, depthwise, w_q=np.full((32, 1, 3, 3), 127, np.int8)), "saturation")
+
+
+def test_float_weights_that_the_runtime_quantizes(tmp_path):
+    body = "[conv] b = Conv<pads = [1, 1, 1, 1]>(a, v)" + qdq("b", "y")
+    report = inspect(conv(tmp_path, body, v=random(32, 32, 3, 3)), threads=1)
+    flagged = [finding.nodes for finding in report.findings if finding.code == "quantized-at-load"]
+    assert flagged == [("conv",)] * (report.int8_percent == 100)  # older runtimes leave the layer alone
+
+
+def test_one_scale_for_unlike_channels(tmp_path):
+    weight = random(32, 32, 3, 3) * np.geomspace(1, 0.02, 32, dtype=np.float32).reshape(-1, 1, 1, 1)
+    path = conv(tmp_path, CONV + qdq("b", "y"), **codes("w", weight))
+    assert findings(path, "coarse-weights")[0].nodes == ("conv",)
+
+
+@pytest.mark.parametrize(
+    ("scale", "zero", "reader", "code"),
+    [
+        (1.3e36, 255, "Tanh", "mask-in-range"),
+        (39.3, 255, "Softmax", "mask-in-range"),
+        (39.3, 255, "Tanh", None),
+        (1e12, 128, "Tanh", "absurd-scale"),
+        (0.0, 0, "Tanh", "absurd-scale"),
+        (float("nan"), 0, "Tanh", "absurd-scale"),
+    ],
+)
+def test_scales_that_leave_no_codes(tmp_path, scale, zero, reader, code):
+    text = f"g (float[2, 4] x) => (float[2, 4] y) {{ {qdq('x', 'a')} y = {reader}(a) }}"
+    report = inspect(write(tmp_path / "m.onnx", text, s=np.float32(scale), z=np.uint8(zero)), threads=1)
+    errors = [(finding.code, finding.nodes) for finding in report.findings if finding.severity == "error"]
+    assert errors == ([(code, ("a_Q",))] if code else [])
+
+
+def test_a_table_dequantized_before_its_gather(tmp_path):
+    def embedding(body):
+        text = f"g (int64[1, T] ids) => (float[1, T, 16] y) {{ {body} }}"
+        return inspect(write(tmp_path / "m.onnx", text, **codes("t", random(500, 16))), threads=1).findings
+
+    (finding,) = embedding("[whole] t = DequantizeLinear(t_q, t_s) y = Gather(t, ids)")
+    assert (finding.code, finding.nodes) == ("weight-dequantized", ("whole",)) and "8 k values" in finding.cause
+    assert embedding("rows = Gather(t_q, ids) y = DequantizeLinear(rows, t_s)") == ()
+
+
+def test_a_depthwise_island_between_float_nodes(tmp_path):
+    body = f"[conv] b = Conv<pads = [1, 1, 1, 1], group = 32>(a, w) {qdq('b', 'c')} [tanh] y = Tanh(c)"
+    path = conv(tmp_path, body, **codes("w", random(32, 1, 3, 3)))
+    assert findings(path, "costly-island")[0].nodes[0] == "conv"
+    (overhead,) = findings(path, "conversion-overhead")
+    assert overhead.nodes == ("tanh",) and "1 Tanh" in overhead.cause
+
+
+def test_an_lstm_that_static_quantization_passed_over(tmp_path):
+    text = f"""g (float[5, 1, 32] x) => (float[5, 1, 1, 16] y) {{
+        {qdq("x", "a")} w = DequantizeLinear(w_q, w_s) b = MatMul(a, w)
+        [memory] y = LSTM<hidden_size = 16>(b, W, R)
+    }}"""
+    path = write(
+        tmp_path / "m.onnx", text, **RANGE, **codes("w", random(32, 32)), W=random(1, 64, 32), R=random(1, 64, 16)
+    )
+    (finding,) = findings(path, "float-layer")
+    assert finding.nodes == ("memory",) and "DynamicQuantizeLSTM" in finding.remedy
+    assert "75% of the work" in finding.title
