@@ -51,7 +51,7 @@ class Table:
         full_width = _usual_width(sample)
         regular = [row.cells for row in sample if len(row.cells) == full_width]
         self.numeric = {column for column in range(full_width) if _is_numeric([cells[column] for cells in regular])}
-        header, start = self._find_start(sample, full_width, {_key(name) for name in known_names})
+        header, start = self._find_start(sample, full_width, {_key(name) for name in known_names if not name.isdigit()})
         self._first_line = sample[start].line if start < len(sample) else sample[-1].line + 1
         self.header = header.cells if header else None
         # Spreadsheets export empty columns around a table; they are not counted.
@@ -144,11 +144,12 @@ class Table:
         before_data = list(itertools.takewhile(lambda row: not self._looks_like_data(row.cells, width), top))
         most_filled = max(sum(map(bool, row.cells)) for row in sample)
         wide = [index for index, row in enumerate(before_data) if 2 * sum(map(bool, row.cells)) > most_filled]
-        for index in reversed(wide) if self.numeric else wide:
-            cells = top[index].cells
-            labels = [cell for column, cell in enumerate(cells) if column in self.numeric]
-            names_numbers = not all(map(is_missing, labels)) and 2 * sum(map(is_number, labels)) < len(labels)
-            if names_numbers or known & set(map(_key, cells)):
+        for index in wide:
+            if known & set(map(_key, top[index].cells)):
+                return top[index], index + 1
+        for index in reversed(wide):
+            labels = [cell for column, cell in enumerate(top[index].cells) if column in self.numeric]
+            if not all(map(is_missing, labels)) and 2 * sum(map(is_number, labels)) < len(labels):
                 return top[index], index + 1
         titles = itertools.takewhile(lambda row: _is_title(row.cells, width), before_data)
         return None, len(list(titles))

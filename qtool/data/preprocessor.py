@@ -122,7 +122,7 @@ def _fraction(config: dict[str, Any]) -> float:
 
 def _interpolation(key: str, config: dict[str, Any]) -> str:
     value = config.get(key, "bilinear")
-    if value in range(len(INTERPOLATIONS)):
+    if str(value) in map(str, range(len(INTERPOLATIONS))):
         return INTERPOLATIONS[int(value)]
     if str(value).lower() not in INTERPOLATIONS:
         raise _BadSetting(key, value)

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from qtool.data.arrays import Bundle, read_bundles
+from qtool.data.conform import match_names
 from qtool.data.discover import opened
 from qtool.data.items import Items, Request, log
 from qtool.data.npy import StoredArray
@@ -102,7 +103,9 @@ def _spooled(feeds: Iterable[Any], source: str, request: Request) -> list[Bundle
     spool, bundles = _Spool(), list[Bundle]()
     for feed in track(itertools.islice(feeds, horizon), "Reading data"):
         where = f"{source}, feed {len(bundles)}"
-        bundles.append(Bundle(where, spool.add(_arrays_of(feed, where, request))))
+        arrays = _arrays_of(feed, where, request)
+        match_names(list(arrays), request, where)  # now, not after a slow generator has run to its end
+        bundles.append(Bundle(where, spool.add(arrays)))
         if len(bundles) > MAX_GENERATED_FEEDS or spool.size > MAX_UNPACKED_BYTES:
             fact = f"gives more than the limit of {MAX_GENERATED_FEEDS:,} feeds or {MAX_UNPACKED_BYTES >> 30} GB"
             raise InputError(source, fact, "make it stop, or pass --max-feeds")

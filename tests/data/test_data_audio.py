@@ -1,0 +1,87 @@
+import struct
+
+import numpy as np
+import pytest
+from data_support import Model, write
+from numpy.testing import assert_allclose
+
+WHOLE = Model("float[batch,samples] x")
+
+
+def tone(rate, hertz=440, seconds=0.05):
+    return 0.5 * np.sin(2 * np.pi * hertz * np.arange(round(rate * seconds)) / rate)
+
+
+def wav(path, raw, rate=16000, bits=32, encoding=3, channels=1, extensible=False):
+    frame = channels * bits // 8
+    layout = struct.pack("<HHIIHH", 0xFFFE if extensible else encoding, channels, rate, rate * frame, frame, bits)
+    layout += struct.pack("<HHIH14x", 22, bits, 0, encoding) * extensible
+    raw = raw if isinstance(raw, bytes) else np.asarray(raw, "<f4").tobytes()
+    chunks = ((b"LIST", b"odd"), (b"fmt ", layout), (b"data", raw))
+    body = b"".join(name + struct.pack("<I", len(data)) + data + b"\0" * (len(data) % 2) for name, data in chunks)
+    return write(path, b"RIFF" + struct.pack("<I", len(body) + 4) + b"WAVE" + body)
+
+
+@pytest.mark.parametrize("extensible", [False, True])
+@pytest.mark.parametrize("bits", [8, 16, 24, 32])
+def test_integer_encodings(tmp_path, bits, extensible):
+    levels = [round(value * 2 ** (bits - 1)) + 128 * (bits == 8) for value in tone(16000)]
+    raw = b"".join(level.to_bytes(bits // 8, "little", signed=bits > 8) for level in levels)
+    path = wav(tmp_path / "a.WAV", raw, bits=bits, encoding=1, extensible=extensible)
+    assert_allclose(WHOLE.values(path)[0], tone(16000), atol=max(2.0**-bits, 1e-7))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "raw", "levels"), [(7, b"\xff\x80\x00", [0, 32124, -32124]), (6, b"\xd5\xaa\x2a", [8, 32256, -32256])]
+)
+def test_telephone_encodings(tmp_path, encoding, raw, levels):
+    path = wav(tmp_path / "a.wav", raw, bits=8, encoding=encoding)
+    assert Model("int16[batch,samples] x").values(path).tolist() == [levels]
+
+
+def test_stereo_is_mixed_unless_the_model_takes_it(tmp_path):
+    path = wav(tmp_path / "a.wav", [[0.5, 0], [0.25, -0.25]], channels=2)
+    assert WHOLE.values(path).tolist() == [[0.25, 0]]
+    assert Model("float[batch,2,samples] x").values(path).tolist() == [[[0.5, 0.25], [0, -0.25]]]
+    assert Model("float[batch,samples,1] x").values(path).tolist() == [[[0.25], [0]]]
+
+
+@pytest.mark.parametrize("rate", [8000, 44100, 48000])
+def test_resampling_keeps_the_tone_and_drops_what_would_alias(tmp_path, rate):
+    path = wav(tmp_path / "a.wav", tone(rate) + tone(rate, 12000) * (rate > 24000), rate)
+    values = WHOLE.values(path, "--sample-rate", 16000)
+    assert_allclose(values[0, 50:-50], tone(16000)[50:-50], atol=1e-3)
+    assert_allclose(WHOLE.values(path, "--sample-rate", 16000, "--window", 100).ravel(), values[0], atol=1e-6)
+
+
+def test_each_file_is_a_stream_of_windows(tmp_path):
+    for name in "ab":
+        wav(tmp_path / f"{name}.wav", np.arange(1, 9) / 8, 8000)
+    model = Model("float[1,4] x", "float[2,batch,3] h", "int64 sr")
+    feeds = list(model.open(tmp_path, "--state", "h_out=h", "--hop", 3))
+    assert [(feed["x"][0] * 8).tolist() for feed in feeds] == [[1, 2, 3, 4], [4, 5, 6, 7], [7, 8, 0, 0]] * 2
+    assert ["h" in feed for feed in feeds] == [True, False, False] * 2
+    assert {feed["sr"].item() for feed in feeds} == {8000}
+    assert "--state OUTPUT=h" in model.refusal(tmp_path)
+
+
+def test_a_preprocessor_gives_rate_and_normalization(tmp_path):
+    config = write(tmp_path / "preprocessor_config.json", '{"sampling_rate": 16000, "do_normalize": true}')
+    wav(tmp_path / "a.wav", tone(8000) + 0.2, 8000)
+    model = Model("float[batch,samples] x", "int32[batch,samples] attention_mask", "int64[batch] lengths")
+    (feed,) = model.open(tmp_path, "--preprocessor", config)
+    assert_allclose([feed["x"].mean(), feed["x"].std()], [0, 1], atol=1e-4)
+    assert feed["attention_mask"].sum() == feed["lengths"].item() == 800
+
+
+def test_refusals(tmp_path):
+    path = wav(tmp_path / "a.wav", tone(16000))
+    wav(tmp_path / "b.wav", tone(8000), 8000)
+    assert "--sample-rate" in WHOLE.refusal(tmp_path)
+    assert "--window" in WHOLE.refusal(path, "--hop", 5)
+    assert "spectrogram" in Model("float[batch,80,3000] x").refusal(path)
+    assert "cut short" in WHOLE.refusal(write(path, path.read_bytes()[:-9]))
+    assert "not a WAV file" in WHOLE.refusal(write(path, "ID3"))
+    assert "no sound" in WHOLE.refusal(wav(path, b""))
+    assert "encoding" in WHOLE.refusal(wav(path, b"1234", encoding=0x55))
+    assert "NaN" in WHOLE.refusal(wav(path, [0, np.nan]))

@@ -1,0 +1,101 @@
+import json
+import sys
+
+import pytest
+from data_support import Model, write
+
+BERT = Model("int64[batch,length] input_ids", "int64[batch,length] attention_mask")
+WORDS = ["[UNK]", "[CLS]", "[SEP]", "good", "bad", "café", ",", '"', "film", "[PAD]"]
+
+
+@pytest.fixture
+def tokenizer(tmp_path):
+    pytest.importorskip("tokenizers")
+    settings = {
+        "version": "1.0",
+        "added_tokens": [],
+        "normalizer": None,
+        "decoder": None,
+        "pre_tokenizer": {"type": "Whitespace"},
+        "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 1], "sep": ["[SEP]", 2]},
+        "model": {
+            "type": "WordPiece",
+            "vocab": {word: index for index, word in enumerate(WORDS)},
+            "unk_token": "[UNK]",
+            "continuing_subword_prefix": "##",
+            "max_input_chars_per_word": 100,
+        },
+    }
+    return "--tokenizer", write(tmp_path / "tokenizer.json", json.dumps(settings))
+
+
+def ids(feeds):
+    return [feed["input_ids"][0].tolist() for feed in feeds]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "\ufeffgood, café\r\n\r\n  \r\nbad\r\n"),
+        ("a.txt", "good, café\nbad".encode("utf-16")),
+        ("a.jsonl", '{"id": "a", "text": "good, café"}\n\n{"id": "b", "text": "bad"}\n'),
+        ("a.jsonl", '"good, café"\n"bad"\n'),
+        ("a.json", '[\n{"remark": "good, café", "stars": 5},\n{"remark": "bad", "stars": 1}\n]'),
+        ("a.csv", 'label,text\n1,"good,\ncafé"\n0,bad\n'),
+        ("a.csv", "Reviews\n\nremark;stars\ngood, café;5\nbad;1\n"),
+        ("a.csv", "text\ngood, café\nbad\n"),
+        ("a.csv", "text;label\ngood, café;#DIV/0!\nbad;0\n"),
+        ("a.tsv", "good, café\t1\nbad\t0\n"),
+    ],
+)
+def test_text_formats(tmp_path, tokenizer, name, content):
+    assert ids(BERT.open(write(tmp_path / name, content), *tokenizer)) == [[1, 3, 6, 5, 2], [1, 4, 2]]
+
+
+def test_a_lone_quote_in_tsv_is_text(tmp_path, tokenizer):
+    path = write(tmp_path / "a.tsv", 'sentence\tlabel\n" good\t1\nbad\t0\n')
+    assert ids(BERT.open(path, *tokenizer)) == [[1, 7, 3, 2], [1, 4, 2]]
+    assert ids(BERT.open(write(path, '" good\t1\nbad "\t0\n'), *tokenizer)) == [[1, 7, 3, 2], [1, 4, 7, 2]]
+    assert "line 2: opens a quote" in BERT.refusal(write(tmp_path / "a.csv", 'id,text\n1,"good\n2,bad\n'), *tokenizer)
+
+
+def test_a_fixed_length_pads_and_cuts(tmp_path, tokenizer):
+    model = Model(*(f"int32[1,5] {name}" for name in ("attention_mask", "input_ids", "position_ids")))
+    short, long = model.open(write(tmp_path / "a.txt", "bad\ngood good good good film\n"), *tokenizer)
+    assert ids([short, long]) == [[1, 4, 2, 9, 9], [1, 3, 3, 3, 2]]
+    assert short["attention_mask"].tolist() == [[1, 1, 1, 0, 0]]
+    assert short["position_ids"].tolist() == [[0, 1, 2, 3, 4]]
+
+
+def test_a_batch_is_padded_to_its_longest(tmp_path, tokenizer):
+    path = write(tmp_path / "a.txt", "bad\ngood good good\n")
+    (feed,) = BERT.open(path, *tokenizer, "--batch-size", 2, "--max-length", 4)
+    assert feed["input_ids"].tolist() == [[1, 4, 2, 9], [1, 3, 3, 2]]
+    assert feed["attention_mask"].tolist() == [[1, 1, 1, 0], [1, 1, 1, 1]]
+
+
+def test_pairs_get_segments_and_a_decoder_an_empty_cache(tmp_path, tokenizer):
+    model = Model("int64[batch,n] input_ids", "int64[batch,n] token_type_ids", "float[batch,2,past,4] past_key")
+    path = write(tmp_path / "a.csv", "left,right\ngood,bad\n")
+    (feed,) = model.open(path, *tokenizer, "--columns", "right,left")
+    assert ids([feed]) == [[1, 4, 2, 3, 2]]
+    assert feed["token_type_ids"].tolist() == [[0, 0, 0, 1, 1]]
+    assert feed["past_key"].shape == (1, 2, 0, 4)
+    assert "--columns" in model.refusal(path, *tokenizer)
+
+
+def test_a_model_of_strings_needs_no_tokenizer(tmp_path):
+    assert Model("string[batch] x").values(write(tmp_path / "a.txt", "a b\nc\n")).tolist() == ["a b", "c"]
+
+
+def test_refusals(tmp_path, tokenizer, monkeypatch):
+    path = write(tmp_path / "a.jsonl", '{"text": "good"}\n')
+    assert "pass --tokenizer" in BERT.refusal(path)
+    assert "did you mean 'text'" in BERT.refusal(path, *tokenizer, "--columns", "txet")
+    assert "no token ids" in Model("float[1,4] x").refusal(path, *tokenizer)
+    assert "not tokenizer_config.json" in BERT.refusal(path, "--tokenizer", write(tmp_path / "t.json", "{}"))
+    assert "not a usable" in BERT.refusal(path, "--tokenizer", write(tmp_path / "t.json", '{"model": 3}'))
+    assert "line 2: is not JSON" in BERT.refusal(write(tmp_path / "b.jsonl", '"good"\n{"text":\n'), *tokenizer)
+    assert "no samples" in BERT.refusal(write(tmp_path / "c.txt", "\n\n"), *tokenizer)
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    assert "extra 'text'" in BERT.refusal(path, *tokenizer)
