@@ -18,6 +18,11 @@ INTEGER_KERNELS = {
     "QAttention", "QEmbedLayerNormalization",
 }  # fmt: skip
 _INT8_ACCURACY_LEVEL = 4  # MatMulNBits then quantizes its input and multiplies integers
+_QGEMM_OUTPUT_SCALE = 7
+_CHANGES_TYPE = {
+    "DequantizeLinear", "Shape", "Size", "ArgMax", "ArgMin", "NonZero", "Equal", "Less", "LessOrEqual", "Greater",
+    "GreaterOrEqual", "GatherBlockQuantized", *INTEGER_KERNELS,
+}  # fmt: skip
 _NO_OPS = {"Identity", "Dropout"}
 # What a kernel can take in besides its own operator, by kind. One that stands for a whole pattern takes anything.
 _TAKES_BEFORE = {"Conv": {"Pad"}, "MaxPool": {"Pad"}, "AveragePool": {"Pad"}, "MatMul": {"Transpose", "Mul", "Div"}}
@@ -138,9 +143,8 @@ def _steps(pairing: Pairing, codes: set[str]) -> list[Step]:
     steps = []
     for node, origin in zip(graph.node, pairing.origins, strict=True):
         op = node.op_type
-        keeps_type = op not in ("DequantizeLinear", "Cast", "Shape", "Size") and not codes.isdisjoint(node.input[:1])
-        if op in ("QuantizeLinear", "DynamicQuantizeLinear") or (keeps_type and op not in INTEGER_KERNELS):
-            codes.update(name for name in node.output[:1] if not types.get(name))
+        if _gives_codes(node, codes):
+            codes.update(name for name in node.output[: None if op == "Split" else 1] if not types.get(name))
         int8 = (
             op.startswith("QLinear")
             or op in INTEGER_KERNELS
@@ -149,6 +153,19 @@ def _steps(pairing: Pairing, codes: set[str]) -> list[Step]:
         )
         steps.append(Step(node, Kernel(op, int8), origin, not codes.isdisjoint(node.output[:1])))
     return steps
+
+
+def _gives_codes(node: onnx.NodeProto, codes: set[str]) -> bool:
+    """Whether the first output is 8-bit. The optimized graph states the types of few tensors, or none."""
+    op = node.op_type
+    if op in ("QuantizeLinear", "DynamicQuantizeLinear") or op.startswith("QLinear"):
+        return True
+    if op == "QGemm":
+        return any(node.input[_QGEMM_OUTPUT_SCALE:])
+    if op in ("Cast", "ConstantOfShape"):
+        return any(found.i in _EIGHT_BITS or found.t.data_type in _EIGHT_BITS for found in node.attribute)
+    data = node.input[1:2] if op in ("Where", "CastLike") else node.input[:1]
+    return op not in _CHANGES_TYPE and not codes.isdisjoint(data)
 
 
 def _absorb(nodes: list[ir.Node], steps: list[Step], constants: set[ir.Node]) -> dict[ir.Node, Step]:

@@ -27,7 +27,7 @@ from qtool.report.subject import Subject
 
 _WORST = 8
 _BINS = 64
-_MASK = -1e8  # at or below this a value only stands for "never", and its size would hide every error beside it
+_MASK = np.float32(-1e8)  # a lower value only stands for "never", and its size would hide every error beside it
 _HARMLESS_NOISE = 0.003  # ranks layers by loss in SQNR, discounting what is lost while it is still above 25 dB
 _MOVES_DATA = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Expand", "Shape", "Constant"}
 

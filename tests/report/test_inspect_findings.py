@@ -52,12 +52,21 @@ def test_an_unfused_group_is_given_its_cause(tmp_path, body, constants, cause):
     assert "weight-dequantized" in {finding.code for finding in report.findings}
 
 
-def test_a_gemm_with_a_float_bias_and_a_float_output(tmp_path):
-    text = f"""g (float[4, 32] x) => (float[4, 8] y) {{
-        {qdq("x", "a")} w = DequantizeLinear(w_q, w_s) [gemm] y = Gemm(a, w, bias)
-    }}"""
-    path = write(tmp_path / "m.onnx", text, **RANGE, **codes("w", random(32, 8)), bias=random(8))
-    assert "float addend" in findings(path, "unfused")[0].cause
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("w = DequantizeLinear(w_q, w_s, zero) y = Gemm(a, w, bias)", "float addend"),
+        ("w = DequantizeLinear(w_q, w_s, zero) b = MatMul(a, w) y = Add(b, bias)", "float addend"),
+        ("w = DequantizeLinear(w_q, w_s, zero) y = Gemm<alpha = 2.0>(a, w, bias)", "alpha or beta"),
+        ("w = DequantizeLinear(w_q, w_s) y = Gemm(a, w)", "zero point"),
+        ("w = DequantizeLinear<axis = 0>(w_q, scales, zeros) y = Gemm(a, w)", "output channels"),
+    ],
+)
+def test_why_a_gemm_stays_float(tmp_path, body, cause):
+    text = f"g (float[4, 32] x) => (float[4, 8] y) {{ {qdq('x', 'a')} {body} }}"
+    constants = {"bias": random(8), "zero": np.int8(0), "scales": abs(random(32)), "zeros": np.zeros(32, np.int8)}
+    path = write(tmp_path / "m.onnx", text, **RANGE, **codes("w", random(32, 8)), **constants)
+    assert cause in findings(path, "unfused")[0].cause
 
 
 @pytest.mark.parametrize(
@@ -69,7 +78,7 @@ def test_only_real_pairs_saturate(tmp_path, column, saturates, form):
     weight = np.tile(np.array(column, np.int8)[:, None], (1, 6))
     body = {
         "MatMul": "w = DequantizeLinear(stored, s) [layer] y = MatMul(a, w)",
-        "Gemm": "w = DequantizeLinear(stored, s) [layer] y = Gemm<transB = 1>(a, w)",
+        "Gemm": "w = DequantizeLinear(stored, s, signed) [layer] y = Gemm<transB = 1>(a, w)",
         "MatMulInteger": "[layer] i = MatMulInteger(a_q, stored) y = Cast<to = 1>(i)",
         "folded Q": qdq("stored", "w", "s", "signed") + "[layer] y = MatMul(a, w)",
     }[form]

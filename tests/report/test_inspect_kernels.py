@@ -116,6 +116,29 @@ def test_data_movement_is_int8_only_on_codes(tmp_path, kernels_of):
     assert not kernels["shape"].int8
 
 
+def test_codes_are_followed_through_kernels_whose_first_input_is_not_data(tmp_path, kernels_of):
+    path = write(
+        tmp_path / "m.onnx",
+        f"""g (float[N, 4] x, bool[N, 4] keep) => (float[8, N] y) {{
+            xq = QuantizeLinear(x, s, z)
+            [where] a = Where(keep, xq, z)
+            size = Shape(a)
+            [fill] b = ConstantOfShape<value = uint8[1] {{7}}>(size)
+            ad = DequantizeLinear(a, s, z)
+            bd = DequantizeLinear(b, s, z)
+            [join] c = Concat<axis = 1>(ad, bd)
+            {qdq("c", "d", "wide")}
+            [turn] e = Transpose(d)
+            {qdq("e", "y", "wide")}
+        }}""",
+        **RANGE,
+        wide=np.float32(0.1),
+    )
+    kernels = kernels_of(path)
+    expected = {"where": "Where", "fill": "ConstantOfShape", "join": "QLinearConcat", "turn": "Transpose"}
+    assert {name: kernels[name] for name in expected} == {name: Kernel(op, True) for name, op in expected.items()}
+
+
 def test_a_dynamic_product_takes_in_its_whole_pattern(tmp_path, kernels_of):
     path = write(
         tmp_path / "m.onnx",

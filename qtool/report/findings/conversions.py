@@ -22,6 +22,7 @@ ELEMENT_COST = 8  # one element through a Q, a DQ, or the requantizing pass that
 _INT8_SAVING = 0.5  # an int8 product takes about half the time of a float one
 _NOTABLE_OVERHEAD = 0.10
 _NOTABLE_LOSS = 0.02
+_NEGLIGIBLE_LOSS = 0.002
 _LAYOUT = ("Transpose", "ReorderInput", "ReorderOutput")
 
 
@@ -93,7 +94,8 @@ def _overhead(evidence: Evidence, flow: _Flow, whole: float) -> Iterator[Finding
     elements = sum(flow.passes.values())
     measured = evidence.time_share(flow.passes)
     share = ELEMENT_COST * elements / whole if measured is None else measured
-    detours = flow.detours()
+    unfused = unfused_groups(evidence)
+    detours = [step for step in flow.detours() if step.origin not in unfused]
     if share >= _NOTABLE_OVERHEAD and detours:
         figure = f"an estimated {share:.0%}" if measured is None else percent(share)
         yield Finding(
@@ -122,7 +124,7 @@ def _islands(evidence: Evidence, flow: _Flow, whole: float) -> Iterator[Finding]
         if cost > saving and any(step.kernel.op.endswith("QuantizeLinear") for step in island):
             losing.append(island)
             loss += cost - saving
-    if losing:
+    if loss / whole >= _NEGLIGIBLE_LOSS:
         steps = [step for island in losing for step in island]
         inside = [step.kernel.op for step in steps if step.kernel.int8 and step.kernel.op not in _LAYOUT]
         content = f"too little work ({tally(inside, 2)})" if inside else "no int8 kernel at all"

@@ -60,6 +60,7 @@ _CLAMP = Cause(
     "Give that Q a range within the bounds: after a Relu, uint8 with zero point 0.",
 )
 _SCALED_GEMM = Cause("They have a bias and an alpha or beta other than 1.", "Fold alpha and beta into the constants.")
+_NO_ZERO_POINT = Cause("A DQ leaves out its zero point, which the int8 Gemm needs.", "Write it, even where it is 0.")
 _FLOAT_ADDEND = Cause(
     "They run as a Gemm with a float addend and no Q after it, for which there is no int8 kernel.",
     "Store the bias as int32 behind a DQ, or quantize the output.",
@@ -176,6 +177,8 @@ def _layer_fault(node: ir.Node, inputs: list[ir.Node]) -> Cause | None:
             return _AXIS
     if bias is not None and (attribute(node, "alpha", 1.0), attribute(node, "beta", 1.0)) != (1.0, 1.0):
         return _SCALED_GEMM
+    if node.op_type == "Gemm" and any(input_at(source, 2) is None for source in inputs):
+        return _NO_ZERO_POINT
     if stored := dequantizer_of(bias):
         codes = weight_codes(bias)
         x, w, b = (constant(input_at(step, 1)) for step in (*inputs, stored))
