@@ -16,7 +16,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.feeds import Feed
-from qtool.graph.query import bodies, captured, defined_in, input_at, name_of
+from qtool.graph.query import bodies, captured, defined_in, input_at, name_of, sole_reader
 from qtool.graph.session import run_stream
 from qtool.graph.trace import Tracer
 from qtool.numerics.fidelity import EXACT_DB, ErrorMeter, noise_ratio
@@ -64,8 +64,8 @@ def compare_layers(
     subject: Subject, reference: ir.Model, read: Read, state: Mapping[str, str]
 ) -> tuple[tuple[LayerError, ...], tuple[LayerError, ...]]:
     """Every compared tensor in graph order, and those where most error enters, with histograms."""
-    names = {name_of(value) for graph in reference.graphs() for value in defined_in(graph)}
-    probes = list(_probes(subject, names))
+    tensors = {name_of(value): value for graph in reference.graphs() for value in defined_in(graph)}
+    probes = list(_probes(subject, tensors))
     if not probes:
         return (), ()
     before = Tracer(reference, {probe.tensor for probe in probes}, subject.threads)
@@ -88,7 +88,7 @@ def _real(array: np.ndarray) -> np.ndarray:
     return (array > _MASK) & np.isfinite(array)
 
 
-def _probes(subject: Subject, in_reference: set[str]) -> Iterator[_Probe]:
+def _probes(subject: Subject, in_reference: Mapping[str, ir.Value]) -> Iterator[_Probe]:
     execution = subject.execution
     surviving = {name for step in execution.steps for name in step.node.output}
     for node in subject.model.graph.all_nodes():
@@ -103,7 +103,9 @@ def _probes(subject: Subject, in_reference: set[str]) -> Iterator[_Probe]:
             if owner is node and source is not None:
                 owner = source.producer() or node
             if tensor := next((name for name in names if name in in_reference), None):
-                yield _Probe(owner, value, tensor, grid)
+                # A range that starts at zero may stand in for the Relu that the reference has next.
+                clamp = sole_reader(in_reference[tensor], "Relu", "Clip") if grid.range[0] >= 0 else None
+                yield _Probe(owner, value, name_of(clamp.outputs[0]) if clamp else tensor, grid)
         elif value.name in in_reference and node.op_type not in (*CONVERSIONS, *_MOVES_DATA):
             exists = value.name in surviving or value.is_graph_output()
             if exists and not (value.consumers() and all(map(quantizer, value.consumers()))):

@@ -18,7 +18,7 @@ _FOLDED_ROWS = 40
 
 
 def render_markdown(report: Report, *, with_nodes: bool = False) -> str:
-    blocks = [f"## qtool inspect: {_code(title_of(report))}", _text(subtitle_of(report).removesuffix(".") + ".")]
+    blocks = [f"## qtool inspect: {_code(title_of(report))}", _text(subtitle_of(report))]
     if report.gates:
         blocks += ["### Gates " + ("passed" if report.passed else "MISSED"), _table(gate_table(report))]
     blocks += ["### Findings", "\n".join(map(_finding, report.findings)) or "None."]

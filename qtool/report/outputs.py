@@ -13,24 +13,33 @@ from qtool.numerics.fidelity import ErrorMeter, as_array
 from qtool.report.data import Accuracy, OutputError
 
 _NO_ANSWER = -1
+_SUM_TOLERANCE = 1e-3  # a vector that adds up to 1 is one sample's classes, not a probability for each sample
 
 
-def top_1(output: Any) -> np.ndarray | None:
-    """The answers that a user reads from an output, or None if it holds none, as with a regression."""
-    if isinstance(output, list) and output and all(isinstance(item, dict) for item in output):
-        output = np.stack([as_array(item) for item in output])  # one map of class scores for each sample
-    array = as_array(output)
+def top_1(output: Any, reference: Any = None) -> np.ndarray | None:
+    """The answers that a user reads from an output, or None if it holds none, as with a regression.
+
+    What kind of output it is, is told from the reference's values if they are given: the model's may be ruined.
+    """
+    array = _scores(output)
     if array.dtype.kind != "f":
         return array.ravel()
+    known = array if reference is None else _scores(reference)
+    probabilities = not ((known < 0) | (known > 1)).any()
+    axis = 1 if array.ndim > 3 else -1  # images and volumes hold their classes as channels
+    one_each = array.ndim == 1 and probabilities and abs(known.sum() - 1) > _SUM_TOLERANCE
+    if array.shape[axis] > 1 and not one_each:
+        return np.where(np.isnan(array).any(axis), _NO_ANSWER, array.argmax(axis)).ravel()
+    return np.where(np.isnan(array), _NO_ANSWER, array > 0.5).ravel() if probabilities else None
+
+
+def _scores(output: Any) -> np.ndarray:
+    if isinstance(output, list) and output and all(isinstance(item, dict) for item in output):
+        output = np.stack([as_array(item) for item in output])  # one map of class scores for each sample
+    array = np.atleast_1d(as_array(output))
     while array.ndim > 2 and array.shape[-1] == 1:
         array = array[..., 0]
-    array = np.atleast_1d(array)
-    axis = 1 if array.ndim > 3 else -1  # images and volumes hold their classes as channels
-    if array.shape[axis] > 1:
-        return np.where(np.isnan(array).any(axis), _NO_ANSWER, array.argmax(axis)).ravel()
-    if array.size and ((array < 0) | (array > 1)).any():
-        return None
-    return np.where(np.isnan(array), _NO_ANSWER, array > 0.5).ravel()  # a single probability
+    return array
 
 
 @dataclass
@@ -46,7 +55,7 @@ class OutputMeter:
 
     def add(self, wanted: Any, got: Any) -> None:
         self.error.add(wanted, got)
-        self._add_answers(top_1(wanted), top_1(got))
+        self._add_answers(top_1(wanted), top_1(got, wanted))
         a, b = as_array(wanted), as_array(got)
         if a.dtype.kind != "f":
             return
@@ -97,7 +106,7 @@ class AccuracyMeter:
             raise self._mismatch()
         labels = self.labels[self.seen : self.seen + answers.size]
         self.seen += answers.size
-        for side, given in enumerate((answers, top_1(got))):
+        for side, given in enumerate((answers, top_1(got, wanted))):
             if given is not None and given.size == labels.size:
                 self.right[side] += int(np.count_nonzero(given == labels))
 

@@ -12,7 +12,7 @@ from qtool.numerics.ranges import choose_range, without_masks
 from qtool.report.data import CalibrationSummary, Finding, Report, TensorRange
 from qtool.report.wording import counted, interval, shorten
 
-_TAIL = 0.0005  # left out of the bulk on each side
+_TAIL = 0.005  # left out of the bulk on each side
 _OUTLIER_STRETCH = 8  # the bulk would keep 32 of 256 codes
 
 
@@ -43,7 +43,7 @@ def _width(ends: tuple[float, float]) -> float:
 
 
 def _bulk(values: np.ndarray, counts: np.ndarray, seen: tuple[float, float]) -> tuple[float, float]:
-    """The range of 99.9% of the values. Zeros are left out: they are exact in any range, and may be most."""
+    """The range of 99% of the values. Zeros are left out: they are exact in any range, and may be most."""
     kept = (values != 0) & without_masks(values)
     if not kept.any():
         return seen
@@ -59,8 +59,8 @@ def _findings(tensors: list[TensorRange]) -> Iterator[Finding]:
             "outliers",
             "warning",
             f"Outliers stretch the range of {counted(len(stretched), 'tensor')}",
-            f"{shorten(worst.name, 40)} spans {interval(worst.seen)}, but 99.9% of it lies in {interval(worst.bulk)}.",
-            "Check the data's preprocessing. If it is right, see whether these layers lead --reference's worst.",
+            f"{shorten(worst.name, 40)} spans {interval(worst.seen)}, but 99% of it lies in {interval(worst.bulk)}.",
+            "Check the data's preprocessing. If it is right, quantize and see whether they add most error.",
             tuple(tensor.name for tensor in stretched),
         )
     if masked := tuple(tensor.name for tensor in tensors if tensor.masked):

@@ -40,8 +40,13 @@ def test_a_sound_model_has_no_findings(tmp_path):
             {"o_q": np.ones(32, np.int32)},
             "bias",
         ),
+        (
+            f"{qdq('x', 'p', 'each', 'zeros')} [conv] b = Conv<pads = [1, 1, 1, 1]>(p, w) {qdq('b', 'y')}",
+            {"each": np.full(32, 0.05, np.float32), "zeros": np.zeros(32, np.int8)},
+            "a scale for each channel",
+        ),
     ],
-    ids=["no-output-q", "second-reader", "relu", "signed", "weight-only", "transposed", "bias-scale"],
+    ids=["no-output-q", "second-reader", "relu", "signed", "weight-only", "transposed", "bias-scale", "per-channel"],
 )
 def test_an_unfused_group_is_given_its_cause(tmp_path, body, constants, cause):
     report = inspect(conv(tmp_path, body, **constants), threads=1)

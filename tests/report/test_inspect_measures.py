@@ -120,11 +120,13 @@ def test_memory_does_not_grow_with_the_feeds(tmp_path):
         (np.array([[[[1.0]], [[5.0]], [[2.0]]]]), [1]),
         (np.arange(8.0).reshape(1, 2, 2, 2), [1, 1, 1, 1]),
         (np.array([[0.2], [0.7]]), [0, 1]),
+        (np.array([0.9, 0.7, 0.1]), [1, 1, 0]),
+        (np.array([0.1, 0.2, 0.7]), [2]),
         (np.array([3, 4]), [3, 4]),
         ([{0: 0.2, 1: 0.8}, {0: 0.6, 1: 0.4}], [1, 0]),
         (np.array([[12.5], [0.7]]), None),
     ],
-    ids=["classes", "pooled", "segmentation", "probability", "labels", "maps", "regression"],
+    ids=["classes", "pooled", "segmentation", "probability", "frames", "one-softmax", "labels", "maps", "regression"],
 )
 def test_what_counts_as_an_answer(output, answers):
     found = top_1(output)
@@ -143,3 +145,16 @@ def test_infinities_that_both_sides_have_are_no_error():
     meter, output = OutputMeter("y"), np.array([[1.0, -np.inf]])
     meter.add(output, output)
     assert (meter.result().sqnr_db, meter.result().max_error) == (EXACT_DB, 0)
+
+
+def test_a_qlinear_layer_that_took_in_its_relu_is_not_blamed_for_it(tmp_path):
+    weight, header = random(64, 64) / 8, "g (float[N, 64] x) => (float[N, 64] y)"
+    reference = write(tmp_path / "float.onnx", f"{header} {{ a = MatMul(x, w) y = Relu(a) }}", w=weight)
+    body = """xq = QuantizeLinear(x, s, z)
+        [layer] a_quantized = QLinearMatMul(xq, s, z, w_q, w_s, signed, s, zero)
+        y = DequantizeLinear(a_quantized, s, zero)"""
+    constants = {"s": np.float32(0.03), "z": np.uint8(128), "zero": np.uint8(0), "signed": np.int8(0)}
+    model = write(tmp_path / "int8.onnx", f"{header} {{ {body} }}", **constants, **codes("w", weight))
+    report = inspect(model, reference=reference, data=write_feeds(tmp_path / "feeds", x=(8, 64)), threads=1)
+    layer = report.comparison.layers[-1]
+    assert (layer.node, layer.tensor) == ("layer", "y") and layer.sqnr_db == pytest.approx(report.outputs[0].sqnr_db)

@@ -93,10 +93,12 @@ class _Flow:
 def _overhead(evidence: Evidence, flow: _Flow, whole: float) -> Iterator[Finding]:
     elements = sum(flow.passes.values())
     measured = evidence.time_share(flow.passes)
-    share = ELEMENT_COST * elements / whole if measured is None else measured
+    estimate = ELEMENT_COST * elements / whole
+    share = estimate if measured is None else measured
     unfused = unfused_groups(evidence)
     detours = [step for step in flow.detours() if step.origin not in unfused]
-    if share >= _NOTABLE_OVERHEAD and detours:
+    # Where the estimate agrees, half as much measured time is enough, so that noise does not hide the finding.
+    if max(share, min(estimate, 2 * share)) >= _NOTABLE_OVERHEAD and detours:
         figure = f"an estimated {share:.0%}" if measured is None else percent(share)
         yield Finding(
             "conversion-overhead",

@@ -23,7 +23,9 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     explained = unfused_groups(evidence)
     alike: dict[tuple[str, bool], list[ir.Node]] = defaultdict(list)
     for node, kernel in evidence.subject.execution.kernels.items():
-        if is_layer(node.op_type) and kernel.runs and not kernel.int8 and node not in explained:
+        # A product of two activations, as in attention, is often better left in float.
+        weighted = is_layer(node.op_type) and any(map(evidence.subject.is_fixed, node.inputs[:2]))
+        if weighted and kernel.runs and not kernel.int8 and node not in explained:
             alike[kind_of(node.op_type), evidence.float_by_choice(node)].append(node)
     for (kind, by_choice), nodes in alike.items():
         nodes.sort(key=lambda node: -evidence.work.by_node.get(node, 0.0))
@@ -48,5 +50,5 @@ def _explain(kind: str, reason: str | None) -> tuple[Severity, str, str]:
             f"onnxruntime has no int8 {kind}.",
             "Only another architecture avoids this; it caps the speed-up.",
         )
-    cause = "The quantizer skipped them, so they cap the speed-up. Dynamic quantization skips every Conv."
+    cause = "The quantizer skipped them, so they cap the speed-up."
     return "warning", cause, "Quantize them too: qtool quantize with --data covers convolutions and products."

@@ -36,8 +36,8 @@ def _fidelity(comparison: Comparison) -> Iterator[Finding]:
     if comparison.worst_layers:
         layer = comparison.worst_layers[0]
         cause = (
-            f"Most error enters at {shorten(layer.node, 60)}: {in_decibels(layer.input_sqnr_db)} before it, "
-            f"{in_decibels(layer.sqnr_db)} after."
+            f"Most error enters at or before {shorten(layer.node, 38)}: from {in_decibels(layer.input_sqnr_db)} "
+            f"to {in_decibels(layer.sqnr_db)}."
         )
         remedy = "Leave the worst layers in float (qtool quantize --exclude), or calibrate on data more like this."
     severity: Severity = "error" if worst.sqnr_db < _RUINED_DB else "warning"

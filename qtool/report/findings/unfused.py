@@ -40,6 +40,9 @@ _WEIGHT_ONLY = Cause(
     "Only some of their inputs are quantized, and an int8 kernel needs both operands.",
     "Quantize the other input too, or store the weight as int8, Cast, Mul, which is folded at load.",
 )
+_PER_CHANNEL = Cause(
+    "An activation has a scale for each channel, and the kernels take only one.", "Quantize activations per tensor."
+)
 _OUTSIDE = Cause("A DQ is outside the subgraph that reads it.", "Put each DQ in the same graph as its reader.")
 _OVERRIDABLE = Cause(
     "Their scales or weights are also listed as graph inputs, so they do not count as constants.",
@@ -144,6 +147,8 @@ def _diagnose(node: ir.Node, subject: Subject) -> Cause:
         return _WEIGHT_ONLY if is_layer(node.op_type) else _FLOAT_OPERAND
     if any(grid.dtype.itemsize > 1 for grid in grids):
         return _WIDE
+    if any(map(is_per_channel, (*activations, *outputs))):
+        return _PER_CHANNEL
     if any(source.graph is not node.graph for source in inputs):
         return _OUTSIDE
     makers = (source.inputs[0].producer() for source in activations if source.inputs[0] is not None)

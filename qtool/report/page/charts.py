@@ -115,7 +115,7 @@ def histogram_chart(found: Distribution, chosen: tuple[float, float] | None) -> 
             start, height = found.low + index * size, math.log1p(count) / tallest * (bottom - top - 4)
             if count:
                 style = "clipped" if chosen and (start + size < chosen[0] or start > chosen[1]) else "values"
-                across = place(start + size) - place(start)
+                across = place(start + size) - place(start) + 0.2  # overlapping, so that rounding leaves no seam
                 yield tag("rect", x=place(start), y=bottom - height, width=across, height=height, class_=style)
 
     axis = tag("line", x1=0, x2=width, y1=bottom, y2=bottom, class_="grid")
