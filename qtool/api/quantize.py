@@ -23,8 +23,9 @@ from qtool.errors import InputError
 from qtool.files import check_output, write_text
 from qtool.graph.load import ModelFile, load_model
 from qtool.graph.save import save_model
+from qtool.prepare.pipeline import made_up_feeds
 from qtool.rules.planner import make_plan
-from qtool.tune.search import Outcome, search
+from qtool.tune.search import Outcome, search, without_data
 
 logger = logging.getLogger(__name__)
 
@@ -96,11 +97,15 @@ def quantize(
         subject = make_subject(source, settings, found.samples[:1], threads, found.skipped_rewrites)
     else:
         subject, found = make_subject(source, settings, None, threads), Calibration(source.path.name, "", 0, {})
-        _check_needs_no_data(subject, settings)
+        _check_needs_no_data(subject, settings, tune)
     if found.feed_count:
         found = complete(found, subject.model, wanted_by(subject.facts, subject.choices), threads)
+        outcome = search(subject.model, subject.facts, subject.choices, settings, found, timed=tune, threads=threads)
+    else:
+        outcome = without_data(subject.model, subject.facts, subject.choices, made_up_feeds(source), threads)
+    if found.feed_count == 1:
+        logger.warning("with one feed, fidelity is measured on the data that set the ranges, which flatters it")
 
-    outcome = search(subject.model, subject.facts, subject.choices, settings, found, timed=tune, threads=threads)
     outcome.model.metadata_props[METADATA_KEY] = outcome.plan.decisions(settings.preset).to_json()
     checked = verify(source, subject.prepared, outcome, found, threads)
     size = save_model(outcome.model, target)
@@ -121,8 +126,8 @@ def _read_calibrations(files: Sequence[Path], source: ModelFile) -> Calibration:
     return merge(parts)
 
 
-def _check_needs_no_data(subject: Subject, settings: Config) -> None:
-    searches = settings.search_speed or settings.search_fidelity or settings.min_sqnr is not None
+def _check_needs_no_data(subject: Subject, settings: Config, tune: bool) -> None:
+    searches = tune or settings.search_speed or settings.search_fidelity or settings.min_sqnr is not None
     if searches or make_plan(subject.facts, subject.choices).observers:
         remedy = "give --data or --calibration, or use --config dynamic without a fidelity floor"
         raise InputError("no data", f"this run of the config '{settings.preset}' needs some", remedy)
@@ -146,5 +151,5 @@ def _result(
         min_sqnr=settings.min_sqnr,
         passed=outcome.passed,
         at_fault=outcome.at_fault,
-        notes=(*outcome.notes, *checked.notes),
+        notes=checked.notes,
     )

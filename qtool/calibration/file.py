@@ -20,7 +20,7 @@ from qtool.version import __version__
 
 FORMAT_VERSION = 1
 _MANIFEST, _ARRAYS = "qtool-calibration.json", "arrays.bin"
-_CHANNEL_FIELDS = ("low", "high", "total", "squares")
+_CHANNEL_FIELDS = ("low", "high", "runner_up", "total", "squares")
 _CALIBRATE_AGAIN = "run `qtool calibrate` again"
 
 
@@ -145,8 +145,9 @@ class _Reader:
             if not -3.5e38 < statistics.least <= statistics.greatest < 3.5e38:
                 raise ValueError("a range is malformed")
         for axis, channels in entry["channels"].items():
-            low, high, total, squares = (self._array(channels[name]) for name in _CHANNEL_FIELDS)
-            if not (low.size,) == low.shape == high.shape == total.shape == squares.shape or channels["count"] < 1:
+            low, high, runner_up, total, squares = arrays = [self._array(channels[name]) for name in _CHANNEL_FIELDS]
+            if any(array.shape != (low.size,) or array.dtype.kind != "f" for array in arrays) or channels["count"] < 1:
                 raise ValueError("a tensor's channels are malformed")
-            statistics.channels[int(axis)] = ChannelStatistics(low, high, total, squares, int(channels["count"]))
+            count = int(channels["count"])
+            statistics.channels[int(axis)] = ChannelStatistics(low, high, runner_up, total, squares, count)
         return statistics

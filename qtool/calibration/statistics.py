@@ -15,10 +15,14 @@ from qtool.numerics.ranges import MASK_MAGNITUDE, without_masks
 
 @dataclass
 class ChannelStatistics:
-    """Per channel, for a tensor that a layer with weights reads."""
+    """Per channel, for a tensor that a layer with weights reads.
+
+    `runner_up` is the largest magnitude if the feed that holds the record is left out.
+    """
 
     low: np.ndarray
     high: np.ndarray
+    runner_up: np.ndarray
     total: np.ndarray
     squares: np.ndarray
     count: int
@@ -30,13 +34,15 @@ class ChannelStatistics:
         rows = blocks[:, :, 0].T if blocks.shape[2] == 1 else np.moveaxis(blocks, 1, 0).reshape(blocks.shape[1], -1)
         with np.errstate(all="ignore"):  # mask values overflow, and their tensors stay float
             sums = rows.sum(axis=1).astype(np.float64), np.einsum("ck,ck->c", rows, rows).astype(np.float64)
-        return cls(rows.min(axis=1), rows.max(axis=1), *sums, rows.shape[1])
+        return cls(rows.min(axis=1), rows.max(axis=1), np.zeros(len(rows), np.float32), *sums, rows.shape[1])
 
     def merged(self, other: ChannelStatistics) -> ChannelStatistics:
         extremes = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        records = np.maximum(self.high, -self.low), np.maximum(other.high, -other.low)
+        runner_up = np.maximum(np.minimum(*records), np.maximum(self.runner_up, other.runner_up))
         with np.errstate(all="ignore"):
             sums = self.total + other.total, self.squares + other.squares
-        return ChannelStatistics(*extremes, *sums, self.count + other.count)
+        return ChannelStatistics(*extremes, runner_up, *sums, self.count + other.count)
 
     @property
     def mean(self) -> np.ndarray:

@@ -14,7 +14,7 @@ OBSERVE, PROPAGATE, SHARE, FILL, NO_OBSERVER, FLOAT = PATHS = (
     "observe", "propagate", "share", "fill", "no-observer", "float",
 )  # fmt: skip
 LSTM_FAMILY, WRAPPER_FAMILY = FAMILIES = ("LSTM", "FloatFunctional")
-METHODS = ("mse", "minmax", "percentile", "entropy")
+METHODS = ("mse", "cautious", "minmax", "percentile", "entropy")
 LAYOUTS = ("conv", "matrix", "recurrent", "transposed-conv", "table")
 AUTO = "auto"
 

@@ -51,13 +51,15 @@ class ErrorMeter:
             self.signal += count
             self.noise += count - int(np.count_nonzero(a == b))
             return
-        finite = np.isfinite(a)
         whole = _power(wanted)
         self.signal += whole
-        if not np.array_equal(a[~finite], b[~finite], equal_nan=True) or not np.isfinite(b[finite]).all():
-            self.noise += whole or 1.0
-            return
-        self.noise += _power(a[finite].astype(np.float64) - b[finite])
+        if not (np.isfinite(a).all() and np.isfinite(b).all()):
+            finite = np.isfinite(a)
+            if not np.array_equal(a[~finite], b[~finite], equal_nan=True) or not np.isfinite(b[finite]).all():
+                self.noise += whole or 1.0
+                return
+            a, b = a[finite], b[finite]
+        self.noise += _power(np.subtract(a, b, dtype=np.float64))
         if wanted.shape != got.shape:
             self.noise += max(whole - _power(a), 0.0) + max(_power(got) - _power(b), 0.0)
 
@@ -73,4 +75,6 @@ class ErrorMeter:
 
 
 def _power(array: np.ndarray) -> float:
-    return float(np.square(array[np.isfinite(array)], dtype=np.float64).sum())
+    flat = np.ravel(array)
+    total = float(np.einsum("i,i->", flat, flat, dtype=np.float64))
+    return total if math.isfinite(total) else float(np.square(flat[np.isfinite(flat)], dtype=np.float64).sum())

@@ -14,6 +14,7 @@ DEFAULT_PERCENTILE = 99.99
 MASK_MAGNITUDE, _MASK_GAP = 5e3, 30
 _ALWAYS_MASK = 1e18
 _SMALLEST_SPAN = 1e-20
+_CAUTION = 8  # clipping always errs the same way, so later layers do not average it out as they do rounding
 
 
 @dataclass(frozen=True)
@@ -69,12 +70,16 @@ def choose_range(
         share = np.cumsum(weights) / weights.sum()
         first, last = np.searchsorted(share, [1 - percentile / 100, percentile / 100]).clip(0, len(values) - 1)
         chosen = min(float(values[first]), 0.0), max(float(values[last]), 0.0)
+    elif method == "entropy":
+        chosen = _least_divergence(values, weights, low, high)
     else:
-        chosen = (_least_error if method == "mse" else _least_divergence)(values, weights, low, high)
+        chosen = _least_error(values, weights, low, high, _CAUTION if method == "cautious" else 1)
     return chosen if chosen[1] - chosen[0] >= _SMALLEST_SPAN else (low, high)
 
 
-def _least_error(values: np.ndarray, weights: np.ndarray, low: float, high: float) -> tuple[float, float]:
+def _least_error(
+    values: np.ndarray, weights: np.ndarray, low: float, high: float, clipping_weight: float
+) -> tuple[float, float]:
     moments = [np.concatenate([[0.0], np.cumsum(weights * values**power)]) for power in range(3)]
 
     def distance(first: np.ndarray | int, last: np.ndarray | int, point: np.ndarray | float) -> np.ndarray:
@@ -88,7 +93,7 @@ def _least_error(values: np.ndarray, weights: np.ndarray, low: float, high: floa
         start, zero_start, zero_end, end = (np.searchsorted(values, edge) for edge in edges)
         rounded = moments[0][end] - moments[0][start] - (moments[0][zero_end] - moments[0][zero_start])
         clipped = distance(0, start, lows) + distance(end, len(values), highs)
-        return clipped + rounded * step**2 / 12 + distance(zero_start, zero_end, 0.0)
+        return clipping_weight * clipped + rounded * step**2 / 12 + distance(zero_start, zero_end, 0.0)
 
     shrink = np.geomspace(1, 1 / 16, 97)
     lows, highs = np.meshgrid(low * shrink if low else [0.0], high * shrink if high else [0.0])

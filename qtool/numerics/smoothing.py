@@ -9,7 +9,9 @@ import numpy as np
 from qtool.numerics.pairs import MAX_CODE
 from qtool.numerics.ranges import LEVELS
 
-STRENGTHS = (0.5, 0.65, 0.8, 0.9, 1.0)
+STRENGTHS = (0.3, 0.5, 0.65, 0.8, 0.9, 1.0)
+_MIN_COUNT = 256  # with fewer values per channel, its extremes say little
+_CLIPPING_WEIGHT = 40  # a peak spans several positions, and its loss does not average out as rounding does
 _MAX_SPREAD = 64  # how far below the typical channel one may count as, since it may be louder on other data
 
 
@@ -23,32 +25,42 @@ class Channels:
 
     low: np.ndarray
     high: np.ndarray
+    runner_up: np.ndarray  # the largest magnitude without the feed that holds the record
     variance: np.ndarray
+    count: int
     weights: np.ndarray
     weight_power: np.ndarray
     rows_each: float  # how many rows and taps one row of `weights` stands for
 
-    def gains(self, strength: float) -> np.ndarray:
+    def gains(self, strength: float, reach: np.ndarray | None = None) -> np.ndarray:
         """At 1, all channels get the same reach; at 0.5, activations and weights share the unevenness equally."""
-        reach = _floored(np.maximum(self.high, -self.low))
+        if not strength:
+            return np.ones(len(self.low), np.float32)
+        reach = _floored(np.maximum(self.high, -self.low) if reach is None else reach)
         gains = _floored(np.sqrt(self.weight_power)) ** (1 - strength) / reach**strength
         return (gains / np.median(gains)).astype(np.float32)
 
-    def noise(self, gains: np.ndarray, weight_share: float) -> float:
+    def noise(self, strength: float) -> float:
         """The expected noise power in the readers' outputs, up to a constant factor."""
+        gains = self.gains(strength).astype(np.float64)
         step = (max((self.high * gains).max(), 0) - min((self.low * gains).min(), 0)) / LEVELS
-        alive = self.high > self.low
-        from_inputs = step**2 * np.sum(alive * self.weight_power / gains**2)
+        from_inputs = step**2 * np.sum((self.high > self.low) * self.weight_power / gains**2)
         weight_steps = (self.weights / gains).max(axis=1, initial=0) / MAX_CODE
         from_weights = self.rows_each * np.sum(weight_steps**2) * np.sum(self.variance * gains**2)
-        return float(from_inputs + weight_share * from_weights)
+        return float((from_inputs + from_weights) / 12 + self._clipping(strength))
 
-    def best_strength(self, weight_share: float = 1.0) -> tuple[float, float]:
+    def _clipping(self, strength: float) -> float:
+        """What new data will lose: as much as each channel's record would, had it not been seen."""
+        gains = self.gains(strength, self.runner_up).astype(np.float64)
+        excess = np.maximum(np.maximum(self.high, -self.low) - (self.runner_up * gains).max() / gains, 0)
+        return float(_CLIPPING_WEIGHT * np.sum(excess**2 * self.weight_power) / self.count)
+
+    def best_strength(self) -> tuple[float, float]:
         """The strength with the least noise, or 0, and that noise as a share of the noise without smoothing."""
-        plain = self.noise(np.ones_like(self.low), weight_share)
-        if not 0 < plain < np.inf:
+        plain = self.noise(0.0)
+        if self.count < _MIN_COUNT or not self.runner_up.any() or not 0 < plain < np.inf:
             return 0.0, 1.0
-        noise, strength = min((self.noise(self.gains(strength), weight_share), strength) for strength in STRENGTHS)
+        noise, strength = min((self.noise(strength), strength) for strength in STRENGTHS)
         return (strength, noise / plain) if noise < plain else (0.0, 1.0)
 
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from qtool.graph.query import attribute, input_at, is_constant, name_of, op_of, operand, producer, rank_of, sole_reader
 from qtool.rules.facts import Facts
-from qtool.rules.plan import Form, Gain, Step
+from qtool.rules.plan import Form, Gain, Layer, Step
 
 
 def scalable_inputs(facts: Mapping[str, Facts]) -> dict[str, list[str]]:
@@ -20,59 +20,72 @@ def scalable_inputs(facts: Mapping[str, Facts]) -> dict[str, list[str]]:
             readers[known.layer.input].append(name)
 
     def suits(names: list[str]) -> bool:
-        layers = [layer for name in names if (layer := facts[name].layer)]
-        owned = all(len(operand(facts[name].node, 1).uses()) == 1 for name in names)
-        return owned and len({layer.channel_axis for layer in layers}) == 1
+        axes = {_layer(facts[name]).channel_axis for name in names}
+        return len(axes) == 1 and all(_owns_weight(facts[name]) for name in names)
 
     return {tensor: names for tensor, names in readers.items() if suits(names)}
 
 
-def plan_gains(
-    facts: Mapping[str, Facts], steps: Mapping[str, Step], is_alone: Callable[[str], bool]
-) -> dict[str, Gain]:
-    """Smoothing scales a float tensor. Equalization scales one that goes from layer to layer in 8 bits."""
+def convolution_before(tensor: ir.Value, facts: Mapping[str, Facts]) -> str | None:
+    """The convolution whose output is this tensor, if only other convolutions read it."""
+    readers = [facts[name_of(node)].layer for node in tensor.consumers()]
+    source = _passage(tensor)[-1].producer()
+    layer = facts[name_of(source)].layer if source else None
+    if source is None or tensor.is_graph_output() or not _owns_weight(facts[name_of(source)]):
+        return None
+    return name_of(source) if all(found and found.channel_axis == 1 for found in (layer, *readers)) else None
+
+
+def plan_gains(facts: Mapping[str, Facts], steps: Mapping[str, Step], is_alone: Callable[..., bool]) -> dict[str, Gain]:
+    """Smoothing scales a float tensor. Equalization scales one that goes from one convolution to the next."""
     makers = {step.layer.output: name for name, step in steps.items() if step.layer and _multiplies(step)}
     born = {tensor for step in steps.values() for tensor in step.writes}
     gains = {}
     for tensor, names in scalable_inputs(facts).items():
-        value = operand(facts[names[0]].node, 0)
-        readers = [steps[name] for name in names if _multiplies(steps[name])]
-        if not is_alone(tensor) or any(steps[name_of(n)].reads for n in value.consumers() if name_of(n) not in names):
+        value, axis = operand(facts[names[0]].node, 0), _layer(facts[names[0]]).channel_axis
+        passage = [name_of(step) for step in _passage(value)]
+        if not is_alone(*passage) or any(steps[name_of(n)].reads for n in value.consumers() if n.name not in names):
             continue
-        only_layers = len(value.uses()) == len(names) and not value.is_graph_output()
-        maker = makers.get(name_of(_before_relu(value)))
-        axis = facts[names[0]].layer.channel_axis  # type: ignore[union-attr]
-        if maker and (made := steps[maker].layer) and (made.channel_axis != axis or _shares_weight(facts[maker])):
+        maker = makers.get(passage[-1])
+        if maker and not (_layer(facts[maker]).channel_axis == axis and _owns_weight(facts[maker])):
             maker = None
-        strengths = [step.choice.smoothing for step in readers if isinstance(step.choice.smoothing, float | int)]
-        equalized = only_layers and _between_convolutions(value, facts, axis)
-        if equalized and any(step.choice.equalize is True for step in (*readers, *([steps[maker]] if maker else []))):
-            if maker or tensor not in born:
-                gains[tensor] = Gain(None, maker)
-        elif tensor not in born and any(strengths):
-            free = only_layers and len(readers) == len(names)
-            gains[tensor] = Gain(max(strengths), (maker or _normalization(value, axis)) if free else None)
+        readers = [steps[name] for name in names if _multiplies(steps[name])]
+        wishes = [step.choice.smoothing for step in readers if isinstance(step.choice.smoothing, float | int)]
+        source = convolution_before(value, facts)
+        if source and steps[source].choice.equalize is True:
+            if maker and (tensor in born or len(readers) == len(names)):
+                gains[tensor] = Gain(None, maker, tuple(passage[1:]))
+            elif readers and tensor not in born:
+                gains[tensor] = Gain(None)
+        elif tensor not in born and any(wishes):
+            free = len(value.uses()) == len(readers) and not value.is_graph_output()
+            folded_into = (maker or _normalization(value, axis)) if free else None
+            gains[tensor] = Gain(max(wishes), folded_into, tuple(passage[1:]) if folded_into else ())
     return gains
+
+
+def _layer(facts: Facts) -> Layer:
+    if facts.layer is None:
+        raise LookupError(f"{facts.node.name} is not a layer")
+    return facts.layer
 
 
 def _multiplies(step: Step) -> bool:
     return step.form in (Form.QDQ, Form.DYNAMIC)
 
 
-def _shares_weight(facts: Facts) -> bool:
-    return len(operand(facts.node, 1).uses()) > 1
+def _owns_weight(facts: Facts) -> bool:
+    return facts.layer is not None and len(operand(facts.node, facts.layer.weights[0].position).uses()) == 1
 
 
-def _before_relu(value: ir.Value) -> ir.Value:
-    """A positive gain passes through a Relu unchanged."""
-    relu = producer(value, "Relu")
-    return operand(relu, 0) if relu and sole_reader(operand(relu, 0)) else value
-
-
-def _between_convolutions(value: ir.Value, facts: Mapping[str, Facts], axis: int) -> bool:
-    source = _before_relu(value).producer()
-    layer = facts[name_of(source)].layer if source else None
-    return layer is not None and bool(layer.input) and layer.channel_axis == axis == 1
+def _passage(value: ir.Value) -> list[ir.Value]:
+    """The value and those before it, as far back as a positive gain per channel passes unchanged."""
+    found = [value]
+    while (node := producer(found[-1], "Relu", "MaxPool")) and sole_reader(operand(node, 0)):
+        if op_of(node) == "MaxPool" and any(reader.op_type != "Conv" for reader in value.consumers()):
+            break
+        found.append(operand(node, 0))
+    return found
 
 
 def _normalization(value: ir.Value, axis: int) -> str | None:

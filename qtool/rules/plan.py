@@ -43,6 +43,10 @@ class Layer:
     bias: tuple[str, int] | None = None  # node and position
     takes_bias: bool = False  # whether the node has a place for a bias that it lacks
 
+    @property
+    def size(self) -> int:
+        return sum(weight.layout.channels * weight.layout.depth for weight in self.weights)
+
 
 @dataclass(frozen=True)
 class Step:
@@ -81,6 +85,7 @@ class Gain:
 
     strength: float | None
     folded_into: str | None = None
+    upstream: tuple[str, ...] = ()  # the tensors between that node and this one, which are scaled too
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from qtool.calibration.statistics import ChannelStatistics, TensorStatistics
 from qtool.feeds import Feed
-from qtool.graph.query import attribute, constant_at
+from qtool.graph.query import attribute, constant_at, name_of
 from qtool.graph.trace import Tracer
 from qtool.numerics.histogram import Histogram
 from qtool.numerics.moments import Moments, patches
@@ -22,6 +22,7 @@ from qtool.progress import track
 from qtool.rules.facts import Facts
 from qtool.rules.gains import scalable_inputs
 from qtool.rules.plan import Layer
+from qtool.rules.plateaus import WHOLE_LINE, useful_range
 from qtool.rules.sharing import Span
 
 _VECTORS_PER_LAYER = 3072
@@ -56,6 +57,10 @@ class Evidence:
     def spans(self) -> dict[str, Span]:
         return {name: Span(s.low, s.high, s.masked, s.count > 0) for name, s in self.tensors.items()}
 
+    @functools.cached_property
+    def _useful(self) -> dict[str, tuple[float, float]]:
+        return {name_of(value): useful_range(value) for facts in self.facts.values() for value in facts.node.outputs}
+
     def mean(self, tensor: str, axis: int) -> np.ndarray | None:
         found = self.tensors[tensor].channels.get(axis)
         return None if found is None or self.spans[tensor].masked else found.mean
@@ -71,13 +76,14 @@ class Evidence:
         return self.best_smoothing(tensor)[0] if chosen is None else chosen
 
     def gains(self, tensor: str, strength: float) -> np.ndarray:
-        return self._profile(tensor).gains(strength) if strength else np.ones_like(self._statistics(tensor).low)
+        return self._profile(tensor).gains(strength)
 
     def distribution(self, tensor: str, strength: float) -> tuple[Histogram, float, float]:
         """The histogram and extremes of a tensor after smoothing."""
         statistics = self.tensors[tensor]
         if not strength:
-            return statistics.histogram, statistics.low, statistics.high
+            least, greatest = self._useful.get(tensor, WHOLE_LINE)
+            return statistics.histogram, max(statistics.low, least), min(statistics.high, greatest)
         gains, channels = self.gains(tensor, strength), self._statistics(tensor)
         extremes = np.concatenate([channels.low * gains, channels.high * gains])
         histogram = Histogram()
@@ -116,7 +122,9 @@ class Evidence:
                     rows_and_taps += blocks.shape[1] * blocks.shape[2]
             weights, variance = np.concatenate(sampled), np.maximum(statistics.power - statistics.mean**2, 0)
             each = rows_and_taps / max(len(weights), 1)
-            self._channels[tensor] = Channels(statistics.low, statistics.high, variance, weights, power, each)
+            self._channels[tensor] = Channels(
+                statistics.low, statistics.high, statistics.runner_up, variance, statistics.count, weights, power, each
+            )
         return self._channels[tensor]
 
     @functools.cached_property

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -13,13 +14,33 @@ from qtool.feeds import Feed, Outputs
 from qtool.graph.query import attribute, constant, is_float, name_of, operand, producer
 from qtool.graph.session import Session, run_stream
 from qtool.graph.trace import Tracer
-from qtool.numerics.fidelity import ErrorMeter
-
-# The noise power over the signal power of each output, and of each part of a joined one.
-Noise = dict[str, float]
+from qtool.numerics.fidelity import ErrorMeter, decibels
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Cast")
 _LIKE_MAGNITUDE = 4  # parts within this factor of each other are judged as one
+
+
+@dataclass(frozen=True)
+class Score:
+    """Noise power over signal power, for each output and each part of a joined one.
+
+    A few feeds can make most of `noise`. `upper` adds its uncertainty, and is what must hold on other data.
+    `steady` gives such feeds less say, and is what compares two candidates.
+    """
+
+    noise: dict[str, float]
+    upper: dict[str, float]
+    steady: dict[str, float]
+
+    @property
+    def urgency(self) -> dict[str, float]:
+        return self.noise if any(self.noise.values()) else dict.fromkeys(self.noise, 1.0)
+
+    def gain_over(self, other: Score) -> float:
+        """In dB, with the noisiest outputs counting most."""
+        gains = {name: decibels(self.steady[name]) - decibels(other.steady[name]) for name in self.steady}
+        weights = {name: self.noise[name] + other.noise[name] + 1e-20 for name in self.noise}
+        return sum(gains[name] * weight for name, weight in weights.items()) / sum(weights.values())
 
 
 class Judge:
@@ -38,20 +59,30 @@ class Judge:
             self._wanted.append(outputs)
             self._labels.append({name: _label(found[0], found, shapes) for name, found in joined.items()})
         self._parts = {name: self._group_parts(name, found) for name, found in joined.items()}
+        self.names = [*self._wanted[0], *(part for parts in self._parts.values() for part in parts)]
+        self._probabilities = {name for name in self._wanted[0] if all(_in_unit_range(w[name]) for w in self._wanted)}
 
-    def noise(self, model: ir.Model | Session, count: int | None = None) -> Noise:
-        """On the first `count` feeds, or on all."""
-        session = model if isinstance(model, Session) else Session(model, self.threads)
-        meters: dict[str, ErrorMeter] = defaultdict(ErrorMeter)
+    def score(self, model: ir.Model, count: int) -> Score:
+        """On the first `count` feeds."""
+        plain: dict[str, list[ErrorMeter]] = {name: [] for name in self.names}
+        smooth: dict[str, list[ErrorMeter]] = {name: [] for name in self.names}
+        for output, name, wanted, got in self._pairs(Session(model, self.threads), count):
+            plain[name].append(meter := _meter(wanted, got))
+            # Probabilities err only where the model hesitates. Their roots show the error in the others too.
+            smooth[name].append(_meter(_root(wanted), _root(got)) if output in self._probabilities else meter)
+        noise = {name: _ratio(meters) for name, meters in plain.items()}
+        upper = {name: noise[name] * _uncertainty(meters) for name, meters in plain.items()}
+        return Score(noise, upper, {name: _ratio(meters, power=0.5) for name, meters in smooth.items()})
+
+    def _pairs(self, session: Session, count: int) -> Iterator[tuple[str, str, Any, Any]]:
         results = run_stream(session.run, self.feeds[:count], self.state)
         for (_, got), wanted, labels in zip(results, self._wanted, self._labels, strict=False):
             for name, output in wanted.items():
-                meters[name].add(output, got[name])
+                yield name, name, output, got[name]
                 for part, members in self._parts.get(name, {}).items():
                     if np.shape(got[name]) == output.shape:
                         chosen = np.isin(labels[name], members)
-                        meters[part].add(output[chosen], got[name][chosen])
-        return {name: meter.ratio for name, meter in meters.items()}
+                        yield name, part, output[chosen], got[name][chosen]
 
     def _group_parts(self, output: str, values: list[ir.Value]) -> dict[str, list[int]]:
         power, count = np.zeros(len(values)), np.zeros(len(values))
@@ -68,6 +99,36 @@ class Judge:
                 least, members = magnitude / _LIKE_MAGNITUDE, groups.setdefault(f"{output} ({values[index].name})", [])
             members.append(int(index))
         return groups if len(groups) > 1 else {}
+
+
+def _meter(wanted: Any, got: Any) -> ErrorMeter:
+    meter = ErrorMeter()
+    meter.add(wanted, got)
+    return meter
+
+
+def _in_unit_range(output: Any) -> bool:
+    is_floats = isinstance(output, np.ndarray) and output.dtype.kind == "f"
+    return is_floats and output.min(initial=0) >= 0 and output.max(initial=0) <= 1
+
+
+def _root(probabilities: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.sqrt(np.abs(probabilities, dtype=np.float32)))
+
+
+def _ratio(meters: list[ErrorMeter], power: float = 1) -> float:
+    if not meters:
+        return 0.0
+    noise = float(np.mean([meter.noise**power for meter in meters])) ** (1 / power)
+    return ErrorMeter(float(np.mean([meter.signal for meter in meters])), noise).ratio
+
+
+def _uncertainty(meters: list[ErrorMeter]) -> float:
+    """One standard error of the mean noise, as a factor of 0.5 to 3 dB. A single feed says little."""
+    noise = np.array([meter.noise for meter in meters])
+    if len(noise) < 2 or not noise.any():
+        return 2.0
+    return float(np.clip(1 + noise.std(ddof=1) / noise.mean() / math.sqrt(len(noise)), 1.12, 2.0))
 
 
 def _sources(value: ir.Value) -> list[ir.Value]:

@@ -49,8 +49,9 @@ class Resolver:
     def resolve(self, plan: Plan) -> Parameters:
         strengths = {tensor: self._evidence.strength(tensor, gain.strength) for tensor, gain in plan.gains.items()}
         gains = {tensor: self._evidence.gains(tensor, strength) for tensor, strength in strengths.items()}
+        stand_ins = {before: tensor for tensor, gain in plan.gains.items() for before in gain.upstream}
         distinct = {id(observer): observer for observer in plan.observers.values()}
-        by_observer = {key: self._grid(observer, strengths) for key, observer in distinct.items()}
+        by_observer = {key: self._grid(observer, strengths, stand_ins) for key, observer in distinct.items()}
         grids = {tensor: by_observer[id(observer)] for tensor, observer in plan.observers.items()}
         output_gains = {gain.folded_into: gains[tensor] for tensor, gain in plan.gains.items()}
 
@@ -78,11 +79,11 @@ class Resolver:
             resolved[name] = LayerParameters(tuple(weights), bias)
         return Parameters(grids, gains, resolved)
 
-    def _grid(self, observer: Observer, strengths: Mapping[str, float]) -> Grid:
+    def _grid(self, observer: Observer, strengths: Mapping[str, float], stand_ins: Mapping[str, str]) -> Grid:
         method = observer.choice.method if observer.choice.method in METHODS else METHODS[0]
         percentile = observer.choice.percentile or DEFAULT_PERCENTILE
         ends = list(observer.fills)
-        for tensor in observer.tensors:
+        for tensor in (stand_ins.get(name, name) for name in observer.tensors):
             key = tensor, strengths.get(tensor, 0.0), method, percentile
             if key not in self._ranges:
                 self._ranges[key] = choose_range(*self._evidence.distribution(*key[:2]), str(method), percentile)

@@ -1,39 +1,130 @@
+"""The search: from the user's choices to those that give the fastest model above the fidelity floor."""
+
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
+import onnx_ir as ir
+
+from qtool.calibration.statistics import Calibration
+from qtool.config.schema import Choices, Config
+from qtool.feeds import Feed
+from qtool.graph.session import Session, run_stream
 from qtool.graph.trace import trace_shapes
-from qtool.graph.work import Sizes
-from qtool.numerics.fidelity import decibels
+from qtool.graph.work import Sizes, multiply_adds
+from qtool.numerics.fidelity import EXACT_DB, decibels
+from qtool.rules.facts import Facts
+from qtool.rules.plan import Form, Plan
+from qtool.tune.blame import find_blame, weigh
 from qtool.tune.evidence import Evidence
+from qtool.tune.fallback import Fallback
 from qtool.tune.judge import Judge
+from qtool.tune.recipes import Recipes, plain
+from qtool.tune.speed import Speed
+from qtool.tune.storage import store_weights
+from qtool.tune.trials import Trials, Unit, find_units
 from qtool.tune.workbench import Workbench
 
+_USUAL_FLOOR = 20.0  # what storage goes by when a config sets none
+# Multiply-adds to spend on running the float model for its outputs, and for samples of its layers' inputs.
+_JUDGING_WORK, _SAMPLING_WORK = 300e9, 100e9
+_TRACED_FEEDS = 4
+_NAMED_UNITS = 5
+_CHANGED_PICTURE_DB = 2
 
-@dataclass
+
+@dataclass(frozen=True)
 class Outcome:
-    choices: object
-    plan: object
-    model: object
-    sizes: object
-    sqnr_db: dict
-    judged_on: int
+    choices: Choices
+    plan: Plan
+    model: ir.Model
+    sizes: Sizes
+    sqnr_db: Mapping[str, float] = field(default_factory=dict)
+    judged_on: int = 0
     passed: bool = True
-    at_fault: tuple = ()
-    notes: tuple = ()
+    at_fault: tuple[str, ...] = ()
 
 
-def search(model, facts, choices, settings, calibration, timed, threads):
-    bench = Workbench(model, Evidence(model, facts, calibration.tensors, calibration.samples[:16], threads))
+def without_data(
+    model: ir.Model, facts: Mapping[str, Facts], wishes: Choices, made_up: list[Feed], threads: int
+) -> Outcome:
+    bench, choices = Workbench(model, Evidence(model, facts, {}, (), threads)), plain(wishes)
     plan = bench.plan(choices)
-    built = bench.build(plan)
-    feeds = calibration.judging_feeds
-    noise = Judge(model, feeds, calibration.state, threads).noise(built)
-    return Outcome(
-        choices,
-        plan,
-        built,
-        Sizes(trace_shapes(model, list(feeds[:1]), threads)),
-        {k: decibels(v) for k, v in noise.items()},
-        len(feeds),
+    return Outcome(choices, plan, bench.build(plan), Sizes(trace_shapes(model, made_up, threads) if made_up else {}))
+
+
+def search(
+    model: ir.Model,
+    facts: Mapping[str, Facts],
+    wishes: Choices,
+    config: Config,
+    calibration: Calibration,
+    *,
+    timed: bool,
+    threads: int,
+) -> Outcome:
+    # Any feed may be the one that takes a branch.
+    traced = [*calibration.samples, *(() if calibration.state else calibration.held_out)]
+    sizes = Sizes(trace_shapes(model, traced if any(model.graph.subgraphs()) else traced[:_TRACED_FEEDS], threads))
+    work = sum(multiply_adds(known.node, sizes) for known in facts.values())
+    samples = _affordable(calibration.samples, _SAMPLING_WORK, work)
+    bench = Workbench(model, Evidence(model, facts, calibration.tensors, samples, threads))
+    judge = Judge(model, _affordable(calibration.judging_feeds, _JUDGING_WORK, work), calibration.state, threads)
+
+    choices = plain(wishes)
+    speed = Speed(bench, choices, sizes, decides=config.search_speed or timed)
+    if timed:
+        whole = run_stream(Session(model, threads).run, judge.feeds[:2], calibration.state)
+        speed.time_candidates(choices, [feed for feed, _ in whole], threads)
+    trials, recipes = Trials(bench, judge, speed.regions.float_time), Recipes(bench, wishes)
+    choices = recipes.choose(trials, speed.settle(choices, {}))
+    if config.search_fidelity:
+        choices = _gain_fidelity(trials, speed, recipes, choices, config.min_sqnr)
+    choices = store_weights(trials, choices, wishes, _USUAL_FLOOR if config.min_sqnr is None else config.min_sqnr)
+
+    plan, score = bench.plan(choices), trials.measure(choices)
+    sqnr_db = {output: decibels(ratio) for output, ratio in score.noise.items()}
+    passed = config.min_sqnr is None or min(sqnr_db.values(), default=EXACT_DB) >= min(config.min_sqnr, EXACT_DB)
+    at_fault = () if passed else _at_fault(trials, choices)
+    return Outcome(choices, plan, bench.build(plan), sizes, sqnr_db, len(judge.feeds), passed, at_fault)
+
+
+def _affordable(feeds: Sequence[Feed], budget: float, work: float) -> Sequence[Feed]:
+    return feeds[: max(int(budget / max(work, 1)), 8)]
+
+
+def _gain_fidelity(trials: Trials, speed: Speed, recipes: Recipes, choices: Choices, floor: float | None) -> Choices:
+    if not (units := _rounding_units(trials, choices)):
+        return choices
+    first = trials.measure(choices)
+    short = floor is not None and decibels(max(first.upper.values())) < floor
+    blame = find_blame(trials, choices, units, first.urgency, trials.probes if short else trials.probes // 2)
+    fallback = Fallback(trials, speed, recipes.repair(trials, choices, blame), blame)
+    if floor is not None:
+        fallback.reach(floor)
+    fallback.take_what_is_free()
+    choices, score = fallback.choices, trials.measure(fallback.choices)
+    if score.gain_over(first) < _CHANGED_PICTURE_DB:
+        return choices
+    # The noisiest layers may have hidden what a method does for the others.
+    again = recipes.choose(trials, choices, again=True)
+    holds = floor is None or decibels(max(trials.measure(again).upper.values())) >= floor
+    return again if holds else choices
+
+
+def _rounding_units(trials: Trials, choices: Choices) -> list[Unit]:
+    plan = trials.bench.plan(choices)
+    stored = [Unit((name,), (name,)) for name, step in plan.steps.items() if step.form == Form.STORED]
+    return find_units(trials.bench.facts, plan) + stored
+
+
+def _at_fault(trials: Trials, choices: Choices) -> tuple[str, ...]:
+    if not (units := _rounding_units(trials, choices)):
+        return ()
+    urgency = trials.measure(choices).urgency
+    shares = {u: weigh(s, urgency) for u, s in find_blame(trials, choices, units, urgency, trials.probes).items()}
+    worst = sorted(shares, key=lambda unit: -shares[unit])[:_NAMED_UNITS]
+    return tuple(
+        name for unit in worst if shares[unit] >= shares[worst[0]] / 10 for name in unit.layers[:3] or unit.nodes
     )

@@ -1,0 +1,135 @@
+"""Settling what a config leaves on "auto". A layer's own error can mislead, so the model's outputs decide."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+from qtool.config.schema import AUTO, Choice, Choices
+from qtool.graph.query import name_of, op_of, operand, shape_of
+from qtool.progress import track
+from qtool.rules.plan import Form, Plan
+from qtool.tune.blame import Blame, weigh
+from qtool.tune.trials import Trials, Unit
+from qtool.tune.workbench import Workbench
+
+_PLAIN = Choice(method="mse", ranges="static", smoothing=0, equalize=False, rounding="nearest", store=False)
+_SMOOTHED = Choice(smoothing=AUTO)
+_WORTH_SMOOTHING = 0.7  # the share of a layer's noise that smoothing may leave
+# Trials on a few feeds scatter. A step that usually helps, at no cost in time, gets the benefit of this many dB.
+_DOUBT = 0.3
+_REPAIRED_UNITS, _WORTH_REPAIR, _CLEAR_GAIN = 3, 0.15, 1.5
+
+
+def plain(choices: Choices) -> Choices:
+    """The choices with every "auto" at its plainest."""
+
+    def settled(choice: Choice) -> Choice:
+        stated = choice.stated()
+        return dataclasses.replace(choice, **{key: v for key, v in _PLAIN.stated().items() if stated.get(key) == AUTO})
+
+    return Choices(settled(choices.common), {name: settled(choice) for name, choice in choices.nodes.items()})
+
+
+class Recipes:
+    """`wishes` are the user's choices: only what is "auto" there is changed."""
+
+    def __init__(self, bench: Workbench, wishes: Choices) -> None:
+        self._bench, self._wishes = bench, wishes
+        self._rejected: set[Choice] = set()
+
+    def choose(self, trials: Trials, choices: Choices, *, again: bool = False) -> Choices:
+        """Take each step for the whole model, and keep it if the outputs gain more than the given dB."""
+        dynamic_is_quicker = self._adds_biases(self._bench.plan(choices))
+        steps = [
+            (Choice(method="cautious"), -_DOUBT),
+            (Choice(equalize=True), -_DOUBT),
+            (Choice(ranges="dynamic"), -2 * _DOUBT if dynamic_is_quicker else _DOUBT),
+            (_SMOOTHED, _DOUBT),
+            (Choice(ranges="static"), 4 * _DOUBT),
+            (Choice(method="minmax"), 2 * _DOUBT),
+            (Choice(rounding="compensated"), -_DOUBT),
+        ]
+        if again:
+            steps = [
+                (step, needed) for step, needed in steps if step in self._rejected and not (step.method or step.ranges)
+            ]
+        for step, needed in track(steps, "choosing methods", len(steps)):
+            changed = self._smoothed(choices) if step == _SMOOTHED else self._everywhere(choices, step)
+            if self._differs(changed, choices) and trials.compare(changed).gain_over(trials.compare(choices)) > needed:
+                choices = changed
+            else:
+                self._rejected.add(step)
+        return choices
+
+    def repair(self, trials: Trials, choices: Choices, blame: Blame) -> Choices:
+        """Try other methods on the few noisiest layers, and update `blame` with what that gains."""
+        urgency = trials.measure(choices).urgency
+        for unit in sorted(blame, key=lambda unit: -weigh(blame[unit], urgency))[
+            : min(_REPAIRED_UNITS, trials.probes // 12)
+        ]:
+            if weigh(blame[unit], urgency) < _WORTH_REPAIR:
+                break
+            before = trials.probe(choices, unit.nodes)
+            options = [option for option in self._alternatives(choices, unit) if self._differs(option, choices)]
+            gains = [trials.probe(option, unit.nodes).gain_over(before) for option in options]
+            if gains and max(gains) > _CLEAR_GAIN:
+                best = options[gains.index(max(gains))]
+                if trials.compare(best).gain_over(trials.compare(choices)) > _DOUBT:
+                    choices = best
+                    blame[unit] = {output: share * 10 ** (-max(gains) / 10) for output, share in blame[unit].items()}
+        return choices
+
+    def _alternatives(self, choices: Choices, unit: Unit) -> Iterator[Choices]:
+        now = choices.of(unit.name)
+        options = [
+            Choice(ranges="static" if now.ranges == "dynamic" else "dynamic"),
+            Choice(method="cautious" if now.method == "minmax" else "minmax"),
+            Choice(equalize=not now.equalize),
+            *(Choice(smoothing=strength) for strength in (0, 0.5, 0.8) if strength != now.smoothing),
+        ]
+        for option in options:
+            (key,) = option.stated()
+            if all(getattr(self._wishes.of(name), key) == AUTO for name in unit.layers):
+                yield choices.with_nodes(dict.fromkeys(unit.layers, option))
+
+    def _everywhere(self, choices: Choices, choice: Choice) -> Choices:
+        (key,) = choice.stated()
+        if getattr(self._wishes.common, key) == AUTO:
+            choices = choices.with_common(choice)
+        return choices.with_nodes(
+            {name: choice for name, own in self._wishes.nodes.items() if getattr(own, key) == AUTO}
+        )
+
+    def _smoothed(self, choices: Choices) -> Choices:
+        plan, evidence, changes = self._bench.plan(choices), self._bench.evidence, {}
+        born = {tensor for step in plan.steps.values() for tensor in step.writes}
+        for tensor, readers in evidence.readers.items():
+            free = [name for name in readers if plan.steps[name].int8 and self._wishes.of(name).smoothing == AUTO]
+            # An int8 Add that borrows the layer's codes would have to go to float.
+            others = operand(self._bench.facts[readers[0]].node, 0).consumers()
+            borrowed = any(plan.steps[name_of(node)].reads for node in others if node.name not in readers)
+            if free and tensor not in born and not borrowed:
+                strength, left = evidence.best_smoothing(tensor)
+                changes |= dict.fromkeys(free if left < _WORTH_SMOOTHING else (), Choice(smoothing=strength))
+        return choices.with_nodes(changes)
+
+    def _differs(self, changed: Choices, choices: Choices) -> bool:
+        """Whether two sets of choices can give different models."""
+
+        def essence(plan: Plan) -> object:
+            steps = [
+                (s.form, s.choice.rounding if s.layer and s.layer.input and s.int8 else None)
+                for s in plan.steps.values()
+            ]
+            return steps, plan.gains, [observer.choice.method for observer in plan.observers.values()]
+
+        return essence(self._bench.plan(changed)) != essence(self._bench.plan(choices))
+
+    def _adds_biases(self, plan: Plan) -> bool:
+        """Whether static products would add their biases in a pass of their own, which dynamic ones never do."""
+        static = [self._bench.facts[name] for name, step in plan.steps.items() if step.form == Form.QDQ]
+        products = [
+            facts.node for facts in static if facts.layer and facts.layer.bias and op_of(facts.node) == "MatMul"
+        ]
+        return any(None in (shape_of(node.inputs[0]) or (None,)) for node in products)

@@ -1,0 +1,75 @@
+"""Storing in 8 bits the weights of layers that stay float, where fidelity allows."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from qtool.config.schema import AUTO, Choice, Choices
+from qtool.numerics.fidelity import noise_ratio
+from qtool.rules.layers import worth_storing
+from qtool.rules.plan import Form
+from qtool.tune.blame import find_blame, weigh
+from qtool.tune.judge import Score
+from qtool.tune.trials import Trials, Unit
+
+# A smaller file may add a tenth to the noise, or as much as leaves the outputs this many dB above the floor.
+_EXTRA_NOISE, _AMPLE_DB = 1.1, 14
+_ATTEMPTS = 4
+
+
+def store_weights(trials: Trials, choices: Choices, wishes: Choices, floor: float) -> Choices:
+    sizes = _candidates(trials, choices, wishes)
+    if not sizes:
+        return choices
+    before = trials.measure(choices)
+
+    def stored(units: list[Unit]) -> Choices:
+        changes = {}
+        for name in (name for unit in units for name in unit.layers):
+            changes[name] = Choice(store=True, rounding="compensated" if wishes.of(name).rounding == AUTO else None)
+        return choices.with_nodes(changes)
+
+    def excess(score: Score) -> dict[str, float]:
+        """For each output that has too much noise, how many times too much."""
+        ample = noise_ratio(floor + _AMPLE_DB)
+        times = {
+            output: max(
+                min(
+                    score.steady[output] / (_EXTRA_NOISE * before.steady[output] or 1e-30), score.upper[output] / ample
+                ),
+                score.upper[output] / max(noise_ratio(floor), before.upper[output]),
+            )
+            for output in score.noise
+        }
+        return {output: ratio for output, ratio in times.items() if ratio > 1}
+
+    units = list(sizes)
+    if not (urgency := excess(trials.measure(stored(units)))):
+        return stored(units)
+    blame = find_blame(trials, stored(units), units, urgency, trials.probes // 2)
+    units.sort(key=lambda unit: weigh(blame[unit], urgency) / sizes[unit])
+    # The most that can be stored, by halving.
+    fits, fails = 0, len(units)
+    for _ in range(_ATTEMPTS + 2 * (trials.probes > 32)):
+        if fails - fits > 1:
+            middle = (fits + fails + 1) // 2
+            fits, fails = (fits, middle) if excess(trials.measure(stored(units[:middle]))) else (middle, fails)
+    return stored(units[:fits])
+
+
+def _candidates(trials: Trials, choices: Choices, wishes: Choices) -> dict[Unit, int]:
+    """The float layers that the user did not ask for, by weight, each with that weight's size."""
+    layers, sizes = defaultdict(list), {}
+    for name, step in trials.bench.plan(choices).steps.items():
+        wish = wishes.of(name)
+        if (
+            step.layer
+            and step.form == Form.FLOAT
+            and worth_storing(step.layer)
+            and wish.store == AUTO
+            and not wish.path
+        ):
+            key = step.layer.weights[0].name
+            layers[key].append(name)
+            sizes[key] = step.layer.size
+    return {Unit(tuple(names), tuple(names)): sizes[key] for key, names in layers.items()}
