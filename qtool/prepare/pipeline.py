@@ -61,7 +61,9 @@ REWRITES = (
     Rewrite("one-token", one_token.match),
 )
 FOLD_SCALARS = Rewrite("scalars", affine.match_scalars)
-REWRITE_NAMES = tuple(rewrite.name for rewrite in (*REWRITES, FOLD_SCALARS))
+_CHECKED_HERE = tuple(rewrite.name for rewrite in (*REWRITES, FOLD_SCALARS))
+ALIGN_CHANNELS, RESIDUAL_SHAPES = "align-channels", "residual-shapes"  # applied last, by qtool.polish
+REWRITE_NAMES = (*_CHECKED_HERE, ALIGN_CHANNELS, RESIDUAL_SHAPES)
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ def prepare(source: ModelFile, feeds: Sequence[Feed], skip: Collection[str] = ()
     if not (prepared := attempt(REWRITE_NAMES)):
         fact = f"gives other outputs once it is tidied and moved to opset {opset_of(base)}"
         raise InputError(source.path, fact, "export it again at opset 17 or later, in float32")
-    for name in (name for name in REWRITE_NAMES if name not in skip):
+    for name in (name for name in _CHECKED_HERE if name not in skip):
         if better := attempt(set(prepared.skipped) - {name}):
             prepared = better
         else:
@@ -178,7 +180,7 @@ def _rewritten(base: ir.Model, skip: Collection[str]) -> Prepared:
     if FOLD_SCALARS.name not in skip and any(map(FOLD_SCALARS.match, model.graph.all_nodes())):
         folded = model.clone()
         _apply(folded, FOLD_SCALARS.match)
-    return Prepared(model, folded, tuple(name for name in REWRITE_NAMES if name in skip))
+    return Prepared(model, folded, tuple(name for name in _CHECKED_HERE if name in skip))
 
 
 def _apply(model: ir.Model, match: Match) -> bool:

@@ -46,7 +46,8 @@ class Fallback:
 
     def _covering(self, ranked: list[Unit], needed: dict[str, float], at_least: int) -> list[Unit]:
         """The first units that together make the needed share of noise, less those that the later ones make idle."""
-        chosen, short = [], dict(needed)
+        chosen: list[Unit] = []
+        short = dict(needed)
         for unit in ranked:
             if len(chosen) < at_least or max(short.values()) > 0:
                 chosen.append(unit)

@@ -102,7 +102,8 @@ class Recipes:
         )
 
     def _smoothed(self, choices: Choices) -> Choices:
-        plan, evidence, changes = self._bench.plan(choices), self._bench.evidence, {}
+        plan, evidence = self._bench.plan(choices), self._bench.evidence
+        changes: dict[str, Choice] = {}
         born = {tensor for step in plan.steps.values() for tensor in step.writes}
         for tensor, readers in evidence.readers.items():
             free = [name for name in readers if plan.steps[name].int8 and self._wishes.of(name).smoothing == AUTO]

@@ -24,7 +24,7 @@ _KEEP_LAYOUT = {*_FUSED_IN_FLOAT, "Gelu", "Div", "Sub", "MaxPool", "AveragePool"
 
 
 class Switch(NamedTuple):
-    """Whether a node runs in int8; or, with `layout`, whether it works on channels-last data as int8 convolutions do."""
+    """Whether a node runs in int8; or, with `layout`, whether its data is channels-last, as in int8 convolutions."""
 
     node: str
     layout: bool = False

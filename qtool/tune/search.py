@@ -10,16 +10,17 @@ import onnx_ir as ir
 from qtool.calibration.statistics import Calibration
 from qtool.config.schema import Choices, Config
 from qtool.feeds import Feed
-from qtool.graph.session import Session, run_stream
+from qtool.graph.session import RuntimeRefusal, Session, run_stream
 from qtool.graph.trace import trace_shapes
 from qtool.graph.work import Sizes, multiply_adds
-from qtool.numerics.fidelity import EXACT_DB, decibels
+from qtool.numerics.fidelity import EXACT_DB, decibels, noise_ratio
+from qtool.polish.pipeline import polish
 from qtool.rules.facts import Facts
 from qtool.rules.plan import Form, Plan
 from qtool.tune.blame import find_blame, weigh
 from qtool.tune.evidence import Evidence
 from qtool.tune.fallback import Fallback
-from qtool.tune.judge import Judge
+from qtool.tune.judge import Judge, Score
 from qtool.tune.recipes import Recipes, plain
 from qtool.tune.speed import Speed
 from qtool.tune.storage import store_weights
@@ -31,6 +32,7 @@ _USUAL_FLOOR = 20.0  # what storage goes by when a config sets none
 _JUDGING_WORK, _SAMPLING_WORK = 300e9, 100e9
 _TRACED_FEEDS = 4
 _NAMED_UNITS = 5
+_FLOAT_ROUNDING_DB = 80
 _CHANGED_PICTURE_DB = 2
 
 
@@ -83,11 +85,25 @@ def search(
         choices = _gain_fidelity(trials, speed, recipes, choices, config.min_sqnr)
     choices = store_weights(trials, choices, wishes, _USUAL_FLOOR if config.min_sqnr is None else config.min_sqnr)
 
-    plan, score = bench.plan(choices), trials.measure(choices)
+    plan = bench.plan(choices)
+    built, score = _polished(bench.build(plan), trials.measure(choices), judge, config)
     sqnr_db = {output: decibels(ratio) for output, ratio in score.noise.items()}
     passed = config.min_sqnr is None or min(sqnr_db.values(), default=EXACT_DB) >= min(config.min_sqnr, EXACT_DB)
     at_fault = () if passed else _at_fault(trials, choices)
-    return Outcome(choices, plan, bench.build(plan), sizes, sqnr_db, len(judge.feeds), passed, at_fault)
+    return Outcome(choices, plan, built, sizes, sqnr_db, len(judge.feeds), passed, at_fault)
+
+
+def _polished(model: ir.Model, score: Score, judge: Judge, config: Config) -> tuple[ir.Model, Score]:
+    """With the last float rewrites, if they leave the outputs as good as they were."""
+    if (polished := polish(model, config.skip)) is None:
+        return model, score
+    try:
+        after = judge.score(polished, len(judge.feeds))
+    except RuntimeRefusal:
+        return model, score
+    rounding = noise_ratio(max(_FLOAT_ROUNDING_DB, config.min_sqnr or 0))
+    same = all(after.noise[output] <= max(1.1 * ratio, rounding) for output, ratio in score.noise.items())
+    return (polished, after) if same else (model, score)
 
 
 def _affordable(feeds: Sequence[Feed], budget: float, work: float) -> Sequence[Feed]:

@@ -52,7 +52,8 @@ class Speed:
     def time_candidates(self, choices: Choices, feeds: Sequence[Feed], threads: int) -> None:
         """Run what the cost model would choose for quicker and slower int8 kernels, and keep the winner's view."""
         self._reason = _TIMED_SLOWER
-        tried, best = [], None
+        tried: list[Choices] = []
+        best: tuple[float, Session] | None = None
         for factor in track(_INT8_FACTORS, "timing candidates", len(_INT8_FACTORS)):
             self._int8_factor = factor
             if (candidate := self.settle(choices, {})) in tried:
