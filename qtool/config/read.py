@@ -12,9 +12,12 @@ from typing import Any
 from qtool.config.schema import (
     DECIBELS,
     FAMILIES,
+    FILL,
     FLAG,
     FLOAT,
     FORMAT_VERSION,
+    PROPAGATE,
+    SHARE,
     TABLE,
     TEXT,
     Choice,
@@ -146,6 +149,11 @@ def _rule(base: Rule | None, row: Mapping[str, Any], path: Path, op: str) -> Rul
         raise InputError(path, f"the new row [rules.{op}] has no path", 'add one, such as path = "share"')
     if bool(rule.weights) != bool(rule.layout):
         raise InputError(path, f"[rules.{op}] has only one of 'weights' and 'layout'", "give both or neither")
+    if rule.weights and rule.layout != "table" and rule.path in (PROPAGATE, SHARE, FILL):
+        remedy = 'use "observe", "no-observer" or "float"'
+        raise InputError(path, f"[rules.{op}] has weights, and cannot take the path '{rule.path}'", remedy)
+    if rule.clamps and op not in ("Relu", "Clip"):
+        raise InputError(path, f"[rules.{op}] has 'clamps', which only Relu and Clip can have", "leave it out")
     return rule
 
 

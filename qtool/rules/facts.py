@@ -97,12 +97,16 @@ def _facts(node: ir.Node, rules: Mapping[str, Rule], family: str) -> Facts:
     # The runtime drops Q and DQ around a node only if all of its outputs go through a Q.
     direct = len(outputs) < len(node.outputs) or (rule.direct is not False and _has(node, rule.direct))
     reader = sole_reader(node.outputs[0]) if len(node.outputs) == 1 else None
-    clamps = reader and rules.get(op_of(reader), Rule()).clamps and reader.inputs[0] is node.outputs[0]
-    clamp = reader if reader and clamps and clamp_bounds(reader) else None
+    clamp = reader if reader and reader.inputs[0] is node.outputs[0] and _is_absorbable(reader, rules) else None
     obstacle = _obstacle(node, rule, op_of(node) in rules, layer, outputs)
     if layer and not all(np.isfinite(constant_at(node, weight.position)).all() for weight in layer.weights):
         layer, obstacle = None, "its weights hold infinity or NaN"
     return Facts(node, rule, family, layer, activations, tuple(constants), outputs, direct, clamp, obstacle)
+
+
+def _is_absorbable(node: ir.Node, rules: Mapping[str, Rule]) -> bool:
+    rule = rules.get(op_of(node), Rule())
+    return rule.clamps and not _obstacle(node, rule, True, None, (name_of(node.outputs[0]),))
 
 
 def _obstacle(node: ir.Node, rule: Rule, has_row: bool, layer: Layer | None, outputs: tuple[str, ...]) -> str:

@@ -32,7 +32,7 @@ def find_layer(node: ir.Node, rule: Rule) -> Layer | None:
         if value is None or value.const_value is None or not is_float(value):
             return None
         options = {"transposed": bool(attribute(node, "transB", 0)), "groups": attribute(node, "group", 1)}
-        if not (layout := layout_for(rule.layout, value.const_value.shape.numpy(), **options)):
+        if not (layout := layout_for(rule.layout, tuple(value.const_value.shape.numpy()), **options)):
             return None
         weights.append(Weight(position, name_of(value), layout))
     if not weights:

@@ -12,7 +12,7 @@ from qtool.config.read import rule_table
 from qtool.config.schema import Choice, Choices, Config, Override
 from qtool.errors import InputError, nearest
 from qtool.graph.modules import classes_of, former_names
-from qtool.graph.query import name_of, op_of
+from qtool.graph.query import name_of, op_of, top_graphs
 from qtool.rules.families import lineage
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,9 @@ def user_choices(config: Config, model: ir.Model, original: ir.Model, families: 
             for node in candidates
             if all(_matches(traits[key](node), pattern) for key, pattern in override.patterns.items())
         ]
-        if not matched:
+        if not matched and _matches_original(override, original):
+            logger.warning("%s matches only nodes that were folded away before quantizing", _subject(override))
+        elif not matched:
             raise _no_match(override, {key: {t for n in nodes.values() for t in traits[key](n)} for key in traits})
         chosen.update((name, override.choice.over(chosen.get(name, Choice()))) for name in matched)
     _warn_of_absent_classes(config, {name for node in nodes.values() for name in classes(node)})
@@ -50,6 +52,18 @@ def user_choices(config: Config, model: ir.Model, original: ir.Model, families: 
 
 def _matches(texts: list[str], pattern: str) -> bool:
     return any(text == pattern or fnmatchcase(text, pattern) for text in texts)
+
+
+def _matches_original(override: Override, original: ir.Model) -> bool:
+    def fits(node: ir.Node) -> bool:
+        traits = {"name": [name_of(node)], "op": [op_of(node)], "class": []}
+        return all(_matches(traits[key], pattern) for key, pattern in override.patterns.items())
+
+    return any(fits(node) for graph in top_graphs(original) for node in graph.all_nodes())
+
+
+def _subject(override: Override) -> str:
+    return f"{override.origin} '{override.patterns['name']}'" if override.origin.startswith("-") else override.origin
 
 
 def _no_match(override: Override, present: Mapping[str, set[str]]) -> InputError:
@@ -61,9 +75,8 @@ def _no_match(override: Override, present: Mapping[str, set[str]]) -> InputError
                     name[: end + 1] + "*" for name in choices for end, c in enumerate(name) if c in "/." and end
                 }
             remedy = nearest(pattern, choices, "`qtool inspect MODEL --all` lists the nodes")
-            subject = f"{override.origin} '{pattern}'" if override.origin.startswith("-") else override.origin
             what = "" if override.origin.startswith("-") else f"{key} '{pattern}' "
-            return InputError(subject, f"{what}matches no node", remedy)
+            return InputError(_subject(override), f"{what}matches no node", remedy)
     return InputError(override.origin, "no node matches all of its patterns at once", "leave one of them out")
 
 
