@@ -8,7 +8,17 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
-from qtool.graph.query import attribute, constant, input_at, operand, other_operand, producer, scalar, sole_reader
+from qtool.graph.query import (
+    attribute,
+    constant,
+    input_at,
+    operand,
+    other_operand,
+    producer,
+    rank_of,
+    scalar,
+    sole_reader,
+)
 
 # A rewrite looks at one node, and returns the edit to make there, if any.
 Edit = Callable[[Editor], None]
@@ -21,13 +31,19 @@ def close(number: float | None, wanted: float) -> bool:
 
 def with_scalar(value: ir.Value | None, op: str) -> tuple[ir.Value, float] | None:
     """`x` and `c`, if the value is `x op c`. A division by a scalar counts as a Mul."""
-    if op == "Mul" and (node := producer(value, "Div")) and (divisor := scalar(node.inputs[1])):
+    if op == "Mul" and (node := producer(value, "Div")) and (divisor := _scalar_operand(node, 1)):
         return operand(node, 0), 1 / divisor
     if node := producer(value, op):
         for index in (1,) if op == "Pow" else (1, 0):
-            if (number := scalar(node.inputs[index])) is not None:
+            if (number := _scalar_operand(node, index)) is not None:
                 return operand(node, 1 - index), number
     return None
+
+
+def _scalar_operand(node: ir.Node, index: int) -> float | None:
+    """The one number in an operand, unless its axes would raise the rank of the other."""
+    rank, other = rank_of(node.inputs[index]), rank_of(node.inputs[1 - index])
+    return None if rank and other is not None and rank > other else scalar(node.inputs[index])
 
 
 def undo(value: ir.Value | None, op: str, number: float) -> ir.Value | None:

@@ -1,4 +1,4 @@
-"""Keeping onnxruntime's optimizer from undoing the plan.
+"""Keeping onnxruntime's optimizer from undoing the plan, in either direction.
 
 A Sum of one input changes nothing, and is the one such node that the optimizer neither removes nor looks through.
 """
@@ -8,29 +8,119 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
-from qtool.graph.query import input_at, is_constant, op_of, operand, producer
+from qtool.graph.query import constant, input_at, is_constant, name_of, op_of, operand, producer, rank_of, sole_reader
+from qtool.numerics.ranges import Grid
+from qtool.rules.facts import clamp_bounds
+from qtool.rules.plan import Plan
 
 # The optimizer moves Q and DQ across these.
 _TRANSPARENT = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool", "Identity")
-_SELF_QUANTIZED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_CLAMPS = ("Relu", "Clip")
+_AFFINE = ("Add", "Mul", "BatchNormalization")
+_PRODUCTS = ("Gemm", "MatMul")
+_SELF_QUANTIZED = ("Conv", "ConvTranspose", *_PRODUCTS)
+# What it fuses with the DQs before it and the Q after it, and the inputs that it looks at.
+_FUSED = {
+    **dict.fromkeys(("Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool", "Resize"), slice(1)),
+    **dict.fromkeys(("Add", "Mul", "Concat"), slice(None)),
+    **dict.fromkeys(("Conv", *_PRODUCTS), slice(2)),
+    "Where": slice(1, 3),
+}
 
 
-def add_fences(editor: Editor) -> None:
+def add_fences(editor: Editor, plan: Plan) -> None:
     for node in list(editor.model.graph.all_nodes()):
-        if _would_be_quantized(node) or _would_unfuse(node):
-            node.replace_input_with(0, editor.at(node).op("Sum", node.inputs[:1], f"{node.name}_fence"))
+        if (position := _input_to_fence(node, plan)) is not None:
+            fence = editor.at(node).op("Sum", [node.inputs[position]], f"{node.name}_fence")
+            node.replace_input_with(position, fence)
+
+
+def _input_to_fence(node: ir.Node, plan: Plan) -> int | None:
+    if _would_be_quantized(node) or _would_unfuse_as_reader(node) or _would_unfuse_as_clamp(node) or _would_abort(node):
+        return 0
+    position = _would_unfuse_as_addend(node)
+    return _would_be_fused(node, plan) if position is None else position
 
 
 def _would_be_quantized(node: ir.Node) -> bool:
     """A float layer between a DQ and a Q has its weights quantized by the runtime, crudely."""
-    if op_of(node) not in _SELF_QUANTIZED or producer(node.inputs[1], "DequantizeLinear"):
+    if op_of(node) not in _SELF_QUANTIZED or not (is_constant(node.inputs[1]) or _is_stored(node.inputs[1])):
         return False
-    if not is_constant(node.inputs[1]) and not _is_stored(node.inputs[1]):
+    pad = producer(node.inputs[0], "Pad")  # which is folded into a Conv
+    return _dequantizer((pad or node).inputs[0]) is not None and _reaches_quantize(node)
+
+
+def _would_be_fused(node: ir.Node, plan: Plan) -> int | None:
+    """Which input to fence, if a node that should stay float has come to stand between its neighbours' DQs and Q."""
+    step, op = plan.steps.get(name_of(node)), op_of(node)
+    if step is None or step.int8 or op not in _FUSED:
+        return None
+    positions = range(len(node.inputs))[_FUSED[op]]
+    sources = {i: _dequantizer(node.inputs[i]) for i in positions if op != "Where" or not is_constant(node.inputs[i])}
+    if not all(sources.values()) or not (op in _PRODUCTS or _reaches_quantize(node)):
+        return None
+    # A group that the model came with is meant to fuse.
+    if any(source.name in plan.steps for source in sources.values() if source):
+        return None
+    return next(iter(sources), None)
+
+
+def _would_unfuse_as_reader(node: ir.Node) -> bool:
+    """An int8 product with a float output falls back to float if a Q is one of several readers of that output."""
+    if op_of(node) != "QuantizeLinear":
         return False
-    value = node.inputs[0]
-    while source := producer(value, *_TRANSPARENT):
-        value = source.inputs[0]
-    return producer(value, "DequantizeLinear") is not None and _reaches_quantize(node)
+    value, shared = operand(node, 0), False
+    while True:
+        shared |= len(value.uses()) > 1 or value.is_graph_output()
+        if source := producer(value, *_TRANSPARENT, *_CLAMPS):
+            value = operand(source, 0)
+            continue
+        add = producer(value, "Add")
+        products = [x for x in add.inputs if producer(x, "MatMul")] if add else [value]
+        return shared and any(map(_is_int8_product, products))
+
+
+def _would_unfuse_as_clamp(node: ir.Node) -> bool:
+    """So it does if its one reader is a Relu or Clip, unless a Q after that clamps as much."""
+    if op_of(node) not in _CLAMPS or len((value := operand(node, 0)).uses()) > 1:
+        return False
+    add = producer(value, "Add")
+    if not _is_int8_product(value) and not (add and _becomes_gemm(add) is not None):
+        return False
+    quantize, bounds = sole_reader(node.outputs[0], "QuantizeLinear"), clamp_bounds(node)
+    scale, zero_point = (constant(input_at(quantize, position)) if quantize else None for position in (1, 2))
+    if bounds is None or scale is None or zero_point is None or scale.size != 1:
+        return True
+    return not Grid(scale.item(), zero_point.item()).lies_within(*bounds)
+
+
+def _would_unfuse_as_addend(node: ir.Node) -> int | None:
+    """And so it does if it is merged with the Add of anything but its own bias."""
+    position = _becomes_gemm(node) if op_of(node) == "Add" else None
+    if position is None:
+        return None
+    bias = producer(node.inputs[1 - position], "DequantizeLinear")
+    return None if bias and is_constant(bias.inputs[0]) else position
+
+
+def _becomes_gemm(add: ir.Node) -> int | None:
+    """Which input is an int8 MatMul that may be one of matrices, which the optimizer merges with the Add."""
+    for position, value in enumerate(add.inputs):
+        if value and producer(value, "MatMul") and _is_int8_product(value) and rank_of(value) in (None, 2):
+            return position if len(value.uses()) == 1 else None
+    return None
+
+
+def _would_abort(node: ir.Node) -> bool:
+    """The process dies if the optimizer moves a DQ down to a tensor that a subgraph reads."""
+    if op_of(node) not in _TRANSPARENT or all(reader.graph is node.graph for reader in node.successors()):
+        return False
+    return _dequantizer(node.inputs[0]) is not None
+
+
+def _is_int8_product(value: ir.Value | None) -> bool:
+    product = producer(value, *_PRODUCTS)
+    return product is not None and producer(product.inputs[1], "DequantizeLinear") is not None
 
 
 def _is_stored(value: ir.Value | None) -> bool:
@@ -38,29 +128,22 @@ def _is_stored(value: ir.Value | None) -> bool:
     return cast is not None and is_constant(cast.inputs[0])
 
 
-def _reaches_quantize(layer: ir.Node) -> bool:
-    passes = (*_TRANSPARENT, "Relu", "Clip")
-    pending = [(reader, op_of(layer) == "MatMul") for reader in layer.successors()]
+def _dequantizer(value: ir.Value | None) -> ir.Node | None:
+    while source := producer(value, *_TRANSPARENT):
+        value = source.inputs[0]
+    return producer(value, "DequantizeLinear")
+
+
+def _reaches_quantize(start: ir.Node) -> bool:
+    """Whether only nodes that the optimizer may remove, or fold into a layer, stand between this one and a Q."""
+    pending, seen = list(start.successors()), set()
     while pending:
-        node, may_add = pending.pop()
+        node = pending.pop()
         if op_of(node) == "QuantizeLinear":
             return True
-        if op_of(node) in passes or (may_add and op_of(node) == "Add"):
-            pending += [(reader, False) for reader in node.successors()]
+        folds = op_of(start) in _SELF_QUANTIZED and op_of(node) in _AFFINE and any(map(is_constant, node.inputs))
+        adds = op_of(start) == "MatMul" and op_of(node) == "Add" and start in node.predecessors()
+        if node not in seen and (folds or adds or op_of(node) in (*_TRANSPARENT, *_CLAMPS)):
+            seen.add(node)
+            pending += node.successors()
     return False
-
-
-def _would_unfuse(node: ir.Node) -> bool:
-    """An int8 product with a float output falls back to float if a Q is one of several readers of that output."""
-    if op_of(node) != "QuantizeLinear":
-        return False
-    value, shared = operand(node, 0), False
-    while True:
-        shared |= len(value.uses()) > 1 or value.is_graph_output()
-        if source := producer(value, *_TRANSPARENT):
-            value = operand(source, 0)
-            continue
-        if add := producer(value, "Add"):
-            value = next((x for x in add.inputs if x is not None and producer(x, "MatMul")), value)
-        product = producer(value, "Gemm", "MatMul")
-        return shared and product is not None and producer(input_at(product, 1), "DequantizeLinear") is not None

@@ -57,7 +57,7 @@ class _Writer:
             if step.form == Form.QDQ:
                 self._quantize_outputs(node, step)
         self.activations.restore_outputs()
-        add_fences(self.editor)
+        add_fences(self.editor, self.plan)
 
     def _connect_float_inputs(self, node: ir.Node, step: Step) -> None:
         for position, value in enumerate(node.inputs):
