@@ -5,9 +5,10 @@ from __future__ import annotations
 import codecs
 import os
 import secrets
+import stat
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -42,21 +43,43 @@ def read_text(path: Path, limit: int) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def read_head(path: Path, size: int, remedy: str) -> bytes:
+    """The first bytes of a file that will be read again, which rules out a pipe."""
+    try:
+        if not stat.S_ISREG(mode := path.stat().st_mode):
+            raise InputError(path, "is a folder" if stat.S_ISDIR(mode) else "is not a regular file", remedy)
+        with path.open("rb") as file:
+            head = file.read(size)
+    except OSError as error:
+        raise InputError(path, f"cannot be read ({cause_of(error)})", remedy) from error
+    if head.startswith(b"version https://git-lfs"):
+        raise InputError(path, "is a Git LFS pointer, not the file itself", "run `git lfs pull`")
+    return head
+
+
 def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
     """Refuse, before the long work starts, an output that cannot be written or would replace an input."""
     inputs = tuple(inputs)
     try:
-        if any(path.absolute() == source.absolute() for source in inputs):
+        target = _real(path)
+        if any(target == _real(source) for source in inputs):
             raise _overwrites(path)
-        if path.exists():
-            if not path.is_file():
+        with suppress(FileNotFoundError):
+            if not stat.S_ISREG(path.stat().st_mode):
                 raise InputError(path, "is not a regular file", "give the output a file name")
-            if any(source.exists() and path.samefile(source) for source in inputs):
+            # Hard links, and file systems that ignore letter case.
+            if any(os.path.exists(source) and path.samefile(source) for source in inputs):  # noqa: PTH110 (never raises)
                 raise _overwrites(path)
-        folder = next(parent for parent in path.resolve().parents if parent.exists())
+        if target.is_dir():
+            raise InputError(path, "is not a regular file", "give the output a file name")
+        folder = next(parent for parent in target.parents if parent.exists())
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise InputError(path, f"cannot be written ({cause_of(error)})", "choose another output path") from error
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # Path.resolve raises RuntimeError on a loop of links
 
 
 def _overwrites(path: Path) -> InputError:
@@ -66,7 +89,7 @@ def _overwrites(path: Path) -> InputError:
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is whole."""
-    target = path.resolve()
+    target = _real(path)
     partial = target.with_name(f".qtool-{secrets.token_hex(6)}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

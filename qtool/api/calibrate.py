@@ -6,13 +6,12 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from qtool.api.stages import calibrate_subject, first_feed, make_subject, open_feeds
+from qtool.api.stages import calibrate_subject, first_feed, load_float_model, make_subject, open_feeds
 from qtool.calibration.file import write_calibration
 from qtool.config.read import read_config
 from qtool.data.options import DataOptions
 from qtool.data.source import Data
 from qtool.files import check_output
-from qtool.graph.load import load_model
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,8 @@ def calibrate(
     Raises InputError for anything wrong with the model, the data, the config or the output path.
     """
     target, settings = Path(output), read_config(config)
-    source = load_model(Path(model))
+    check_output(target, (Path(model), *settings.files))  # at once, and again when all inputs are known
+    source = load_float_model(Path(model))
     feeds = open_feeds(source, data, data_options)
     check_output(target, (*source.files, *settings.files, *feeds.files))
     subject = make_subject(source, settings, first_feed(feeds), threads)

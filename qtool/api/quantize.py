@@ -4,14 +4,24 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from qtool.api.stages import Subject, calibrate_subject, first_feed, make_subject, open_feeds, wanted_by
+from qtool.api.stages import (
+    Subject,
+    calibrate_subject,
+    first_feed,
+    load_float_model,
+    make_subject,
+    open_feeds,
+    wanted_by,
+)
 from qtool.api.verify import Verification, verify
 from qtool.calibration.collect import complete, merge
 from qtool.calibration.file import read_calibration
+from qtool.calibration.fit import check_channels, check_feeds, check_origin
+from qtool.calibration.keeping import content_rank
 from qtool.calibration.statistics import Calibration
 from qtool.config.read import read_config
 from qtool.config.schema import Config
@@ -21,8 +31,9 @@ from qtool.data.source import Data
 from qtool.decisions import METADATA_KEY
 from qtool.errors import InputError
 from qtool.files import check_output, write_text
-from qtool.graph.load import ModelFile, load_model
+from qtool.graph.load import ModelFile
 from qtool.graph.save import save_model
+from qtool.graph.session import RuntimeRefusal
 from qtool.prepare.pipeline import made_up_feeds
 from qtool.rules.planner import make_plan
 from qtool.tune.search import Outcome, search, without_data
@@ -82,25 +93,32 @@ def quantize(
     settings = read_config(config, [exclude] if isinstance(exclude, str) else exclude, min_sqnr)
     if data is not None and files:
         raise InputError("--data and --calibration", "both were given", "give one of them")
-    source = load_model(Path(model))
+    if data is None and data_options:
+        data_options.refuse_without_data()
+    _check_outputs(target, save_config, (Path(model), *settings.files, *files))  # again when all inputs are known
+    source = load_float_model(Path(model))
     feeds = None if data is None else open_feeds(source, data, data_options)
-    inputs = (*source.files, *settings.files, *files, *(feeds.files if feeds else ()))
-    check_output(target, inputs)
-    if save_config is not None:
-        check_output(Path(save_config), (*inputs, target))
+    _check_outputs(target, save_config, (*source.files, *(feeds.files if feeds else ())))
 
+    parts = _read_calibrations(files, source)
     if feeds is not None:
         subject = make_subject(source, settings, first_feed(feeds), threads)
         found = calibrate_subject(source, subject, settings, feeds, threads)
-    elif files:
-        found = _read_calibrations(files, source)
-        subject = make_subject(source, settings, found.samples[:1], threads, found.skipped_rewrites)
+        found = complete(found, subject.model, wanted_by(subject.facts, subject.choices), threads)
+    elif parts:
+        subject, found = _from_calibrations(parts, source, settings, threads)
     else:
         subject, found = make_subject(source, settings, None, threads), Calibration(source.path.name, "", 0, {})
         _check_needs_no_data(subject, settings, tune)
     if found.feed_count:
-        found = complete(found, subject.model, wanted_by(subject.facts, subject.choices), threads)
-        outcome = search(subject.model, subject.facts, subject.choices, settings, found, timed=tune, threads=threads)
+        try:
+            outcome = search(
+                subject.model, subject.facts, subject.choices, settings, found, timed=tune, threads=threads
+            )
+        except RuntimeRefusal:
+            for file, part in parts.items():
+                check_feeds(part, file, subject.model, threads)
+            raise
     else:
         outcome = without_data(subject.model, subject.facts, subject.choices, made_up_feeds(source), threads)
     if found.feed_count == 1:
@@ -114,16 +132,37 @@ def quantize(
     return _result(target, size, source, settings, outcome, checked)
 
 
-def _read_calibrations(files: Sequence[Path], source: ModelFile) -> Calibration:
-    fingerprint, parts = source.fingerprint(), []
-    for file in dict.fromkeys(files):
-        parts.append(read_calibration(file))
-        if parts[-1].fingerprint != fingerprint:
-            fact = f"was made for another model ('{parts[-1].model_name}' as it was then), not for {source.path}"
-            raise InputError(file, fact, "run `qtool calibrate` on this model")
-        if parts[-1].state != parts[0].state:
+def _check_outputs(target: Path, save_config: PathLike | None, inputs: Sequence[Path]) -> None:
+    check_output(target, inputs)
+    if save_config is not None:
+        check_output(Path(save_config), (*inputs, target))
+
+
+def _read_calibrations(files: Sequence[Path], source: ModelFile) -> dict[Path, Calibration]:
+    parts: dict[Path, Calibration] = {}
+    fingerprint = source.fingerprint() if files else ""
+    for file in files:
+        part = read_calibration(file)
+        check_origin(part, file, source, fingerprint)
+        if part.state != parts.get(files[0], part).state:
             raise InputError(file, f"was made with another --state than {files[0]}", "calibrate both alike")
-    return merge(parts)
+        if not any(map(file.samefile, parts)):
+            parts[file] = part
+    return parts
+
+
+def _from_calibrations(
+    parts: Mapping[Path, Calibration], source: ModelFile, settings: Config, threads: int
+) -> tuple[Subject, Calibration]:
+    """Each part is completed on its own feeds, so that no range of the merge rests on only some of the parts."""
+    feed = min((part.samples[0] for part in parts.values()), key=content_rank)
+    skipped = [name for part in parts.values() for name in part.skipped_rewrites]
+    subject = make_subject(source, settings, [feed], threads, skipped)
+    wanted, completed = wanted_by(subject.facts, subject.choices), []
+    for file, part in parts.items():
+        check_channels(part, file, subject.model, wanted, threads)
+        completed.append(complete(part, subject.model, wanted, threads))
+    return subject, merge(completed)
 
 
 def _check_needs_no_data(subject: Subject, settings: Config, tune: bool) -> None:

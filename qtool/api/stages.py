@@ -6,6 +6,7 @@ import itertools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import onnx_ir as ir
 
@@ -14,9 +15,11 @@ from qtool.calibration.statistics import Calibration
 from qtool.config.schema import Choice, Choices, Config
 from qtool.data.options import DataOptions
 from qtool.data.source import Data, open_data
+from qtool.decisions import METADATA_KEY
+from qtool.errors import InputError
 from qtool.feeds import Feed, Feeds
-from qtool.graph.load import ModelFile
-from qtool.graph.query import input_specs, output_names
+from qtool.graph.load import ModelFile, load_model
+from qtool.graph.query import input_specs, is_constant, output_names
 from qtool.prepare.pipeline import FOLD_SCALARS, REWRITE_NAMES, Prepared, made_up_feeds, prepare
 from qtool.rules.facts import Facts, gather_facts
 from qtool.rules.overrides import user_choices
@@ -35,7 +38,21 @@ class Subject:
     choices: Choices
 
 
+def load_float_model(path: Path) -> ModelFile:
+    source = load_model(path)
+    if METADATA_KEY in source.model.metadata_props:
+        raise InputError(path, "is a model that qtool has quantized already", "give the float model it was made from")
+    return source
+
+
 def open_feeds(source: ModelFile, data: Data, options: DataOptions | None) -> Feeds:
+    for value in source.model.graph.inputs:
+        kind = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type
+        if not isinstance(kind, ir.TensorType) and not is_constant(value):
+            fact = f"its input '{value.name}' is not a tensor, and qtool reads data for tensors only"
+            raise InputError(source.path, fact, "export it with tensor inputs, or use --config dynamic without data")
+    if not input_specs(source.model):
+        raise InputError(source.path, "has no inputs to give the data to", "export it with its inputs")
     return open_data(data, input_specs(source.model), output_names(source.model), options or DataOptions())
 
 

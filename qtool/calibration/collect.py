@@ -29,6 +29,9 @@ class _Observer:
     def run(self, feed: Feed) -> Outputs:
         return self._tracer.run(feed, self._add)
 
+    def run_unobserved(self, feed: Feed) -> Outputs:
+        return self._tracer.run(feed, lambda name, array: None)
+
     def _add(self, name: str, array: np.ndarray) -> None:
         self.tensors[name].add(array, self._wanted[name])
 
@@ -50,11 +53,14 @@ def collect(model: ir.Model, wanted: Wanted, feeds: Feeds, blank: Calibration, t
         for feed, outputs in run_stream(observer.run, not_held_out(), feeds.state):
             samples.offer(feed, content_rank(feed))
             carried = {target: outputs[source] for source, target in feeds.state.items()}
+        kept = held_out.feeds
+        if feeds.state and kept:
+            kept = (carried | kept[-1], *kept[-2::-1])
+        # A bad feed among these would otherwise come to light only in the search.
+        for _ in run_stream(observer.run_unobserved, track(kept, "checking the held-out feeds"), feeds.state):
+            pass
     except RuntimeRefusal as error:
         raise _fails_on(feeds.source, error) from error
-    kept = held_out.feeds
-    if feeds.state and kept:
-        kept = (carried | kept[-1], *kept[-2::-1])
     return dataclasses.replace(
         blank, feed_count=count, tensors=observer.tensors, held_out=kept, samples=samples.feeds, state=feeds.state
     )
@@ -82,11 +88,16 @@ def complete(calibration: Calibration, model: ir.Model, wanted: Wanted, threads:
     return dataclasses.replace(calibration, tensors=calibration.tensors | observer.tensors)
 
 
+def _content_order(part: Calibration) -> tuple[object, ...]:
+    sums = [channels.total.tobytes() for found in part.tensors.values() for channels in found.channels.values()]
+    return [content_rank(feed) for feed in (*part.samples, *part.held_out)], part.feed_count, sums
+
+
 def merge(parts: Sequence[Calibration]) -> Calibration:
     """One calibration from several of the same model, whatever their order."""
     if len(parts) == 1:
         return parts[0]
-    ordered = sorted(parts, key=lambda part: [content_rank(feed) for feed in part.samples])
+    ordered = sorted(parts, key=_content_order)
     tensors: dict[str, TensorStatistics] = {}
     for part in ordered:
         for name, statistics in part.tensors.items():

@@ -13,7 +13,7 @@ import numpy as np
 from qtool.calibration.statistics import Calibration, ChannelStatistics, TensorStatistics
 from qtool.errors import InputError
 from qtool.feeds import Feed
-from qtool.files import atomic_write, cause_of
+from qtool.files import atomic_write, read_head
 from qtool.limits import MAX_CALIBRATION_BYTES
 from qtool.numerics.histogram import Histogram
 from qtool.version import __version__
@@ -22,14 +22,14 @@ FORMAT_VERSION = 1
 _MANIFEST, _ARRAYS = "qtool-calibration.json", "arrays.bin"
 _CHANNEL_FIELDS = ("low", "high", "runner_up", "total", "squares")
 _CALIBRATE_AGAIN = "run `qtool calibrate` again"
+_GIVE_CALIBRATION = "give a file that `qtool calibrate` wrote"
 
 
 def is_calibration(path: Path) -> bool:
     """Whether the file starts as a calibration file does; the rest of it may still be damaged."""
     try:
-        with path.open("rb") as file:
-            head = file.read(128)
-    except OSError:
+        head = read_head(path, 128, _GIVE_CALIBRATION)
+    except InputError:
         return False
     return head.startswith(b"PK") and _MANIFEST.encode() in head
 
@@ -77,12 +77,9 @@ def write_calibration(calibration: Calibration, path: Path) -> None:
 
 
 def read_calibration(path: Path) -> Calibration:
-    try:
-        path.open("rb").close()
-    except OSError as error:
-        raise InputError(path, f"cannot be read ({cause_of(error)})", "check the path") from error
+    read_head(path, 128, _GIVE_CALIBRATION)
     if not is_calibration(path):
-        raise InputError(path, "is not a calibration file", "give a file that `qtool calibrate` wrote")
+        raise InputError(path, "is not a calibration file", _GIVE_CALIBRATION)
     try:
         with zipfile.ZipFile(path) as archive:
             manifest = json.loads(_unpack(archive, _MANIFEST, MAX_CALIBRATION_BYTES // 16, path))
@@ -109,7 +106,7 @@ class _Reader:
         self._blob = blob
 
     def calibration(self, manifest: dict[str, Any]) -> Calibration:
-        if not manifest["samples"]:
+        if not manifest["samples"] or int(manifest["feeds"]) < 1:
             raise ValueError("it keeps no feeds")
         return Calibration(
             str(manifest["model"]),
@@ -131,6 +128,8 @@ class _Reader:
         dtype = np.dtype(entry["dtype"])
         if dtype.kind not in "fiubU":
             raise ValueError(f"it holds an array of type {dtype}")
+        if min(entry["shape"], default=0) < 0:
+            raise ValueError("an array's shape is malformed")
         flat = np.frombuffer(self._blob, dtype, math.prod(entry["shape"]), entry["offset"])
         return flat.reshape(entry["shape"]).copy()
 
@@ -140,6 +139,8 @@ class _Reader:
             raise ValueError("a histogram is malformed")
         statistics = TensorStatistics(int(entry["count"]), histogram=Histogram(bins, counts.ravel()))
         statistics.non_finite = bool(entry["non_finite"])
+        if statistics.count < 0 or bool(statistics.count) != bool(bins.size) or (np.diff(bins.astype(int)) <= 0).any():
+            raise ValueError("a histogram is malformed")
         if entry["extremes"] is not None:
             statistics.least, statistics.greatest = map(float, entry["extremes"])
             if not -3.5e38 < statistics.least <= statistics.greatest < 3.5e38:
@@ -147,6 +148,9 @@ class _Reader:
         for axis, channels in entry["channels"].items():
             low, high, runner_up, total, squares = arrays = [self._array(channels[name]) for name in _CHANNEL_FIELDS]
             if any(array.shape != (low.size,) or array.dtype.kind != "f" for array in arrays) or channels["count"] < 1:
+                raise ValueError("a tensor's channels are malformed")
+            sound = np.isfinite([low, high, runner_up]).all() and (low <= high).all() and (squares >= 0).all()
+            if not (sound or statistics.non_finite):
                 raise ValueError("a tensor's channels are malformed")
             count = int(channels["count"])
             statistics.channels[int(axis)] = ChannelStatistics(low, high, runner_up, total, squares, count)

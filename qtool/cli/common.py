@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import os
-import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from typing import Any
 import click
 
 from qtool.cli.console import complain, reporting
+from qtool.cli.process import Stopped, steady_streams, stopping_on_signals
 from qtool.errors import InputError
 from qtool.version import __version__
 
@@ -53,12 +53,11 @@ def common_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--quiet", "-q", is_flag=True, help="Print no progress and no summary; warnings and errors remain.")
     @functools.wraps(command)
     def guarded(*, threads: int | None, quiet: bool, **options: Any) -> None:
-        # Leave by the ordinary route on a polite kill too, so that scratch files are removed.
-        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        steady_streams()
         try:
-            with reporting(quiet):
+            with stopping_on_signals(), reporting(quiet):
                 command(threads=threads or 0, quiet=quiet, **options)
-        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+        except (click.ClickException, click.exceptions.Exit):
             raise
         except InputError as error:
             complain("error: ", error)
@@ -66,14 +65,12 @@ def common_options(command: Callable[..., None]) -> Callable[..., None]:
         except MemoryError:
             complain("error: ", "out of memory; use smaller feeds, or a machine with three times the model's size")
             sys.exit(BAD_INPUT)
-        except KeyboardInterrupt:
-            complain("", "interrupted; an earlier output is untouched")
-            sys.exit(INTERRUPTED)
+        except KeyboardInterrupt as stop:
+            complain("", "interrupted; no output is left half-written")
+            sys.exit(128 + stop.number if isinstance(stop, Stopped) else INTERRUPTED)
         except Exception as error:
             _report_fault(error)
             sys.exit(FAULT)
-        finally:
-            signal.signal(signal.SIGTERM, previous)
 
     return guarded
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import sys
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -67,7 +68,10 @@ def reporting(quiet: bool) -> Iterator[None]:
     logger.addHandler(handler)
     logging.getLogger("onnx_ir").setLevel(logging.CRITICAL)
     try:
-        with progress.shown_by(_bar if sys.stderr.isatty() and not quiet else None):
+        with (
+            progress.shown_by(_bar if sys.stderr.isatty() and not quiet else None),
+            warnings.catch_warnings(action="ignore", category=RuntimeWarning),  # numpy's, on a model that gives NaN
+        ):
             yield
     finally:
         logger.removeHandler(handler)

@@ -117,12 +117,35 @@ def made_up_feeds(source: ModelFile) -> list[Feed]:
     return []
 
 
+def check_constants(source: ModelFile) -> None:
+    """Refuse a model whose constants would exhaust the memory as soon as onnxruntime loads it."""
+    try:
+        model = _tidied(source)
+        infer_shapes(model)
+        fold_constants(model)
+    except ConstantTooLarge as error:
+        raise _too_large(source, error) from error
+    except (InputError, MemoryError):
+        raise
+    except Exception:  # the caller loads the model next, and onnxruntime says best what is wrong with it
+        logger.debug("the constants of %s could not be checked", source.path, exc_info=True)
+
+
+def _too_large(source: ModelFile, error: ConstantTooLarge) -> InputError:
+    return InputError(source.path, str(error), "check the shapes it was exported with")
+
+
+def _tidied(source: ModelFile) -> ir.Model:
+    for graph in top_graphs(source.model):
+        graph.sort()
+    model = source.model.clone()
+    normalize(model)
+    return model
+
+
 def _normalized(source: ModelFile) -> ir.Model:
     try:
-        for graph in top_graphs(source.model):
-            graph.sort()
-        model = source.model.clone()
-        normalize(model)
+        model = _tidied(source)
         if uses_half(model):
             widen_half(model)
         forget_shapes(model, types_too=True)
@@ -134,7 +157,7 @@ def _normalized(source: ModelFile) -> ir.Model:
         infer_shapes(model)
         ask_runtime_for_types(model)
     except ConstantTooLarge as error:
-        raise InputError(source.path, str(error), "check the shapes it was exported with") from error
+        raise _too_large(source, error) from error
     except (InputError, MemoryError):
         raise
     except Exception as error:

@@ -35,7 +35,7 @@ class Fallback:
         for attempt in track(itertools.count(), "reaching the floor"):
             score = self._trials.measure(self.choices)
             excess = {output: ratio / noise_ratio(floor) for output, ratio in score.upper.items()}
-            urgency = {output: score.noise[output] for output, times in excess.items() if times > 1}
+            urgency = {output: score.upper[output] for output, times in excess.items() if times > 1}
             if not urgency or not (ranked := self._ranked(urgency)):
                 return
             totals = self._totals()

@@ -17,6 +17,7 @@ from qtool.graph.trace import Tracer
 from qtool.numerics.fidelity import ErrorMeter, decibels
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Cast")
+_LEAST_MARGIN, _MOST_MARGIN = 1.12, 2.0  # 0.5 and 3 dB
 _LIKE_MAGNITUDE = 4  # parts within this factor of each other are judged as one
 
 
@@ -34,7 +35,7 @@ class Score:
 
     @property
     def urgency(self) -> dict[str, float]:
-        return self.noise if any(self.noise.values()) else dict.fromkeys(self.noise, 1.0)
+        return self.upper if any(self.upper.values()) else dict.fromkeys(self.noise, 1.0)
 
     def gain_over(self, other: Score) -> float:
         """In dB, with the noisiest outputs counting most."""
@@ -44,8 +45,12 @@ class Score:
 
 
 class Judge:
-    def __init__(self, model: ir.Model, feeds: Sequence[Feed], state: Mapping[str, str], threads: int) -> None:
-        self.feeds, self.state, self.threads = feeds, state, threads
+    """The first `aside` feeds had no part in the ranges. The others can only count against a candidate."""
+
+    def __init__(
+        self, model: ir.Model, feeds: Sequence[Feed], aside: int, state: Mapping[str, str], threads: int
+    ) -> None:
+        self.feeds, self.aside, self.state, self.threads = feeds, aside, state, threads
         joined = {name_of(value): found for value in model.graph.outputs if (found := _joins(value))}
         tracer = Tracer(model, {name_of(value) for found in joined.values() for value in found}, threads)
         self._wanted: list[Outputs] = []
@@ -70,8 +75,11 @@ class Judge:
             plain[name].append(meter := _meter(wanted, got))
             # Probabilities err only where the model hesitates. Their roots show the error in the others too.
             smooth[name].append(_meter(_root(wanted), _root(got)) if output in self._probabilities else meter)
-        noise = {name: _ratio(meters) for name, meters in plain.items()}
-        upper = {name: noise[name] * _uncertainty(meters) for name, meters in plain.items()}
+        noise = {name: _ratio(meters[: self.aside]) for name, meters in plain.items()}
+        upper = {
+            name: max(noise[name] * _LEAST_MARGIN, _ratio(meters) * _uncertainty(meters))
+            for name, meters in plain.items()
+        }
         return Score(noise, upper, {name: _ratio(meters, power=0.5) for name, meters in smooth.items()})
 
     def _pairs(self, session: Session, count: int) -> Iterator[tuple[str, str, Any, Any]]:
@@ -124,11 +132,11 @@ def _ratio(meters: list[ErrorMeter], power: float = 1) -> float:
 
 
 def _uncertainty(meters: list[ErrorMeter]) -> float:
-    """One standard error of the mean noise, as a factor of 0.5 to 3 dB. A single feed says little."""
+    """Two standard errors of the mean noise, as a factor. A single feed says little."""
     noise = np.array([meter.noise for meter in meters])
     if len(noise) < 2 or not noise.any():
-        return 2.0
-    return float(np.clip(1 + noise.std(ddof=1) / noise.mean() / math.sqrt(len(noise)), 1.12, 2.0))
+        return _MOST_MARGIN
+    return float(np.clip(1 + 2 * noise.std(ddof=1) / noise.mean() / math.sqrt(len(noise)), _LEAST_MARGIN, _MOST_MARGIN))
 
 
 def _sources(value: ir.Value) -> list[ir.Value]:

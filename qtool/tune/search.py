@@ -29,7 +29,7 @@ from qtool.tune.workbench import Workbench
 
 _USUAL_FLOOR = 20.0  # what storage goes by when a config sets none
 # Multiply-adds to spend on running the float model for its outputs, and for samples of its layers' inputs.
-_JUDGING_WORK, _SAMPLING_WORK = 300e9, 100e9
+_JUDGING_WORK, _EXTRA_WORK, _SAMPLING_WORK = 300e9, 150e9, 100e9
 _TRACED_FEEDS = 4
 _NAMED_UNITS = 5
 _FLOAT_ROUNDING_DB = 80
@@ -72,7 +72,11 @@ def search(
     work = sum(multiply_adds(known.node, sizes) for known in facts.values())
     samples = _affordable(calibration.samples, _SAMPLING_WORK, work)
     bench = Workbench(model, Evidence(model, facts, calibration.tensors, samples, threads))
-    judge = Judge(model, _affordable(calibration.judging_feeds, _JUDGING_WORK, work), calibration.state, threads)
+    aside = _affordable(calibration.judging_feeds, _JUDGING_WORK, work)
+    # Rare feeds can make most of the noise, so more feeds help even if they had a part in the ranges.
+    others = calibration.samples if calibration.held_out and config.search_fidelity else ()
+    feeds = [*aside, *others][: max(len(aside), int(_EXTRA_WORK / max(work, 1)))]
+    judge = Judge(model, feeds, len(aside), calibration.state, threads)
 
     choices = plain(wishes)
     speed = Speed(bench, choices, sizes, decides=config.search_speed or timed)
@@ -90,7 +94,7 @@ def search(
     sqnr_db = {output: decibels(ratio) for output, ratio in score.noise.items()}
     passed = config.min_sqnr is None or min(sqnr_db.values(), default=EXACT_DB) >= min(config.min_sqnr, EXACT_DB)
     at_fault = () if passed else _at_fault(trials, choices)
-    return Outcome(choices, plan, built, sizes, sqnr_db, len(judge.feeds), passed, at_fault)
+    return Outcome(choices, plan, built, sizes, sqnr_db, judge.aside, passed, at_fault)
 
 
 def _polished(model: ir.Model, score: Score, judge: Judge, config: Config) -> tuple[ir.Model, Score]:

@@ -52,10 +52,10 @@ def find_units(facts: Mapping[str, Facts], plan: Plan) -> list[Unit]:
 class Trials:
     def __init__(self, bench: Workbench, judge: Judge, float_time: float) -> None:
         self.bench, self.judge = bench, judge
-        self._compared = max(math.ceil(_PER_COMPARISON / max(float_time, 1)), 4)
-        self._probed = max(math.ceil(_PER_PROBE / max(float_time, 1)), 2)
+        self._compared = min(max(math.ceil(_PER_COMPARISON / max(float_time, 1)), 4), judge.aside)
+        self._probed = min(max(math.ceil(_PER_PROBE / max(float_time, 1)), 2), judge.aside)
         loading = sum(tensor.nbytes for _, tensor in initializers(bench.model)) + 4e5 * len(bench.facts)
-        probe = loading + float_time * min(self._probed, len(judge.feeds))
+        probe = loading + float_time * self._probed
         self.probes = int(min(max(_PROBING / probe, _MIN_PROBES), _MAX_PROBES))
         self._scores: dict[object, Score] = {}
 
@@ -78,7 +78,7 @@ class Trials:
         return self._score(choices.with_nodes(changes), self._probed)
 
     def _score(self, choices: Choices, count: int) -> Score:
-        key = choices.common, frozenset(choices.nodes.items()), min(count, len(self.judge.feeds))
+        key = choices.common, frozenset(choices.nodes.items()), count
         if key not in self._scores:
             self._scores[key] = self.judge.score(self.bench.build(self.bench.plan(choices)), count)
         return self._scores[key]
