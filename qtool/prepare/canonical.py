@@ -18,6 +18,7 @@ from qtool.graph.query import (
     scalar,
     shape_of,
 )
+from qtool.prepare import all_axes
 from qtool.prepare.pattern import Edit, axes_of
 
 
@@ -53,28 +54,6 @@ def _plain_average_pool(node: ir.Node) -> Edit | None:
         node.attributes.pop("dilations")
 
     return edit if set(attribute(node, "dilations", ())) == {1} else None
-
-
-def _pad_on_all_axes(node: ir.Node) -> Edit | None:
-    """onnxruntime overlooks `axes` when it moves a Pad into the channels-last layout of int8 convolutions."""
-    axes, rank = constant(input_at(node, 3)), rank_of(node.inputs[0])
-    if axes is None or not rank:
-        return None
-    # Where each entry of the whole list is in the given one, after which stands a zero.
-    picks = np.full((2, rank), 2 * axes.size)
-    picks[:, axes] = np.arange(2 * axes.size).reshape(2, -1)
-
-    def edit(editor: Editor) -> None:
-        if (given := constant(node.inputs[1])) is not None:
-            widths = editor.integers(*np.append(given, 0)[picks.ravel()])
-        else:
-            ended = editor.op("Concat", [node.inputs[1], editor.integers(0)], f"{node.name}_given", axis=0)
-            widths = editor.op("Gather", [ended, editor.integers(*picks.ravel())], f"{node.name}_widths")
-        editor.set_input(node, 1, widths)
-        editor.set_input(node, 3, None)
-        node.resize_inputs(2 if node.inputs[2] is None else 3)
-
-    return edit
 
 
 def _expanded_scalar(node: ir.Node) -> Edit | None:
@@ -157,7 +136,8 @@ def _plain_gemm(node: ir.Node) -> Edit | None:
 _RESPELLINGS = {
     "ReduceMean": _spatial_mean,
     "AveragePool": _plain_average_pool,
-    "Pad": _pad_on_all_axes,
+    "Pad": all_axes.match_pad,
+    "Resize": all_axes.match_resize,
     "Expand": _expanded_scalar,
     "Sub": _inverse_of_constant,
     "Div": _inverse_of_constant,

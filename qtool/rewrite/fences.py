@@ -104,9 +104,10 @@ def _would_unfuse_as_addend(node: ir.Node) -> int | None:
 
 
 def _becomes_gemm(add: ir.Node) -> int | None:
-    """Which input is an int8 MatMul that may be one of matrices, which the optimizer merges with the Add."""
+    """Which input is an int8 MatMul that the optimizer may merge with the Add: it does so for matrices and vectors."""
     for position, value in enumerate(add.inputs):
-        if value and producer(value, "MatMul") and _is_int8_product(value) and rank_of(value) in (None, 2):
+        merges = rank_of(value) in (None, 2) or rank_of(add.inputs[1 - position]) == 1
+        if value and merges and producer(value, "MatMul") and _is_int8_product(value):
             return position if len(value.uses()) == 1 else None
     return None
 

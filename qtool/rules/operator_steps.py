@@ -55,7 +55,7 @@ def operator_step(draft: Draft, facts: Facts) -> Step:
         return draft.float_step(facts, path, reason)
     if obstacle := draft.range_obstacle(inputs):
         return draft.float_step(facts, path, obstacle)
-    if path == OBSERVE:
+    if path in (OBSERVE, PROPAGATE):  # an operator that only moves codes cannot give them another range
         path = rule.path if rule.path in (SHARE, FILL) else PROPAGATE
     step = _shared(draft, facts, path) if path in (SHARE, FILL) else _own_range(draft, facts)
     if step.int8 and requested:
@@ -100,7 +100,7 @@ def _own_range(draft: Draft, facts: Facts, reason: str = "all its inputs are qua
 def _shared(draft: Draft, facts: Facts, path: str) -> Step:
     inputs, rule = list(facts.activations.values()), facts.rule
     choice = draft.choices.of(name_of(facts.node))
-    if rule.path == PROPAGATE and not rule.joins:  # computes new values, as an Add with a scalar does
+    if rule.path in (OBSERVE, PROPAGATE) and not rule.joins:  # computes new values, as an Add with a scalar does
         tensors = [*inputs, draft.written(facts)]
         if draft.range_obstacle(tensors) or not draft.groups.can_share(tensors):
             return _own_range(draft, facts, "sharing would leave its input or output a few codes; it has its own range")

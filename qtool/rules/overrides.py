@@ -74,7 +74,7 @@ def _no_match(override: Override, present: Mapping[str, set[str]]) -> InputError
                 choices |= {
                     name[: end + 1] + "*" for name in choices for end, c in enumerate(name) if c in "/." and end
                 }
-            remedy = nearest(pattern, choices, "`qtool inspect MODEL --all` lists the nodes")
+            remedy = nearest(pattern, choices, "`qtool inspect MODEL --nodes` lists the nodes")
             what = "" if override.origin.startswith("-") else f"{key} '{pattern}' "
             return InputError(_subject(override), f"{what}matches no node", remedy)
     return InputError(override.origin, "no node matches all of its patterns at once", "leave one of them out")

@@ -6,6 +6,7 @@ from nets import IMAGE, ROWS, TOKENS, WIDTH, Net
 from written import FULL, override, quantized
 
 from qtool import InputError
+from qtool.config.schema import PATHS
 
 BETWEEN = {
     "nothing": lambda net, x: x,
@@ -120,6 +121,24 @@ def test_an_override_can_ask_for_an_operator_on_float_inputs():
     net = Net()
     y = net.Add(net.input(), net.input(name="b"), name="it")
     assert quantized(net, y, config=FULL + override(name="it", path="observe")).kernel("it") == "QLinearAdd"
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda net, x: net.conv(x, "it"),
+        lambda net, x: net.Slice(x, [0], [1], name="it"),
+        lambda net, x: net.Pad(x, [0, 0, 1, 1] * 2, name="it"),
+        lambda net, x: net.Add(x, net.Sigmoid(x), name="it"),
+        lambda net, x: net.Tanh(x, name="it"),
+    ],
+)
+def test_any_path_on_any_node_runs_as_its_decision_says(middle, path):
+    net = Net()
+    y = net.conv(middle(net, net.conv(net.input())))
+    result = quantized(net, y, config=FULL + override(name="it", path=path))
+    assert not result.broken_promises() and result.sqnr > 28
 
 
 @pytest.mark.parametrize(

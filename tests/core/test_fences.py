@@ -15,6 +15,7 @@ READERS = {
     "a layer and an output": lambda net, y: [y, net.linear(y)],
     "a layer behind a Reshape": lambda net, y: [net.linear(net.Reshape(y, [2, -1, WIDTH])), net.Sin(y)],
     "a residual": lambda net, y: [net.Add(y, net.Sin("x"))],
+    "a vector": lambda net, y: [net.Add(y, net.input((WIDTH,), f"vector{len(net.inputs)}"))],
     "a scalar": lambda net, y: [net.Mul(y, 0.125)],
 }
 INPUTS = {

@@ -182,6 +182,13 @@ def test_a_pad_loses_its_axes(tmp_path, fed):
     assert len(graph.node[-1].input) == 2
 
 
+def test_a_resize_loses_its_axes(tmp_path):
+    net, options = Net(), {"coordinate_transformation_mode": "tf_crop_and_resize", "mode": "linear", "axes": [3, 2]}
+    y = net.Resize(net.input(), floats([0.1, 0.2, 0.7, 0.9]), None, [5, 9], **options)
+    (node,) = prepared(tmp_path, net, y, "canonical").node
+    assert "axes" not in [attribute.name for attribute in node.attribute]
+
+
 def test_constants_and_static_axes_are_folded_but_not_dynamic_ones_or_large_fills(tmp_path):
     net = Net()
     shape = net.Shape(x := net.input(("batch", WIDTH)))

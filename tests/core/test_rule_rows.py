@@ -157,9 +157,15 @@ def test_a_refused_node_stays_float_even_between_int8_layers(op, index):
     assert result.sqnr > 28
 
 
-def test_a_linear_resize_is_written_on_the_codes():
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+@pytest.mark.parametrize("batch", [2, "batch"])
+@pytest.mark.parametrize(
+    ("target", "axes"), [([DOUBLE], {}), ([floats([2, 3])], {"axes": [3, 2]}), ([None, [9, 12]], {"axes": [-2, -1]})]
+)
+def test_a_resize_in_any_spelling_stays_on_the_codes(target, axes, batch, mode):
     net = Net()
-    result = quantized(net, net.conv(net.Resize(net.conv(net.input()), None, DOUBLE, mode="linear", name="it")))
+    x = net.conv(net.input((batch, *IMAGE[1:])))
+    result = quantized(net, net.conv(net.Resize(x, None, *target, mode=mode, name="it", **axes)))
     assert result.int8("it") and result.running_ops["QuantizeLinear"] == 1 and result.sqnr > 26
 
 
