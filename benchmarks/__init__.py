@@ -1,0 +1,1 @@
+"""Measurements of qtool: against other quantizers, and as its inputs grow."""

@@ -1,0 +1,1 @@
+"""The public models of the comparison, and the feeds made for them."""
