@@ -3,10 +3,10 @@
 Imports are late so that no peer pays for another's in time or memory.
 """
 
-import importlib
 import os
 import sys
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -87,15 +87,22 @@ def _with_per_channel_opset(path: Path) -> Path:
     return copy
 
 
-def _import_without_torch() -> None:
-    """onnxruntime's tools import PyTorch if it is installed, a cost that is ours and not theirs."""
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    importlib.import_module("onnxruntime.quantization")
-    del sys.modules["torch"]
+def _hide_torch() -> None:
+    """The peers import PyTorch if they find it, and it is only installed to build the models.
+
+    An entry of None in sys.modules would be shorter, but libraries take that entry for a loaded module.
+    """
+
+    class WithoutTorch(PathFinder):
+        @classmethod
+        def find_spec(cls, name: str, *search: Any) -> ModuleSpec | None:
+            return None if name == "torch" else super().find_spec(name, *search)
+
+    sys.meta_path[sys.meta_path.index(PathFinder)] = WithoutTorch
 
 
 def main() -> None:
-    _import_without_torch()
+    _hide_torch()
     peer, case = sys.argv[1], Case(Path(sys.argv[2]))
     PEERS[peer](case, preprocess(case.model), case.output(peer))
 
