@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from qtool.limits import MAX_FEED_BYTES
 
 Feed = dict[str, np.ndarray]
 Outputs = dict[str, Any]  # arrays, or lists and dicts for sequence and map outputs
@@ -47,13 +50,21 @@ class Feeds:
         return self.read()
 
 
+def synthetic_feed_fits(inputs: tuple[InputSpec, ...], length: int) -> bool:
+    """Whether a made-up feed, which is drawn in float64, stays within the limit for one feed."""
+    return 8 * sum(math.prod(_synthetic_shape(spec, length)) for spec in inputs) <= MAX_FEED_BYTES
+
+
+def _synthetic_shape(spec: InputSpec, length: int) -> list[int]:
+    return [size if isinstance(size, int) else length if axis else 1 for axis, size in enumerate(spec.shape or ())]
+
+
 def synthetic_feed(inputs: tuple[InputSpec, ...], length: int, seed: int = 0) -> Feed:
     """Made-up input: a batch of one, `length` on other dynamic axes, and integers that suit ids and masks alike."""
     rng = np.random.default_rng(seed)
     feed = {}
     for spec in inputs:
-        axes = spec.shape or ()
-        shape = [size if isinstance(size, int) else length if axis else 1 for axis, size in enumerate(axes)]
+        shape = _synthetic_shape(spec, length)
         if spec.dtype.kind == "f":
             feed[spec.name] = np.asarray(rng.standard_normal(shape)).astype(spec.dtype)
         else:

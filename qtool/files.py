@@ -62,8 +62,10 @@ def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
     inputs = tuple(inputs)
     try:
         target = _real(path)
-        if any(target == _real(source) for source in inputs):
-            raise _overwrites(path)
+        for real in map(_real, inputs):
+            nested = real in target.parents or target in real.parents
+            if real == target or (nested and not real.exists() and not target.exists()):
+                raise _overwrites(path)
         with suppress(FileNotFoundError):
             if not stat.S_ISREG(path.stat().st_mode):
                 raise InputError(path, "is not a regular file", "give the output a file name")
@@ -73,6 +75,8 @@ def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
         if target.is_dir():
             raise InputError(path, "is not a regular file", "give the output a file name")
         folder = next(parent for parent in target.parents if parent.exists())
+        for name in target.relative_to(folder).parts:
+            (folder / name).exists()  # raises for a name that is too long
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise InputError(path, f"cannot be written ({cause_of(error)})", "choose another output path") from error

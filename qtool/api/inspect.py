@@ -8,21 +8,25 @@ from dataclasses import replace
 from pathlib import Path
 
 from qtool.api.preview import preview
+from qtool.api.stages import open_feeds
 from qtool.calibration.file import is_calibration
+from qtool.config.read import read_config
 from qtool.data.labels import read_labels
 from qtool.data.options import DataOptions
-from qtool.data.source import Data, open_data
+from qtool.data.source import Data
 from qtool.decisions import stored_decisions
 from qtool.errors import InputError
 from qtool.feeds import Feed
+from qtool.files import check_output, write_text
 from qtool.graph.load import load_model
-from qtool.graph.query import input_specs, output_names
+from qtool.prepare.pipeline import check_constants
 from qtool.report.compare import check_interface, compare, first_feeds
 from qtool.report.data import Report
 from qtool.report.findings import find_all
 from qtool.report.findings.evidence import Evidence
 from qtool.report.gates import Limits
 from qtool.report.nodes import by_family, by_operator, kernel_counts, node_rows
+from qtool.report.page.render import render_html
 from qtool.report.quantized import is_quantized
 from qtool.report.ranges import calibration_report
 from qtool.report.subject import measure_work, open_subject
@@ -45,25 +49,33 @@ def inspect(
     min_sqnr: float | None = None,
     min_speedup: float | None = None,
     min_agreement: float | None = None,
+    html: StrPath | None = None,
     threads: int = 0,
 ) -> Report:
     """Report on a float model, a quantized model from any tool, or a calibration file.
 
     `reference` is the float model to measure against on `data`. `config` chooses the rules that are previewed on
-    a float model. A missed gate raises nothing: see `Report.passed`. Bad input raises `InputError`.
+    a float model. `html` is where to write the report as a page. A missed gate raises nothing: see `Report.passed`.
+    Bad input raises `InputError`.
     """
     path, limits = Path(model), Limits(min_int8, min_sqnr, min_speedup, min_agreement)
+    page = None if html is None else Path(html)
+    if page:
+        check_output(page, [Path(file) for file in (model, reference, labels) if file is not None])
+    if data is None and data_options:
+        data_options.refuse_without_data()
     if is_calibration(path):
         others = {"--reference": reference, "--data": data, "--labels": labels, "--config": config, **limits.given()}
         if flag := next((flag for flag, value in others.items() if value is not None), None):
             raise InputError(flag, f"applies to models, and {path} is a calibration file", "drop it, or give a model")
-        return calibration_report(path)
+        return _written(calibration_report(path), page)
     limits.check(has_reference=reference is not None)
     if reference is not None and data is None:
         raise InputError("--reference", "needs inputs to run both models on", "add --data")
     if labels is not None and reference is None:
         raise InputError("--labels", "compares the accuracy of two models", "add --reference FLOAT_MODEL and --data")
 
+    config_files = () if config is None else read_config(os.fspath(config)).files
     source = load_model(path)
     decisions = stored_decisions(source.model.metadata_props, path)
     quantized = decisions is not None or is_quantized(source.model)
@@ -72,10 +84,14 @@ def inspect(
     original = None if reference is None else load_model(Path(reference))
     if original:
         check_interface(source.model, original)
-    feeds = None
-    if data is not None:
-        feeds = open_data(data, input_specs(source.model), output_names(source.model), data_options or DataOptions())
+    feeds = None if data is None else open_feeds(source, data, data_options)
     classes = read_labels(labels, feeds) if labels is not None and feeds else None
+    if page:
+        check_output(page, [file for part in (source, original, feeds) if part for file in part.files])
+        check_output(page, config_files)
+    check_constants(source)
+    if original:
+        check_constants(original)
 
     subject = open_subject(source.model, path, threads)
     few = first_feeds(subject, feeds) if feeds else []
@@ -106,9 +122,14 @@ def inspect(
     if not quantized:
         report = _with_preview(report, config, few, threads)
     planned = report.is_preview
-    return replace(
-        report, operators=by_operator(report.nodes, planned=planned), families=by_family(report.nodes, planned=planned)
-    )
+    operators, families = by_operator(report.nodes, planned=planned), by_family(report.nodes, planned=planned)
+    return _written(replace(report, operators=operators, families=families), page)
+
+
+def _written(report: Report, page: Path | None) -> Report:
+    if page:
+        write_text(page, render_html(report))
+    return report
 
 
 def _with_preview(report: Report, config: StrPath | None, feeds: list[Feed], threads: int) -> Report:

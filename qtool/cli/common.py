@@ -54,6 +54,7 @@ def common_options(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def guarded(*, threads: int | None, quiet: bool, **options: Any) -> None:
         steady_streams()
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # nothing about a user's model leaves the machine
         try:
             with stopping_on_signals(), reporting(quiet):
                 command(threads=threads or 0, quiet=quiet, **options)

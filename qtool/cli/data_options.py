@@ -12,8 +12,7 @@ from typing import Any
 import click
 
 from qtool.cli.common import FILE, Number
-from qtool.data.options import DECIMAL_MARKS, FILE_HOLDS, INTERPOLATIONS, LAYOUTS, RESIZE_MODES, DataOptions, flag_of
-from qtool.errors import InputError
+from qtool.data.options import DECIMAL_MARKS, FILE_HOLDS, INTERPOLATIONS, LAYOUTS, RESIZE_MODES, DataOptions
 
 
 def _numbers(text: str) -> tuple[float, ...]:
@@ -115,9 +114,8 @@ def data_options(command: Callable[..., None]) -> Callable[..., None]:
     def with_data(*, data: str | None, **others: Any) -> None:
         values = {field.name: others.pop(field.name) for field in dataclasses.fields(DataOptions)}
         options = DataOptions(**{name: value for name, value in values.items() if value is not None})
-        if data is None and options.given():
-            flag = flag_of(options.given()[0])
-            raise InputError(flag, "says how to read data, but there is no --data", "add --data or drop the flag")
+        if data is None:
+            options.refuse_without_data()
         command(data=data, data_options=options, **others)
 
     for flag in reversed(_FLAGS):

@@ -13,7 +13,7 @@ from qtool.cli.common import FILE, MISSED, Number, common_options
 from qtool.cli.console import complain, print_json
 from qtool.cli.data_options import data_options
 from qtool.errors import InputError
-from qtool.files import check_output, write_text
+from qtool.files import check_output
 
 _EXAMPLES = """\b
 Examples:
@@ -88,11 +88,8 @@ def inspect(
     from qtool.report.gates import verdict
     from qtool.report.markdown import render_markdown
     from qtool.report.nodes import Selection
-    from qtool.report.page.render import render_html
 
-    report, selection = run(model, **options), Selection(names, ops, only)
-    if html:
-        write_text(html, render_html(report))
+    report, selection = run(model, html=html, **options), Selection(names, ops, only)
     chosen, listing = selection.apply(report), nodes or bool(selection)
     if as_json:
         print_json(chosen.to_dict())
@@ -110,7 +107,7 @@ def inspect(
 
 
 def _refuse_other_content(path: Path) -> None:
-    """Weights beside a model and files in a data folder are inputs too, but are not known before the work starts."""
+    """`--html` before a model's name is an easy slip, and would cost that model."""
     if path.suffix.lower() not in (".html", ".htm") and path.is_file() and path.stat().st_size:
         with path.open("rb") as file:
             if not file.read(14).lower().startswith(b"<!doctype html"):

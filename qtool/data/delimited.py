@@ -10,9 +10,10 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from qtool.data.lines import MAX_LINE_CHARACTERS, TextFile
+from qtool.data.lines import TextFile
 from qtool.data.numbers import is_missing, is_number
 from qtool.errors import InputError, nearest
+from qtool.limits import MAX_LINE_CHARACTERS
 
 _SAMPLED_ROWS = 200
 _MOST_TITLE_ROWS = 20

@@ -13,10 +13,9 @@ from qtool.data.discover import opened
 from qtool.data.items import log
 from qtool.errors import InputError
 from qtool.files import encoding_of
+from qtool.limits import MAX_LINE_CHARACTERS
 
 T = TypeVar("T")
-
-MAX_LINE_CHARACTERS = 64 << 20
 
 
 class TextFile:

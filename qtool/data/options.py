@@ -71,6 +71,11 @@ class DataOptions:
         """The fields that differ from their defaults."""
         return [name for name, value in vars(self).items() if value]
 
+    def refuse_without_data(self) -> None:
+        if given := self.given():
+            fact = "says how to read data, but there is no --data"
+            raise InputError(flag_of(given[0]), fact, "add --data or drop the flag")
+
 
 def flag_of(field_name: str) -> str:
     return "--" + field_name.replace("_", "-")

@@ -25,10 +25,8 @@ from qtool.data.items import Items, Request, log
 from qtool.data.npy import StoredArray
 from qtool.errors import InputError, nearest
 from qtool.files import cause_of
-from qtool.limits import MAX_UNPACKED_BYTES
+from qtool.limits import MAX_GENERATED_FEEDS, MAX_UNPACKED_BYTES
 from qtool.progress import track
-
-MAX_GENERATED_FEEDS = 100_000
 
 _YIELD_FEEDS = "give dicts of input name to array"
 
@@ -57,7 +55,7 @@ def _running(script: Path) -> Iterator[None]:
     folder = str(script.resolve().parent)
     sys.path.insert(0, folder)
     try:
-        with redirect_stdout(sys.stderr):
+        with _output_to_stderr():
             yield
     except (InputError, MemoryError):
         raise
@@ -71,6 +69,20 @@ def _running(script: Path) -> Iterator[None]:
     finally:
         if folder in sys.path:
             sys.path.remove(folder)
+
+
+@contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """Also what C libraries and child processes print."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)
 
 
 def read_objects(data: Any, source: str, request: Request) -> Items:

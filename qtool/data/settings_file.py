@@ -10,15 +10,14 @@ from typing import Any
 from qtool.data.discover import opened
 from qtool.errors import InputError
 from qtool.files import read_text
-
-_MAX_BYTES = 256 << 20  # the largest published tokenizers take some tens of MB
+from qtool.limits import MAX_SETTINGS_BYTES
 
 
 def read_settings(location: str | os.PathLike[str], usual_name: str) -> tuple[Path, dict[str, Any]]:
     """The file's path and content. A folder stands for the file of the usual name in it."""
     path = Path(location, usual_name) if os.path.isdir(location) else Path(location)  # noqa: PTH112 (never raises)
     with opened(path):
-        text = read_text(path, _MAX_BYTES)
+        text = read_text(path, MAX_SETTINGS_BYTES)
     try:
         settings = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -10,26 +10,31 @@ import onnx
 import onnx_ir as ir
 
 from qtool.errors import InputError
-from qtool.files import cause_of
-from qtool.graph.query import bodies, top_graphs
+from qtool.files import cause_of, read_head
+from qtool.graph.maps import hide_maps
+from qtool.graph.query import array_of, bodies, top_graphs
+from qtool.graph.sparse import densify
 from qtool.limits import MAX_INLINED_NODES, MAX_NESTING
 
 _EXPORT_TORCH = "export the model with torch.onnx.export"
 # Offset and bytes by which a file gives itself away, what it is, and what to do.
 _LOOKALIKES = (
-    (0, b"version https://git-lfs", "is a Git LFS pointer, not the model", "run `git lfs pull`"),
     (0, b"PK\x03\x04", "is a zip archive, such as a PyTorch checkpoint, not ONNX", _EXPORT_TORCH),
     (0, b"\x80\x02", "is a pickle, such as a PyTorch checkpoint, not ONNX", _EXPORT_TORCH),
     (0, b"\x80\x04", "is a pickle, such as a PyTorch checkpoint, not ONNX", _EXPORT_TORCH),
     (4, b"TFL3", "is a TFLite model, not ONNX", "convert it with tf2onnx"),
     (4, b"ORTM", "is in onnxruntime's own .ort format", "use the .onnx file it was made from"),
     (0, b"\x89HDF", "is an HDF5 file, such as a Keras model, not ONNX", "convert it with tf2onnx"),
+    (0, b"\x80\x05", "is a pickle, such as a scikit-learn model, not ONNX", "convert it with skl2onnx"),
+    (0, b"\x1f\x8b", "is a gzip archive, not a model", "unpack it"),
     (0, b"GGUF", "is a GGUF model, not ONNX", "use an ONNX export of the model"),
     (8, b'{"', "holds safetensors weights without a graph", _EXPORT_TORCH),
     (0, b"<!DOCTYPE", "is a web page, not a model", "download the file itself"),
     (0, b"<!doctype", "is a web page, not a model", "download the file itself"),
 )
 _FETCH_AGAIN = "download or export it again"
+_GIVE_MODEL = "give the path of an .onnx file"
+_PROTOBUF_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,8 @@ class ModelFile:
 def load_model(path: Path) -> ModelFile:
     proto = _parse(path)
     try:
-        model = ir.serde.deserialize_model(proto)
+        densify(proto, path)
+        model = ir.serde.deserialize_model(hide_maps(proto))
         _check_nesting(model, path)
         external = _take_tensors(model, path)
     except (InputError, MemoryError):
@@ -69,17 +75,21 @@ def load_model(path: Path) -> ModelFile:
 
 
 def _parse(path: Path) -> onnx.ModelProto:
+    if not (head := read_head(path, 32, _GIVE_MODEL)):
+        raise InputError(path, "is empty", _FETCH_AGAIN)
+    for offset, magic, fact, remedy in _LOOKALIKES:
+        if head.startswith(magic, offset):
+            raise InputError(path, fact, remedy)
     try:
+        if path.stat().st_size > _PROTOBUF_BYTES:
+            raise InputError(path, "is over the 2 GB that an .onnx file can hold", f"{_GIVE_MODEL}, not of its weights")
         raw = path.read_bytes()
     except OSError as error:
-        raise InputError(path, f"cannot be read ({cause_of(error)})", "give the path of an .onnx file") from error
-    for offset, magic, fact, remedy in _LOOKALIKES:
-        if raw.startswith(magic, offset):
-            raise InputError(path, fact, remedy)
-    if not raw:
-        raise InputError(path, "is empty", _FETCH_AGAIN)
+        raise InputError(path, f"cannot be read ({cause_of(error)})", _GIVE_MODEL) from error
     try:
         proto = onnx.load_model_from_string(raw)
+    except MemoryError:
+        raise
     except Exception as error:  # protobuf's backends raise different classes
         fact = f"is truncated, nested more than {MAX_NESTING} deep, or not an ONNX model"
         raise InputError(path, fact, _FETCH_AGAIN) from error
@@ -148,7 +158,10 @@ def _take_tensors(model: ir.Model, path: Path) -> set[Path]:
         for node in graph:
             for name, found in list(node.attributes.items()):
                 if found.type == ir.AttributeType.TENSOR and not found.is_ref():
-                    node.attributes[name] = ir.AttrTensor(name, take(found.as_tensor()))
+                    tensor = take(found.as_tensor())
+                    if isinstance(tensor, ir.ExternalTensor):  # only initializers are moved along with a model
+                        tensor = ir.Tensor(array_of(tensor), tensor.dtype, name=tensor.name)
+                    node.attributes[name] = ir.AttrTensor(name, tensor)
     return external
 
 
@@ -162,6 +175,9 @@ def _locate(tensor: ir.ExternalTensor, path: Path) -> Path:
         raise InputError(path, fact, "save the model again with its external data beside it")
     if not file.is_file():
         raise InputError(path, f"its external data file '{location}' is missing", f"put it in {folders[0]}")
+    read_head(file, 32, "check its permissions")
+    if (tensor.offset or 0) < 0 or min(tensor.shape.numpy(), default=0) < 0 or tensor.dtype == ir.DataType.STRING:
+        raise ValueError(f"the weight '{tensor.name}' has no valid place in '{location}'")
     if file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
         raise InputError(file, f"is truncated: the weight '{tensor.name}' lies past its end", _FETCH_AGAIN)
     tensor.base_dir = path.parent

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +15,7 @@ import onnx
 import onnx_ir as ir
 
 from qtool.files import atomic_write
+from qtool.graph.maps import reveal_maps
 from qtool.graph.query import array_of, initializers, name_of
 
 # Shape inference reads small constants, and only embedded ones.
@@ -35,7 +39,7 @@ def serialize(model: ir.Model, place: Place | None = None) -> onnx.ModelProto:
                 )
             elif isinstance(tensor, ir.ExternalTensor):
                 value.const_value = ir.Tensor(array_of(tensor), tensor.dtype)
-        return ir.serde.serialize_model(model)
+        return reveal_maps(ir.serde.serialize_model(model))
     finally:
         for value, tensor in originals:
             value.const_value = tensor
@@ -54,20 +58,45 @@ def save_model(model: ir.Model, path: Path) -> int:
     it names belong together at every instant.
     """
     tensors = [tensor for _, tensor in initializers(model)]
-    data, size = None, 0
+    earlier, data, size = _data_files(path), None, 0
     if sum(tensor.nbytes for tensor in tensors) <= MAX_EMBEDDED_BYTES:
         proto = serialize(model)
     else:
         data, offsets = _write_data([tensor for tensor in tensors if _is_large(tensor)], path)
         location, size = data.name, data.stat().st_size
         proto = serialize(model, lambda tensor: (location, offsets[id(tensor)]))
-    with atomic_write(path) as file:
-        size += file.write(proto.SerializeToString(deterministic=True))
-    earlier_data = re.compile(re.escape(path.name) + r"\.[0-9a-f]{16}\.data")
-    for sibling in path.parent.iterdir():
-        if earlier_data.fullmatch(sibling.name) and sibling != data:
-            sibling.unlink()
+    before = _identity(path)
+    try:
+        with atomic_write(path) as file:
+            size += file.write(proto.SerializeToString(deterministic=True))
+    except BaseException:
+        # A signal may come just after the new model took its place.
+        if data and data not in earlier and _identity(path) == before:
+            data.unlink(missing_ok=True)
+        raise
+    for stale in earlier - {data}:
+        with suppress(OSError):
+            stale.unlink()
     return size
+
+
+def _identity(path: Path) -> int | None:
+    return path.stat().st_ino if path.exists() else None
+
+
+def _data_stem(path: Path) -> str:
+    """The model stores this name, so it is kept to ASCII, which every locale reads alike."""
+    name = os.fsencode(path.name)
+    return name.decode() if name.isascii() else re.sub(rb"[^ -~]+", b"_", name).decode() + f"-{zlib.crc32(name):08x}"
+
+
+def _data_files(path: Path) -> set[Path]:
+    """The external data that earlier runs wrote for this path."""
+    pattern = re.compile(re.escape(_data_stem(path)) + r"\.[0-9a-f]{16}\.data")
+    try:
+        return {sibling for sibling in path.parent.iterdir() if pattern.fullmatch(sibling.name)}
+    except OSError:
+        return set()
 
 
 def _is_large(tensor: ir.TensorProtocol) -> bool:
@@ -78,7 +107,7 @@ def _write_data(tensors: list[ir.TensorProtocol], path: Path) -> tuple[Path, dic
     digest = hashlib.sha256()
     for tensor in tensors:
         digest.update(raw_bytes(tensor))
-    data = path.with_name(f"{path.name}.{digest.hexdigest()[:16]}.data")
+    data = path.with_name(f"{_data_stem(path)}.{digest.hexdigest()[:16]}.data")
     offsets = {}
     with atomic_write(data) as file:
         for tensor in tensors:

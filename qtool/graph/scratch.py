@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ import onnx_ir as ir
 
 from qtool.errors import InputError
 from qtool.files import cause_of
+from qtool.graph.load import load_model
 from qtool.graph.query import RANDOM_OPS, top_graphs
 from qtool.graph.save import raw_bytes, serialize
 
@@ -27,7 +29,30 @@ _numbers = itertools.count()
 
 @functools.cache
 def _folder() -> tempfile.TemporaryDirectory[str]:
+    if not _runtime_can_name(tempfile.gettempdir()):
+        raise InputError(tempfile.gettempdir(), "is not a UTF-8 name, which onnxruntime needs", "set TMPDIR to another")
     return tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True)
+
+
+def no_room(cause: object) -> InputError:
+    fact = f"scratch files cannot be written ({cause})"
+    return InputError(tempfile.tempdir or "TMPDIR", fact, "free some space or set TMPDIR")
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A folder for files that onnxruntime writes."""
+    try:
+        folder = tempfile.TemporaryDirectory(dir=_folder().name, ignore_cleanup_errors=True)
+    except OSError as error:
+        raise no_room(cause_of(error)) from error
+    with folder as name:
+        yield Path(name)
+
+
+def _runtime_can_name(path: Path | str) -> bool:
+    """onnxruntime takes paths as UTF-8, whatever the locale."""
+    return os.name == "nt" or str(path).encode(errors="replace") == os.fsencode(path)
 
 
 class _ScratchFile:
@@ -37,8 +62,7 @@ class _ScratchFile:
             self.remove = weakref.finalize(self, self.path.unlink, missing_ok=True)
             self.path.write_bytes(content)
         except OSError as error:
-            fact = f"scratch files cannot be written ({cause_of(error)})"
-            raise InputError(tempfile.tempdir or "TMPDIR", fact, "free some space or set TMPDIR") from error
+            raise no_room(cause_of(error)) from error
 
 
 def _spill(tensor: ir.TensorProtocol) -> tuple[str, int]:
@@ -54,8 +78,10 @@ def on_disk(model: ir.Model | Path) -> Iterator[Path]:
     Random operators get a seed, so that two models in memory draw the same numbers and can be compared.
     """
     if isinstance(model, Path):
-        yield model
-        return
+        if _runtime_can_name(model):
+            yield model
+            return
+        model = load_model(model).model
     graphs = top_graphs(model)
     unseeded = [n for g in graphs for n in g.all_nodes() if n.op_type in RANDOM_OPS and "seed" not in n.attributes]
     try:

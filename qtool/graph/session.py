@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import re
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 import onnxruntime as ort
+from google.protobuf.message import DecodeError
 
 from qtool.feeds import Feed, Outputs
-from qtool.graph.scratch import on_disk
+from qtool.files import cause_of
+from qtool.graph.scratch import no_room, on_disk, scratch_folder
 
 Configure = Callable[[ort.SessionOptions], None]
 
 _FATAL_ONLY = 4
+_PROBE_BYTES = 64 << 10
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
     r"|\S*/onnxruntime/\S+:\d+ (?:[^(]*\(.*?\)(?: const)? )?"
@@ -76,12 +78,29 @@ def unoptimized(options: ort.SessionOptions) -> None:
 
 def open_optimized(model: ir.Model | Path, threads: int = 0) -> tuple[Session, onnx.GraphProto]:
     """A default session, and the graph that it really runs, without the content of its large weights."""
-    with tempfile.TemporaryDirectory(prefix="qtool-") as folder:
-        path = Path(folder, "optimized.onnx")
+    with scratch_folder() as folder:
+        path = folder / "optimized.onnx"
 
         def keep_graph(options: ort.SessionOptions) -> None:
             options.optimized_model_filepath = str(path)
             options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
 
-        session = Session(model, threads, keep_graph)
-        return session, onnx.load(path, load_external_data=False).graph
+        try:
+            session = Session(model, threads, keep_graph)
+            optimized = onnx.load(path, load_external_data=False)
+        except (RuntimeRefusal, DecodeError, OSError) as error:
+            _check_room(path)
+            raise error if isinstance(error, RuntimeRefusal) else no_room(error) from None
+        if not optimized.opset_import:  # it is written after the graph
+            raise no_room("the disk is full")
+        return session, optimized.graph
+
+
+def _check_room(path: Path) -> None:
+    """onnxruntime does not say why a write failed, so try to add to what it wrote."""
+    try:
+        for written in (path, path.with_name("weights")):
+            with written.open("ab") as file:
+                file.write(bytes(_PROBE_BYTES))
+    except OSError as error:
+        raise no_room(cause_of(error)) from error

@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx
 import onnx_ir as ir
 
+from qtool.graph.maps import holds_map
 from qtool.graph.query import array_of, defined_in, name_of
 from qtool.graph.save import SMALL_TENSOR_BYTES, serialize
 from qtool.graph.session import RuntimeRefusal, Session, unoptimized
@@ -58,6 +59,8 @@ def _declared_types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
 
 
 def _set_type(value: ir.Value, proto: onnx.TypeProto) -> None:
+    if holds_map(proto):
+        return
     value.type = ir.serde.deserialize_type_proto_for_type(proto) or value.type
     if not value.is_graph_output():
         value.shape = ir.serde.deserialize_type_proto_for_shape(proto)

@@ -6,6 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from qtool.graph.edit import Names
+from qtool.graph.maps import hide_maps
 from qtool.graph.query import initializers, name_of
 from qtool.graph.shapes import forget_shapes, skeleton
 from qtool.prepare.normalize import tidy
@@ -21,7 +22,8 @@ class OpsetError(Exception):
 def convert_opset(model: ir.Model, version: int) -> None:
     forget_shapes(model)
     try:
-        converted = ir.serde.deserialize_model(onnx.version_converter.convert_version(skeleton(model), version))
+        proto = onnx.version_converter.convert_version(skeleton(model), version)
+        converted = ir.serde.deserialize_model(hide_maps(proto))
     except Exception as error:  # the converter's errors share no narrower base class
         raise OpsetError(str(error).rpartition("failed: ")[2].strip().rstrip(".")[:200]) from error
     _restore(model, converted)

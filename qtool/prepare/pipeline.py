@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from qtool.errors import InputError
-from qtool.feeds import Feed, Outputs, synthetic_feed
+from qtool.feeds import Feed, Outputs, synthetic_feed, synthetic_feed_fits
 from qtool.graph.edit import Editor
 from qtool.graph.load import ModelFile
 from qtool.graph.query import input_specs, opset_of, top_graphs
@@ -109,6 +109,8 @@ def made_up_feeds(source: ModelFile) -> list[Feed]:
     model = _normalized(source)
     session = _open(model, source, 1)
     for length in (32, 224, 1):
+        if not synthetic_feed_fits(input_specs(model), length):
+            continue
         try:
             session.run(feed := synthetic_feed(input_specs(model), length))
         except (RuntimeRefusal, MemoryError, ValueError):

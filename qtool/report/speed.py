@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from qtool.feeds import Feed
+from qtool.graph.scratch import scratch_folder
 from qtool.graph.session import Session
 from qtool.graph.timing import alternate
 from qtool.report.cpu import cpu_name, int8_features
@@ -49,11 +49,11 @@ def _spread(values: np.ndarray) -> Spread:
 
 def profile(model: ir.Model | Path, feeds: list[Feed], threads: int, feed_ms: float) -> Profile:
     passes = int(np.clip(_PROFILED_MS / (feed_ms * len(feeds)), *_PROFILED_PASSES))
-    with tempfile.TemporaryDirectory(prefix="qtool-") as folder:
+    with scratch_folder() as folder:
 
         def enable(options: ort.SessionOptions) -> None:
             options.enable_profiling = True
-            options.profile_file_prefix = str(Path(folder, "profile"))
+            options.profile_file_prefix = str(folder / "profile")
 
         session = Session(model, threads, enable)
         for feed in feeds * (passes + 1):  # the first pass only warms up

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, LiftConstantsToInitializersPass, ShapeInferencePass
 
 from qtool.errors import InputError
-from qtool.feeds import Feed, synthetic_feed
+from qtool.feeds import Feed, synthetic_feed, synthetic_feed_fits
 from qtool.graph.query import input_at, input_specs, shape_of
 from qtool.graph.session import RuntimeRefusal, Session, open_optimized
 from qtool.graph.trace import trace_shapes
@@ -141,6 +141,8 @@ def _made_up_feeds(subject: Subject) -> tuple[list[Feed], str]:
         counts = (math.prod(n if isinstance(n, int) else length for n in (spec.shape or ())[1:]) for spec in specs)
         if free and length != _LENGTHS[-1] and sum(counts) > _MAX_SYNTHETIC_ELEMENTS:
             continue
+        if not synthetic_feed_fits(specs, length):
+            return [], "its inputs are too large to make up"
         feed = synthetic_feed(specs, length)
         try:
             subject.session.run(feed)

@@ -1,0 +1,86 @@
+"""What a shell can do to a running command: close its streams, give them a poor encoding, and send it signals."""
+
+from __future__ import annotations
+
+import io
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from qtool.errors import InputError
+from qtool.files import cause_of
+
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_RETRY_SECONDS = 0.05
+
+
+class _Outlet(io.FileIO):
+    """A standard stream whose reader may leave: the work and the exit code do not depend on `| head`."""
+
+    failed = False
+
+    def write(self, content: Any) -> int:
+        try:
+            return len(content) if self.failed else super().write(content)
+        except OSError as error:
+            self.failed = True
+            if isinstance(error, BrokenPipeError) or self.fileno() != 1:
+                return len(content)
+            fact = f"cannot be written ({cause_of(error)})"
+            raise InputError("standard output", fact, "free some space or send it elsewhere") from error
+
+
+def steady_streams() -> None:
+    """Streams that a host program has replaced are left to it."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is None:
+            setattr(sys, name, Path(os.devnull).open("w", encoding="utf-8"))  # noqa: SIM115 (it stays open)
+        elif stream is getattr(sys, f"__{name}__"):
+            stream.reconfigure(errors="backslashreplace")
+            if not stream.isatty():
+                outlet = io.BufferedWriter(_Outlet(stream.fileno(), "w", closefd=False))
+                setattr(sys, name, io.TextIOWrapper(outlet, stream.encoding, stream.errors, line_buffering=True))
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal asked qtool to stop."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+@contextmanager
+def stopping_on_signals() -> Iterator[None]:
+    """Leave by `Stopped` on Ctrl-C, a polite kill or a hang-up, so that scratch files are removed."""
+    received: list[int] = []
+
+    def stop(number: int, _frame: object) -> None:
+        received.append(number)
+        raise Stopped(number)
+
+    def retry(unraisable: Any) -> None:
+        """Python drops an exception that is raised inside a finalizer, so the signal is sent again."""
+        if isinstance(unraisable.exc_value, Stopped):
+            threading.Timer(_RETRY_SECONDS, signal.raise_signal, [received[0]]).start()
+        else:
+            hook(unraisable)
+
+    heeded = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # as under nohup
+    previous = {number: signal.signal(number, stop) for number in heeded}
+    hook, sys.unraisablehook = sys.unraisablehook, retry
+    try:
+        yield
+    except Exception:
+        if received:  # an extension module that is being imported turns it into an ImportError
+            raise Stopped(received[0]) from None
+        raise
+    finally:
+        sys.unraisablehook = hook
+        for number, handler in previous.items():
+            signal.signal(number, handler)
