@@ -54,11 +54,6 @@ class Activations:
         inputs = [self.codes(value, reader), *self.grid_inputs(self._parameters.grids[name_of(value)])]
         return self._once("DequantizeLinear", inputs, f"{value.name}_dq", reader)[0]
 
-    def as_float(self, value: ir.Value, reader: ir.Node) -> ir.Value:
-        """For a float reader of a tensor that exists only in 8 bits."""
-        restored = self.dequantized(value, reader)
-        return self._scaled(restored, name_of(value), -1, reader) if value.name in self._plan.gains else restored
-
     def dynamic(self, value: ir.Value, reader: ir.Node) -> tuple[ir.Value, ...]:
         """Codes, scale and zero point, found at run time."""
         x = self.dequantized(value, reader) if value in self._born else self._gained(value, reader)
@@ -84,14 +79,13 @@ class Activations:
 
     def _gained(self, value: ir.Value, reader: ir.Node) -> ir.Value:
         gain = self._plan.gains.get(name_of(value))
-        return value if gain is None or gain.folded_into else self._scaled(value, name_of(value), 1, reader)
-
-    def _scaled(self, value: ir.Value, tensor: str, power: int, reader: ir.Node) -> ir.Value:
-        key = f"{tensor}_{'smoothed' if power > 0 else 'restored'}"
-        if ("Mul", key, reader.graph) not in self._made:
-            gains = (self._parameters.gains[tensor] ** np.float32(power)).reshape(-1, *[1] * self._gain_ranks[tensor])
-            self._once("Mul", [value, self._editor.constant(gains, f"{tensor}_gains")], key, reader)
-        return self._made["Mul", key, reader.graph][0]
+        if gain is None or gain.folded_into:
+            return value
+        name = f"{value.name}_smoothed"
+        if ("Mul", name, reader.graph) not in self._made:
+            gains = self._parameters.gains[name_of(value)].reshape(-1, *[1] * self._gain_ranks[name_of(value)])
+            self._once("Mul", [value, self._editor.constant(gains, f"{value.name}_gains")], name, reader)
+        return self._made["Mul", name, reader.graph][0]
 
     def _once(
         self, op: str, inputs: list[ir.Value], name: str, reader: ir.Node, outputs: int = 1

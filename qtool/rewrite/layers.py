@@ -126,6 +126,9 @@ class LayerWriter:
                 codes = self._once(quantized.codes, f"{weight.name}_int8")
                 scales = editor.constant(weight.layout.broadcast(quantized.scales), f"{weight.name}_scale")
                 cast = editor.at(editor.model.graph[0]).op("Cast", [codes], f"{weight.name}_cast", to=ir.DataType.FLOAT)
+                if quantized.input_scales is not None:
+                    factors = [scales, editor.constant(quantized.input_scales, f"{weight.name}_input_scale")]
+                    scales = editor.op("Mul", factors, f"{weight.name}_scales")
                 self._stored[key] = editor.op("Mul", [cast, scales], f"{weight.name}_restored")
             editor.set_input(node, weight.position, self._stored[key])
         if (bias := parameters.bias) is not None:

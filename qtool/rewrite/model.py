@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor, inherit_name
-from qtool.graph.query import constant, constant_at, input_at, name_of, op_of, operand
+from qtool.graph.query import constant, input_at, name_of, op_of, operand
 from qtool.graph.shapes import forget_shapes
 from qtool.numerics.ranges import Grid
 from qtool.rewrite.activations import Activations
@@ -40,7 +40,6 @@ class _Writer:
         self.layers = LayerWriter(self.editor, self.activations, parameters, self.nodes)
 
     def write(self) -> None:
-        folded = {gain.folded_into: tensor for tensor, gain in self.plan.gains.items()}
         for name, node in self.nodes.items():
             step = self.plan.steps[name]
             self._connect_float_inputs(node, step)
@@ -52,8 +51,10 @@ class _Writer:
                 self._on_codes(node, step)
             elif step.form == Form.CLAMP:
                 self._clamp(node)
-            elif name in folded:
-                self._scale_normalization(node, self.parameters.gains[folded[name]])
+            for position, array in self.parameters.rescaled.get(name, {}).items():
+                self.editor.set_input(
+                    node, position, self.editor.constant(array, f"{operand(node, position).name}_scaled")
+                )
             if step.form == Form.QDQ:
                 self._quantize_outputs(node, step)
         self.activations.restore_outputs()
@@ -66,7 +67,7 @@ class _Writer:
             if op_of(node) in _SHAPE_READERS:
                 node.replace_input_with(position, self.activations.codes(value, node))
             elif step.form != Form.DYNAMIC:
-                node.replace_input_with(position, self.activations.as_float(value, node))
+                node.replace_input_with(position, self.activations.dequantized(value, node))
 
     def _between_dq_and_q(self, node: ir.Node, step: Step) -> None:
         for position in step.reads:
@@ -129,9 +130,3 @@ class _Writer:
         if len(value.uses()) == 1 and not value.is_graph_output():
             inherit_name(filled, name_of(source))
         return filled
-
-    def _scale_normalization(self, node: ir.Node, gains: np.ndarray) -> None:
-        for position in (1, 2):
-            if (value := input_at(node, position)) is not None:
-                scaled = self.editor.constant(constant_at(node, position) * gains, f"{value.name}_smoothed")
-                self.editor.set_input(node, position, scaled)

@@ -9,7 +9,8 @@ import onnx_ir as ir
 
 from qtool.graph.query import attribute, input_at, is_constant, name_of, op_of, operand, producer, rank_of, sole_reader
 from qtool.rules.facts import Facts
-from qtool.rules.plan import Form, Gain, Layer, Step
+from qtool.rules.plan import Form, Gain, Layer, Plan, Step
+from qtool.rules.strands import owns_weights
 
 
 def scalable_inputs(facts: Mapping[str, Facts]) -> dict[str, list[str]]:
@@ -21,46 +22,31 @@ def scalable_inputs(facts: Mapping[str, Facts]) -> dict[str, list[str]]:
 
     def suits(names: list[str]) -> bool:
         axes = {_layer(facts[name]).channel_axis for name in names}
-        return len(axes) == 1 and all(_owns_weight(facts[name]) for name in names)
+        return len(axes) == 1 and all(owns_weights(facts[name]) for name in names)
 
     return {tensor: names for tensor, names in readers.items() if suits(names)}
 
 
-def convolution_before(tensor: ir.Value, facts: Mapping[str, Facts]) -> str | None:
-    """The convolution whose output is this tensor, if only other convolutions read it."""
-    readers = [facts[name_of(node)].layer for node in tensor.consumers()]
-    source = _passage(tensor)[-1].producer()
-    layer = facts[name_of(source)].layer if source else None
-    if source is None or tensor.is_graph_output() or not _owns_weight(facts[name_of(source)]):
-        return None
-    return name_of(source) if all(found and found.channel_axis == 1 for found in (layer, *readers)) else None
-
-
-def plan_gains(facts: Mapping[str, Facts], steps: Mapping[str, Step], is_alone: Callable[..., bool]) -> dict[str, Gain]:
-    """Smoothing scales a float tensor. Equalization scales one that goes from one convolution to the next."""
+def plan_gains(facts: Mapping[str, Facts], plan: Plan, is_alone: Callable[[str], bool]) -> dict[str, Gain]:
+    """The smoothing of float tensors that only layers take in 8 bits."""
+    steps = plan.steps
     makers = {step.layer.output: name for name, step in steps.items() if step.layer and _multiplies(step)}
-    born = {tensor for step in steps.values() for tensor in step.writes}
+    taken = {tensor for step in steps.values() for tensor in step.writes}
+    taken.update(tensor for strand in plan.equalized() for tensor in strand.tensors)
     gains = {}
     for tensor, names in scalable_inputs(facts).items():
         value, axis = operand(facts[names[0]].node, 0), _layer(facts[names[0]]).channel_axis
-        passage = [name_of(step) for step in _passage(value)]
-        if not is_alone(*passage) or any(steps[name_of(n)].reads for n in value.consumers() if n.name not in names):
-            continue
-        maker = makers.get(passage[-1])
-        if maker and not (_layer(facts[maker]).channel_axis == axis and _owns_weight(facts[maker])):
-            maker = None
         readers = [steps[name] for name in names if _multiplies(steps[name])]
         wishes = [step.choice.smoothing for step in readers if isinstance(step.choice.smoothing, float | int)]
-        source = convolution_before(value, facts)
-        if source and steps[source].choice.equalize is True:
-            if maker and (tensor in born or len(readers) == len(names)):
-                gains[tensor] = Gain(None, maker, tuple(passage[1:]))
-            elif readers and tensor not in born:
-                gains[tensor] = Gain(None)
-        elif tensor not in born and any(wishes):
-            free = len(value.uses()) == len(readers) and not value.is_graph_output()
-            folded_into = (maker or _normalization(value, axis)) if free else None
-            gains[tensor] = Gain(max(wishes), folded_into, tuple(passage[1:]) if folded_into else ())
+        borrowed = any(steps[name_of(node)].reads for node in value.consumers() if node.name not in names)
+        if not any(wishes) or tensor in taken or borrowed or not is_alone(tensor):
+            continue
+        maker = makers.get(name_of(_before_relu(value)))
+        if maker and not (_layer(facts[maker]).channel_axis == axis and owns_weights(facts[maker])):
+            maker = None
+        free = len(value.uses()) == len(readers) and not value.is_graph_output()
+        free &= name_of(_before_relu(value)) not in taken
+        gains[tensor] = Gain(max(wishes), (maker or _normalization(value, axis)) if free else None)
     return gains
 
 
@@ -74,18 +60,10 @@ def _multiplies(step: Step) -> bool:
     return step.form in (Form.QDQ, Form.DYNAMIC)
 
 
-def _owns_weight(facts: Facts) -> bool:
-    return facts.layer is not None and len(operand(facts.node, facts.layer.weights[0].position).uses()) == 1
-
-
-def _passage(value: ir.Value) -> list[ir.Value]:
-    """The value and those before it, as far back as a positive gain per channel passes unchanged."""
-    found = [value]
-    while (node := producer(found[-1], "Relu", "MaxPool")) and sole_reader(operand(node, 0)):
-        if op_of(node) == "MaxPool" and any(reader.op_type != "Conv" for reader in value.consumers()):
-            break
-        found.append(operand(node, 0))
-    return found
+def _before_relu(value: ir.Value) -> ir.Value:
+    """A positive gain passes through a Relu unchanged."""
+    relu = producer(value, "Relu")
+    return operand(relu, 0) if relu and sole_reader(operand(relu, 0)) else value
 
 
 def _normalization(value: ir.Value, axis: int) -> str | None:

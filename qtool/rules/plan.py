@@ -78,14 +78,22 @@ class Observer:
 
 @dataclass(frozen=True)
 class Gain:
-    """A tensor is scaled per channel before it is quantized, and the layers that read it undo that in their weights.
+    """A float tensor is scaled per channel before it is quantized, and the layers that read it undo that.
 
-    `strength` None means the one with the least error. The scaling is free when `folded_into` names a node.
+    The scaling is free when `folded_into` names a node that can do it.
     """
 
-    strength: float | None
+    strength: float
     folded_into: str | None = None
-    upstream: tuple[str, ...] = ()  # the tensors between that node and this one, which are scaled too
+
+
+@dataclass(frozen=True)
+class Strand:
+    """Tensors that can be scaled alike: in the weights of `makers`, to be undone in those of `readers`."""
+
+    tensors: tuple[str, ...]
+    makers: tuple[str, ...]
+    readers: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -94,6 +102,16 @@ class Plan:
     observers: Mapping[str, Observer]  # for every tensor that has a static range
     gains: Mapping[str, Gain]
     unclamped: frozenset[str]  # outputs that only a Relu or Clip reads; they take its range
+    strands: tuple[Strand, ...]
+
+    def equalized(self) -> list[Strand]:
+        """The strands that hold a quantized tensor, and whose layers all agree to be rescaled."""
+        return [
+            strand
+            for strand in self.strands
+            if all(self.steps[name].choice.equalize is True for name in (*strand.makers, *strand.readers))
+            and any(tensor in self.observers for tensor in strand.tensors)
+        ]
 
     def decisions(self, config: str) -> Decisions:
         steps = self.steps.items()
@@ -109,4 +127,6 @@ class Plan:
         for step in self.steps.values():
             if step.layer and step.layer.input:
                 axes.setdefault(step.layer.input, set()).add(step.layer.channel_axis)
+        for tensor in (tensor for strand in self.strands for tensor in strand.tensors if tensor in axes):
+            axes[tensor].add(1)
         return {name: tuple(sorted(found)) for name, found in axes.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 
 from qtool.config.schema import (
@@ -14,6 +15,7 @@ from qtool.rules.layer_steps import layer_step, observe_layer, share_between_ste
 from qtool.rules.operator_steps import note_fills, operator_step
 from qtool.rules.plan import Plan
 from qtool.rules.sharing import Span
+from qtool.rules.strands import find_strands
 
 
 def make_plan(facts: Mapping[str, Facts], choices: Choices, spans: Mapping[str, Span] | None = None) -> Plan:
@@ -29,5 +31,5 @@ def make_plan(facts: Mapping[str, Facts], choices: Choices, spans: Mapping[str, 
     share_between_steps(draft)
     note_fills(draft)
     steps = {name: draft.steps[name] for name in facts}
-    gains = plan_gains(facts, steps, draft.groups.is_alone)
-    return Plan(steps, draft.groups.observers(), gains, frozenset(draft.unclamped))
+    plan = Plan(steps, draft.groups.observers(), {}, frozenset(draft.unclamped), find_strands(facts))
+    return dataclasses.replace(plan, gains=plan_gains(facts, plan, draft.groups.is_alone))

@@ -105,10 +105,9 @@ class Groups:
         self.follow(tensor, source)
         self._of[source].covered.append(tensor)
 
-    def is_alone(self, *tensors: str) -> bool:
-        """Whether these tensors share their ranges with no others."""
-        groups = [self._of[tensor] for tensor in tensors if tensor in self._of]
-        return all(len(g.covered) <= len(tensors) and set(g.covered) <= set(tensors) and not g.fills for g in groups)
+    def is_alone(self, tensor: str) -> bool:
+        group = self._of.get(tensor)
+        return group is None or (group.covered == [tensor] and not group.fills)
 
     def observers(self) -> dict[str, Observer]:
         made: dict[int, Observer] = {}

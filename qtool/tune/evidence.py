@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -21,15 +22,22 @@ from qtool.numerics.smoothing import Channels
 from qtool.progress import track
 from qtool.rules.facts import Facts
 from qtool.rules.gains import scalable_inputs
-from qtool.rules.plan import Layer
+from qtool.rules.plan import Layer, Strand
 from qtool.rules.plateaus import WHOLE_LINE, useful_range
 from qtool.rules.sharing import Span
 
 _VECTORS_PER_LAYER = 3072
-_VALUES_PER_TENSOR = 1 << 18
+_VALUES_PER_TENSOR = 1 << 17
 _SAMPLED_ROWS = 256
 # Compensated rounding holds a block of moments for every layer at once.
 _MAX_MOMENT_BYTES = 768 << 20
+
+
+class Scaling(NamedTuple):
+    """One gain per channel for all of these tensors."""
+
+    tensors: tuple[str, ...]
+    strength: float
 
 
 @dataclass
@@ -50,8 +58,8 @@ class Evidence:
         self.facts, self.tensors = facts, tensors
         self._model, self._feeds, self._threads = model, feeds, threads
         self.readers = scalable_inputs(facts)
-        self._channels: dict[str, Channels] = {}
-        self._best: dict[str, tuple[float, float]] = {}
+        self._channels: dict[tuple[str, ...], Channels] = {}
+        self._best: dict[tuple[str, ...], tuple[float, float]] = {}
 
     @functools.cached_property
     def spans(self) -> dict[str, Span]:
@@ -65,26 +73,30 @@ class Evidence:
         found = self.tensors[tensor].channels.get(axis)
         return None if found is None or self.spans[tensor].masked else found.mean
 
-    def best_smoothing(self, tensor: str) -> tuple[float, float]:
+    def best_smoothing(self, *tensors: str) -> tuple[float, float]:
         """The strength that should give the least noise, and the share of the noise that is left with it."""
-        if tensor not in self._best:
-            usable = tensor in self.tensors and self.spans[tensor].reached and not self.spans[tensor].masked
-            self._best[tensor] = self._profile(tensor).best_strength() if usable else (0.0, 1.0)
-        return self._best[tensor]
+        if tensors not in self._best:
+            usable = all(t in self.tensors and self.spans[t].reached and not self.spans[t].masked for t in tensors)
+            self._best[tensors] = self._profile(tensors).best_strength() if usable else (0.0, 1.0)
+        return self._best[tensors]
 
-    def strength(self, tensor: str, chosen: float | None) -> float:
-        return self.best_smoothing(tensor)[0] if chosen is None else chosen
+    def equalization(self, strand: Strand) -> Scaling | None:
+        tensors = tuple(name for name in strand.tensors if name in self.tensors)
+        if not all(self.tensors[name].channels for name in tensors) or not any(map(self.readers.get, tensors)):
+            return None
+        strength = self.best_smoothing(*tensors)[0]
+        return Scaling(tensors, strength) if strength else None
 
-    def gains(self, tensor: str, strength: float) -> np.ndarray:
-        return self._profile(tensor).gains(strength)
+    def gains(self, scaling: Scaling) -> np.ndarray:
+        return self._profile(scaling.tensors).gains(scaling.strength)
 
-    def distribution(self, tensor: str, strength: float) -> tuple[Histogram, float, float]:
-        """The histogram and extremes of a tensor after smoothing."""
+    def distribution(self, tensor: str, scaling: Scaling | None) -> tuple[Histogram, float, float]:
+        """The histogram and extremes of a tensor after scaling."""
         statistics = self.tensors[tensor]
-        if not strength:
+        if scaling is None:
             least, greatest = self._useful.get(tensor, WHOLE_LINE)
             return statistics.histogram, max(statistics.low, least), min(statistics.high, greatest)
-        gains, channels = self.gains(tensor, strength), self._statistics(tensor)
+        gains, channels = self.gains(scaling), self._statistics(tensor)
         extremes = np.concatenate([channels.low * gains, channels.high * gains])
         histogram = Histogram()
         for vectors in self._samples.vectors.get(tensor, ()):
@@ -100,18 +112,23 @@ class Evidence:
         found = self._samples.moments.get(weight)
         return found if found is not None and found.count > 1 else None
 
-    def _layers(self, tensor: str) -> list[tuple[ir.Node, Layer]]:
-        return [(facts.node, facts.layer) for name in self.readers[tensor] if (facts := self.facts[name]).layer]
-
     def _statistics(self, tensor: str) -> ChannelStatistics:
-        return self.tensors[tensor].channels[self._layers(tensor)[0][1].channel_axis]
+        return self.tensors[tensor].channels[self._axis(tensor)]
 
-    def _profile(self, tensor: str) -> Channels:
-        if tensor not in self._channels:
-            statistics = self._statistics(tensor)
-            count = len(statistics.low)
+    def _axis(self, tensor: str) -> int:
+        layers = (self.facts[name].layer for name in self.readers.get(tensor, ()))
+        return next((layer.channel_axis for layer in layers if layer), 1)
+
+    def _profile(self, tensors: tuple[str, ...]) -> Channels:
+        if tensors not in self._channels:
+            parts = [self._statistics(tensor) for tensor in tensors]
+            count = len(parts[0].low)
             power, sampled, rows_and_taps = np.zeros(count), [np.zeros((0, count), np.float32)], 0
-            for node, layer in self._layers(tensor):
+            # A layer that reads pooled values has little say in the noise of the others.
+            most = max(self._statistics(tensor).count for tensor in tensors if tensor in self.readers)
+            heeded = [tensor for tensor in tensors if self._statistics(tensor).count * 16 >= most]
+            readers = [self.facts[name] for tensor in heeded for name in self.readers.get(tensor, ())]
+            for node, layer in ((facts.node, facts.layer) for facts in readers if facts.layer):
                 layout = layer.weights[0].layout
                 rows = layout.rows(constant_at(node, 1))
                 blocks = rows.reshape(layout.groups, layout.channels // layout.groups, -1, count // layout.groups)
@@ -120,12 +137,18 @@ class Evidence:
                 if layout.groups == 1:
                     sampled.append(np.abs(blocks[0, :: math.ceil(layout.channels / _SAMPLED_ROWS)]).max(axis=1))
                     rows_and_taps += blocks.shape[1] * blocks.shape[2]
-            weights, variance = np.concatenate(sampled), np.maximum(statistics.power - statistics.mean**2, 0)
-            each = rows_and_taps / max(len(weights), 1)
-            self._channels[tensor] = Channels(
-                statistics.low, statistics.high, statistics.runner_up, variance, statistics.count, weights, power, each
+            weights = np.concatenate(sampled)
+            self._channels[tensors] = Channels(
+                low=np.min([part.low for part in parts], axis=0),
+                high=np.max([part.high for part in parts], axis=0),
+                runner_up=np.max([part.runner_up for part in parts], axis=0),
+                variance=np.mean([np.maximum(part.power - part.mean**2, 0) for part in parts], axis=0),
+                count=most,
+                weights=weights,
+                weight_power=power,
+                rows_each=rows_and_taps / max(len(weights), 1),
             )
-        return self._channels[tensor]
+        return self._channels[tensors]
 
     @functools.cached_property
     def _samples(self) -> _Samples:
@@ -143,13 +166,17 @@ class Evidence:
             for node, layer, moments in gathered[tensor]:
                 moments.add(_input_vectors(node, layer, array, per_feed, rng))
             kept = samples.vectors[tensor]
-            if tensor in self.readers and sum(part.size for part in kept) < 2 * _VALUES_PER_TENSOR:
-                axis = readers[tensor][0][1].channel_axis
+            if (
+                self._axis(tensor) in self.tensors[tensor].channels
+                and sum(part.size for part in kept) < 2 * _VALUES_PER_TENSOR
+            ):
+                axis = self._axis(tensor)
                 count = math.ceil(_VALUES_PER_TENSOR / len(self._feeds) / array.shape[axis])
                 kept.append(_channel_vectors(array, axis, count, rng))
 
         if readers and self._feeds:
-            tracer = Tracer(self._model, readers, self._threads)
+            with_channels = [name for name, statistics in self.tensors.items() if statistics.channels]
+            tracer = Tracer(self._model, {*readers, *with_channels}, self._threads)
             for feed in track(self._feeds, "sampling layers", len(self._feeds)):
                 tracer.run(feed, visit)
         return samples

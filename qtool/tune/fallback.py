@@ -6,7 +6,7 @@ import itertools
 import math
 
 from qtool.config.schema import Choices
-from qtool.numerics.fidelity import noise_ratio
+from qtool.numerics.fidelity import decibels, noise_ratio
 from qtool.progress import track
 from qtool.rules.plan import Form, Step
 from qtool.tune.blame import Blame, weigh
@@ -15,39 +15,62 @@ from qtool.tune.trials import Trials, Unit
 
 # Past the floor, fidelity is nearly free at this many dB for 1% of the time, up to this share of the time in all.
 _FREE_DB_PER_PERCENT, _FREE_TIME = 0.5, 0.03
-_NOTICEABLE_DB = 0.3
+# Close to the floor it is worth more.
+_MARGIN_DB_PER_PERCENT, _MARGIN_TIME = 0.15, 0.08
+_NOTICEABLE_DB = 0.25
+_AMPLE, _HALVINGS = 1.25, 3
 
 
 class Fallback:
     def __init__(self, trials: Trials, speed: Speed, choices: Choices, blame: Blame) -> None:
-        self._trials, self._speed, self._choices = trials, speed, choices
-        self._blame = {unit: shares for unit, shares in blame.items() if speed.pinned.isdisjoint(unit.layers)}
-        self._kept = [shares for unit, shares in blame.items() if unit not in self._blame]
-        self._floats: dict[str, str] = {}
+        self._trials, self._speed, self._choices, self._blame = trials, speed, choices, blame
+        self._moved: dict[Unit, str] = {}  # with the reason
         self._weights = sum(map(_size, trials.bench.plan(choices).steps.values())) or 1
 
     @property
     def choices(self) -> Choices:
         return self._speed.settle(self._choices, self._floats)
 
-    def reach(self, floor: float) -> None:
-        """Go on until the floor holds with a margin for other data, or nothing is left to move."""
-        for attempt in track(itertools.count(), "reaching the floor"):
-            score = self._trials.measure(self.choices)
-            excess = {output: ratio / noise_ratio(floor) for output, ratio in score.upper.items()}
-            urgency = {output: score.upper[output] for output, times in excess.items() if times > 1}
-            if not urgency or not (ranked := self._ranked(urgency)):
-                return
-            totals = self._totals()
-            needed = {output: totals[output] * (1 - 1 / excess[output]) for output in urgency}
-            # The estimate can be off, so each attempt takes more than the last at least.
-            moved = self._covering([unit for unit, _ in ranked], needed, at_least=int(1.6 ** max(attempt - 1, 0)))
-            self._move(moved, urgency, f"kept in float to reach the floor of {floor:g} dB")
+    @property
+    def _floats(self) -> dict[str, str]:
+        return {name: why for unit, why in self._moved.items() for name in unit.nodes if name not in self._speed.pinned}
 
-    def _covering(self, ranked: list[Unit], needed: dict[str, float], at_least: int) -> list[Unit]:
-        """The first units that together make the needed share of noise, less those that the later ones make idle."""
+    def reach(self, floor: float) -> None:
+        """Go on until the floor holds, or nothing is left to move; then buy a margin for other data, if it is cheap."""
+        limit = noise_ratio(floor)
+        for attempt in track(itertools.count(), "reaching the floor"):
+            excess = {output: ratio / limit for output, ratio in self._trials.measure(self.choices).least.items()}
+            # The estimate can be off, so each attempt takes more than the last at least.
+            if not (moved := self._covering(excess, at_least=int(1.6 ** max(attempt - 1, 0)))):
+                break
+            self._move(moved, excess, f"kept in float to reach the floor of {floor:g} dB")
+        self._give_back(limit)
+        if (times := max(self._trials.measure(self.choices).upper.values()) / limit) > 1:
+            why = f"kept in float for a margin above the floor of {floor:g} dB"
+            self._buy(_MARGIN_DB_PER_PERCENT, _MARGIN_TIME, why, enough_db=-decibels(times))
+
+    def take_what_is_free(self) -> None:
+        self._buy(_FREE_DB_PER_PERCENT, _FREE_TIME, "kept in float, which costs almost no time")
+
+    def _give_back(self, limit: float) -> None:
+        """The first units to move may have done more than was thought. Find how few are enough, by halving."""
+        if max(self._trials.measure(self.choices).upper.values()) * _AMPLE > limit:
+            return
+        moved, failing, enough = list(self._moved.items()), 0, len(self._moved)
+        for _ in range(_HALVINGS):
+            if enough - failing > 1:
+                self._moved = dict(moved[: (middle := (failing + enough) // 2)])
+                holds = max(self._trials.measure(self.choices).upper.values()) <= limit
+                failing, enough = (failing, middle) if holds else (middle, enough)
+        self._moved = dict(moved[:enough])
+
+    def _covering(self, excess: dict[str, float], at_least: int) -> list[Unit]:
+        """The best buys that together make the excess noise, less those that the later ones make idle."""
+        urgency = {output: times for output, times in excess.items() if times > 1}
+        ranked = [unit for unit, _ in self._ranked(urgency)] if urgency else []
+        totals = self._totals()
+        short = {output: totals[output] * (1 - 1 / times) for output, times in urgency.items()}
         chosen: list[Unit] = []
-        short = dict(needed)
         for unit in ranked:
             if len(chosen) < at_least or max(short.values()) > 0:
                 chosen.append(unit)
@@ -59,36 +82,41 @@ class Fallback:
                 short = without
         return chosen
 
-    def take_what_is_free(self) -> None:
-        before, floats, blame = self._trials.measure(self.choices), dict(self._floats), dict(self._blame)
+    def _buy(self, db_per_percent: float, time_share: float, why: str, enough_db: float = math.inf) -> None:
+        before, earlier = self._trials.measure(self.choices), dict(self._moved)
         time = self._speed.regions.time(self._speed.switches(self._floats))
+        ranked = self._ranked(before.urgency)
         left, spent, moved = weigh(self._totals(), before.urgency), 0.0, []
-        for unit, lost in self._ranked(before.urgency):
+        for unit, lost in ranked:
             share = weigh(self._blame[unit], before.urgency)
-            gain = -10 * math.log10(max(1 - share / left, 1e-3)) if left > 0 else 0.0
-            worthwhile = gain >= max(_NOTICEABLE_DB, _FREE_DB_PER_PERCENT * 100 * lost / time)
-            if worthwhile and spent + lost <= _FREE_TIME * time:
+            gain = decibels(max(1 - share / left, 1e-3)) if left > 0 else 0.0
+            worthwhile = gain >= max(_NOTICEABLE_DB, db_per_percent * 100 * lost / time)
+            if worthwhile and enough_db > 0 and spent + lost <= time_share * time:
                 moved.append(unit)
-                left, spent = left - share, spent + lost
+                left, spent, enough_db = left - share, spent + lost, enough_db - gain
         if moved:
-            self._move(moved, before.urgency, "kept in float, which costs almost no time")
+            self._move(moved, before.urgency, why)
             after = self._trials.measure(self.choices)
-            if after.gain_over(before) < _NOTICEABLE_DB or max(after.upper.values()) > max(before.upper.values()):
-                self._floats, self._blame = floats, blame
+            if after.gain_over(before) < _NOTICEABLE_DB or max(after.least.values()) > max(before.least.values()):
+                self._moved = earlier
+
+    def _in_8_bits(self) -> list[Unit]:
+        steps = self._trials.bench.plan(self.choices).steps
+        left = (unit for unit in self._blame if unit not in self._moved)
+        return [unit for unit in left if any(steps[name].form != Form.FLOAT for name in unit.nodes)]
 
     def _totals(self) -> dict[str, float]:
-        remaining = [*self._blame.values(), *self._kept]
-        return {output: sum(shares[output] for shares in remaining) for output in self._trials.judge.names}
+        units = self._in_8_bits()
+        return {output: sum(self._blame[unit][output] for unit in units) for output in self._trials.judge.names}
 
     def _ranked(self, urgency: dict[str, float]) -> list[tuple[Unit, float]]:
-        """The units still in int8 with the time that each would lose, the best buy first."""
+        """The units that can still move, with the time that each would lose: the best buy first."""
         regions, on = self._speed.regions, self._speed.switches(self._floats)
         steps = self._trials.bench.plan(self.choices).steps
-        self._blame = {
-            u: shares for u, shares in self._blame.items() if any(steps[n].form != Form.FLOAT for n in u.nodes)
-        }
         time, lost = regions.time(on), {}
-        for unit in self._blame:
+        for unit in (
+            unit for unit in self._in_8_bits() if not self._speed.pinned.intersection(unit.layers or unit.nodes)
+        ):
             # What is in 8 bits only for its size loses no time; a file that grows by a tenth counts as a tenth slower.
             room = sum(_size(steps[name]) for name in unit.layers if steps[name].form in (Form.TABLE, Form.STORED))
             lost[unit] = max(regions.time_lost(on, unit.nodes), time * (1e-4 + 3 * room / self._weights))
@@ -96,9 +124,10 @@ class Fallback:
 
     def _move(self, units: list[Unit], urgency: dict[str, float], why: str) -> None:
         for unit in units:
-            share = weigh(self._blame.pop(unit), urgency)
-            reason = f"{why}: in int8 it made about {100 * share:.0f}% of the noise" if share >= 0.01 else why
-            self._floats |= {name: reason for name in unit.nodes if name not in self._speed.pinned}
+            share = weigh(self._blame[unit], urgency)
+            self._moved[unit] = (
+                f"{why}: in int8 it made about {100 * share:.0f}% of the noise" if share >= 0.01 else why
+            )
 
 
 def _size(step: Step) -> int:

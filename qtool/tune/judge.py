@@ -25,13 +25,21 @@ _LIKE_MAGNITUDE = 4  # parts within this factor of each other are judged as one
 class Score:
     """Noise power over signal power, for each output and each part of a joined one.
 
-    A few feeds can make most of `noise`. `upper` adds its uncertainty, and is what must hold on other data.
-    `steady` gives such feeds less say, and is what compares two candidates.
+    `noise` is on the feeds kept aside. `least` is what the floor applies to: that with a small margin, or the noise
+    on all feeds if that is more. A few feeds can make most of the noise: `upper` adds the uncertainty that this
+    brings, and `steady` gives such feeds less say, to compare two candidates.
     """
 
     noise: dict[str, float]
+    least: dict[str, float]
     upper: dict[str, float]
     steady: dict[str, float]
+
+    @property
+    def doubt(self) -> float:
+        """How many dB two equally good candidates can differ by."""
+        output = max(self.upper, key=self.upper.__getitem__)
+        return 0.3 + (decibels(self.least[output]) - decibels(self.upper[output])) / 3
 
     @property
     def urgency(self) -> dict[str, float]:
@@ -76,11 +84,9 @@ class Judge:
             # Probabilities err only where the model hesitates. Their roots show the error in the others too.
             smooth[name].append(_meter(_root(wanted), _root(got)) if output in self._probabilities else meter)
         noise = {name: _ratio(meters[: self.aside]) for name, meters in plain.items()}
-        upper = {
-            name: max(noise[name] * _LEAST_MARGIN, _ratio(meters) * _uncertainty(meters))
-            for name, meters in plain.items()
-        }
-        return Score(noise, upper, {name: _ratio(meters, power=0.5) for name, meters in smooth.items()})
+        least = {name: max(noise[name] * _LEAST_MARGIN, _ratio(meters)) for name, meters in plain.items()}
+        upper = {name: max(least[name], _ratio(meters) * _uncertainty(meters)) for name, meters in plain.items()}
+        return Score(noise, least, upper, {name: _ratio(meters, power=0.5) for name, meters in smooth.items()})
 
     def _pairs(self, session: Session, count: int) -> Iterator[tuple[str, str, Any, Any]]:
         results = run_stream(session.run, self.feeds[:count], self.state)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,19 +10,23 @@ from dataclasses import dataclass
 import numpy as np
 
 from qtool.config.schema import METHODS
-from qtool.graph.query import constant_at
+from qtool.graph.query import constant_at, input_at
 from qtool.numerics.ranges import DEFAULT_PERCENTILE, Grid, choose_range
 from qtool.numerics.weights import round_compensated, round_nearest, row_scales, scales_for_bias
 from qtool.rules.plan import Form, Layer, Observer, Plan, Step, Weight
-from qtool.tune.evidence import Evidence
+from qtool.tune.evidence import Evidence, Scaling
 
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """`codes` has the weight's own shape, and `scales` one entry per row."""
+    """`codes` has the weight's own shape, and `scales` one entry per row.
+
+    A weight that is only stored in 8 bits can have `input_scales` too, shaped to multiply it.
+    """
 
     codes: np.ndarray
     scales: np.ndarray
+    input_scales: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class Parameters:
     grids: Mapping[str, Grid]
     gains: Mapping[str, np.ndarray]
     layers: Mapping[str, LayerParameters]
+    rescaled: Mapping[str, Mapping[int, np.ndarray]]  # by position, new constants for float nodes that take up a gain
 
 
 class Resolver:
@@ -47,13 +53,10 @@ class Resolver:
         self._drifts: dict[object, np.ndarray] = {}
 
     def resolve(self, plan: Plan) -> Parameters:
-        strengths = {tensor: self._evidence.strength(tensor, gain.strength) for tensor, gain in plan.gains.items()}
-        gains = {tensor: self._evidence.gains(tensor, strength) for tensor, strength in strengths.items()}
-        stand_ins = {before: tensor for tensor, gain in plan.gains.items() for before in gain.upstream}
+        scalings, input_scalings, output_gains = self._scalings(plan)
         distinct = {id(observer): observer for observer in plan.observers.values()}
-        by_observer = {key: self._grid(observer, strengths, stand_ins) for key, observer in distinct.items()}
+        by_observer = {key: self._grid(observer, scalings) for key, observer in distinct.items()}
         grids = {tensor: by_observer[id(observer)] for tensor, observer in plan.observers.items()}
-        output_gains = {gain.folded_into: gains[tensor] for tensor, gain in plan.gains.items()}
 
         layers = plan.layers()
         biases = {name: self._bias(layer) for name, layer in layers.items()}
@@ -64,27 +67,61 @@ class Resolver:
                 least_scales[layer.weights[0].name] = np.maximum(least_scales[layer.weights[0].name], needed)
         resolved = {}
         for name, layer in layers.items():
-            step = plan.steps[name]
-            strength = strengths.get(layer.input, 0.0) if step.int8 else 0.0
-            weights, bias = [], biases[name]
+            scaling, weights, bias = input_scalings.get(name), [], biases[name]
+            # Where the kernel is float, the gains are undone after the rounding, which they would only make coarser.
+            afterwards = (
+                scaling if plan.steps[name].form == Form.STORED and layer.weights[0].layout.groups == 1 else None
+            )
+            scaling = None if afterwards else scaling
             for weight in layer.weights:
-                key, rounded = self._weight(name, step, weight, strength, least_scales[weight.name])
+                key, rounded = self._weight(name, plan.steps[name], weight, scaling, least_scales[weight.name])
                 weights.append(rounded)
                 if (layer.bias or layer.takes_bias) and layer.input in self._evidence.tensors:
-                    drift = self._drift(name, layer, strength, key, rounded)
+                    drift = self._drift(name, layer, scaling, key, rounded)
                     bias = drift if bias is None else bias + drift
+            if afterwards:
+                inverse = (1 / self._evidence.gains(afterwards)).reshape(-1, *[1] * (weights[0].codes.ndim - 2))
+                weights = [dataclasses.replace(weights[0], input_scales=inverse)]
             if (gain := output_gains.get(name)) is not None:
-                weights = [QuantizedWeight(weights[0].codes, weights[0].scales * gain)]
+                weights = [dataclasses.replace(weights[0], scales=weights[0].scales * gain)]
                 bias = None if bias is None else bias * gain
             resolved[name] = LayerParameters(tuple(weights), bias)
-        return Parameters(grids, gains, resolved)
+        in_float = [name for name in {**input_scalings, **output_gains} if name not in layers]
+        rescaled = {name: self._rescaled(name, input_scalings.get(name), output_gains.get(name)) for name in in_float}
+        gains = {tensor: self._evidence.gains(scalings[tensor]) for tensor in plan.gains}
+        return Parameters(grids, gains, resolved, rescaled)
 
-    def _grid(self, observer: Observer, strengths: Mapping[str, float], stand_ins: Mapping[str, str]) -> Grid:
+    def _scalings(self, plan: Plan) -> tuple[dict[str, Scaling], dict[str, Scaling], dict[str, np.ndarray]]:
+        """Of each tensor; of each layer's input, which it undoes; and the gains that nodes apply to their outputs."""
+        of_tensors = {tensor: Scaling((tensor,), gain.strength) for tensor, gain in plan.gains.items()}
+        of_inputs = {
+            name: of_tensors[step.layer.input]
+            for name, step in plan.steps.items()
+            if step.int8 and step.layer and step.layer.input in of_tensors
+        }
+        of_outputs = {gain.folded_into: of_tensors[tensor] for tensor, gain in plan.gains.items() if gain.folded_into}
+        for strand in plan.equalized():
+            if scaling := self._evidence.equalization(strand):
+                of_tensors |= dict.fromkeys(strand.tensors, scaling)
+                of_inputs |= dict.fromkeys(strand.readers, scaling)
+                of_outputs |= dict.fromkeys(strand.makers, scaling)
+        return of_tensors, of_inputs, {name: self._evidence.gains(scaling) for name, scaling in of_outputs.items()}
+
+    def _rescaled(self, name: str, undone: Scaling | None, gains: np.ndarray | None) -> dict[int, np.ndarray]:
+        """For a convolution or a normalization: both have their weights at 1 and their bias at 2."""
+        facts, factors = self._evidence.facts[name], np.float32(1) if gains is None else gains
+        arrays = {2: constant_at(facts.node, 2) * factors} if input_at(facts.node, 2) else {}
+        if facts.layer is None:
+            return arrays | {1: constant_at(facts.node, 1) * factors}
+        weight = facts.layer.weights[0]
+        return arrays | {1: weight.layout.weight(self._rows(name, weight, undone)[0] * np.reshape(factors, (-1, 1)))}
+
+    def _grid(self, observer: Observer, scalings: Mapping[str, Scaling]) -> Grid:
         method = observer.choice.method if observer.choice.method in METHODS else METHODS[0]
         percentile = observer.choice.percentile or DEFAULT_PERCENTILE
         ends = list(observer.fills)
-        for tensor in (stand_ins.get(name, name) for name in observer.tensors):
-            key = tensor, strengths.get(tensor, 0.0), method, percentile
+        for tensor in observer.tensors:
+            key = tensor, scalings.get(tensor), method, percentile
             if key not in self._ranges:
                 self._ranges[key] = choose_range(*self._evidence.distribution(*key[:2]), str(method), percentile)
             ends += self._ranges[key]
@@ -93,17 +130,17 @@ class Resolver:
     def _bias(self, layer: Layer) -> np.ndarray | None:
         return constant_at(self._evidence.facts[layer.bias[0]].node, layer.bias[1]) if layer.bias else None
 
-    def _rows(self, name: str, weight: Weight, strength: float) -> tuple[np.ndarray, np.ndarray | None]:
+    def _rows(self, name: str, weight: Weight, scaling: Scaling | None) -> tuple[np.ndarray, np.ndarray | None]:
         """The weight's rows with the input's gains undone, and those gains along a row, per group."""
         facts = self._evidence.facts[name]
         rows = weight.layout.rows(constant_at(facts.node, weight.position))
-        if not strength or facts.layer is None:
+        if scaling is None:
             return rows, None
-        along = weight.layout.spread(self._evidence.gains(facts.layer.input, strength))
+        along = weight.layout.spread(self._evidence.gains(scaling))
         return rows / (along if len(along) == 1 else np.repeat(along, len(rows) // len(along), axis=0)), along
 
     def _weight(
-        self, name: str, step: Step, weight: Weight, strength: float, least_scales: np.ndarray
+        self, name: str, step: Step, weight: Weight, scaling: Scaling | None, least_scales: np.ndarray
     ) -> tuple[object, QuantizedWeight]:
         paired = weight.layout.paired and step.form != Form.STORED
         compensated = step.choice.rounding == "compensated" and step.layer is not None and step.layer.input
@@ -112,7 +149,7 @@ class Resolver:
             moments = None
 
         def rounded(floor: np.ndarray | float) -> QuantizedWeight:
-            rows, along = self._rows(name, weight, strength)
+            rows, along = self._rows(name, weight, scaling)
             scales = np.maximum(row_scales(rows, paired=paired), floor)
             if moments is None:
                 return QuantizedWeight(weight.layout.weight(round_nearest(rows, scales)), scales)
@@ -120,7 +157,7 @@ class Resolver:
             blocks = moments.blocks(None if along is None else along[0], centred=centred)
             return QuantizedWeight(weight.layout.weight(round_compensated(rows, scales, blocks, paired=paired)), scales)
 
-        key: tuple[object, ...] = weight.name, weight.layout, paired, strength, moments is not None
+        key: tuple[object, ...] = weight.name, weight.layout, paired, scaling, moments is not None
         if key not in self._rounded:
             self._rounded[key] = rounded(0.0)
         if (self._rounded[key].scales < least_scales).any():
@@ -129,14 +166,16 @@ class Resolver:
                 self._rounded[key] = rounded(least_scales)
         return key, self._rounded[key]
 
-    def _drift(self, name: str, layer: Layer, strength: float, key: object, rounded: QuantizedWeight) -> np.ndarray:
+    def _drift(
+        self, name: str, layer: Layer, scaling: Scaling | None, key: object, rounded: QuantizedWeight
+    ) -> np.ndarray:
         """What the rounding takes from each output on average."""
         if (name, key) not in self._drifts:
             weight = layer.weights[0]
             layout, mean = weight.layout, self._evidence.mean(layer.input, layer.channel_axis)
             drift = np.zeros(layout.channels, np.float32)
             if mean is not None:
-                rows, along = self._rows(name, weight, strength)
+                rows, along = self._rows(name, weight, scaling)
                 errors = rows - layout.rows(rounded.codes) * rounded.scales[:, None]
                 inputs = (layout.spread(mean) * (1 if along is None else along)).astype(np.float32)
                 drift = np.einsum("gnk,gk->gn", errors.reshape(layout.groups, -1, layout.depth), inputs).ravel()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from qtool.config.schema import AUTO, Choice, Choices
+from qtool.config.schema import AUTO, FLOAT, Choice, Choices
 from qtool.graph.query import name_of, op_of, operand, shape_of
 from qtool.progress import track
 from qtool.rules.plan import Form, Plan
@@ -16,8 +16,6 @@ from qtool.tune.workbench import Workbench
 _PLAIN = Choice(method="mse", ranges="static", smoothing=0, equalize=False, rounding="nearest", store=False)
 _SMOOTHED = Choice(smoothing=AUTO)
 _WORTH_SMOOTHING = 0.7  # the share of a layer's noise that smoothing may leave
-# Trials on a few feeds scatter. A step that usually helps, at no cost in time, gets the benefit of this many dB.
-_DOUBT = 0.3
 _REPAIRED_UNITS, _WORTH_REPAIR, _CLEAR_GAIN = 3, 0.15, 1.5
 
 
@@ -31,6 +29,11 @@ def plain(choices: Choices) -> Choices:
     return Choices(settled(choices.common), {name: settled(choice) for name, choice in choices.nodes.items()})
 
 
+def _is_better(trials: Trials, changed: Choices, choices: Choices, doubts: float) -> bool:
+    before = trials.compare(choices)
+    return trials.compare(changed).gain_over(before) > doubts * before.doubt
+
+
 class Recipes:
     """`wishes` are the user's choices: only what is "auto" there is changed."""
 
@@ -39,16 +42,17 @@ class Recipes:
         self._rejected: set[Choice] = set()
 
     def choose(self, trials: Trials, choices: Choices, *, again: bool = False) -> Choices:
-        """Take each step for the whole model, and keep it if the outputs gain more than the given dB."""
+        """Take each step for the whole model, and keep it if the outputs gain."""
         dynamic_is_quicker = self._adds_biases(self._bench.plan(choices))
+        # A step that usually helps and costs no time gets the benefit of the doubt. The others must beat it.
         steps = [
-            (Choice(method="cautious"), -_DOUBT),
-            (Choice(equalize=True), -_DOUBT),
-            (Choice(ranges="dynamic"), -2 * _DOUBT if dynamic_is_quicker else _DOUBT),
-            (_SMOOTHED, _DOUBT),
-            (Choice(ranges="static"), 4 * _DOUBT),
-            (Choice(method="minmax"), 2 * _DOUBT),
-            (Choice(rounding="compensated"), -_DOUBT),
+            (Choice(method="cautious"), -1),
+            (Choice(equalize=True), -1),
+            (Choice(ranges="dynamic"), -1 if dynamic_is_quicker else 1),
+            (_SMOOTHED, 1),
+            (Choice(ranges="static"), 2),
+            (Choice(method="minmax"), 1),
+            (Choice(rounding="compensated"), -1),
         ]
         if again:
             steps = [
@@ -56,7 +60,7 @@ class Recipes:
             ]
         for step, needed in track(steps, "choosing methods", len(steps)):
             changed = self._smoothed(choices) if step == _SMOOTHED else self._everywhere(choices, step)
-            if self._differs(changed, choices) and trials.compare(changed).gain_over(trials.compare(choices)) > needed:
+            if self._differs(changed, choices) and _is_better(trials, changed, choices, needed):
                 choices = changed
             else:
                 self._rejected.add(step)
@@ -75,7 +79,7 @@ class Recipes:
             gains = [trials.probe(option, unit.nodes).gain_over(before) for option in options]
             if gains and max(gains) > _CLEAR_GAIN:
                 best = options[gains.index(max(gains))]
-                if trials.compare(best).gain_over(trials.compare(choices)) > _DOUBT:
+                if _is_better(trials, best, choices, 0.5):
                     choices = best
                     blame[unit] = {output: share * 10 ** (-max(gains) / 10) for output, share in blame[unit].items()}
         return choices
@@ -97,6 +101,9 @@ class Recipes:
         (key,) = choice.stated()
         if getattr(self._wishes.common, key) == AUTO:
             choices = choices.with_common(choice)
+        if choice.equalize:  # the weights of a layer that the user left in float stay as they are
+            excluded = [name for name, own in self._wishes.nodes.items() if own.path == FLOAT and own.equalize is None]
+            choices = choices.with_nodes(dict.fromkeys(excluded, Choice(equalize=False)))
         return choices.with_nodes(
             {name: choice for name, own in self._wishes.nodes.items() if getattr(own, key) == AUTO}
         )
@@ -123,7 +130,7 @@ class Recipes:
                 (s.form, s.choice.rounding if s.layer and s.layer.input and s.int8 else None)
                 for s in plan.steps.values()
             ]
-            return steps, plan.gains, [observer.choice.method for observer in plan.observers.values()]
+            return steps, plan.gains, plan.equalized(), [observer.choice.method for observer in plan.observers.values()]
 
         return essence(self._bench.plan(changed)) != essence(self._bench.plan(choices))
 

@@ -129,7 +129,7 @@ def _gain_fidelity(trials: Trials, speed: Speed, recipes: Recipes, choices: Choi
         return choices
     # The noisiest layers may have hidden what a method does for the others.
     again = recipes.choose(trials, choices, again=True)
-    holds = floor is None or decibels(max(trials.measure(again).upper.values())) >= floor
+    holds = floor is None or decibels(max(trials.measure(again).least.values())) >= floor
     return again if holds else choices
 
 

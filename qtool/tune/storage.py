@@ -14,6 +14,7 @@ from qtool.tune.trials import Trials, Unit
 
 # A smaller file may add a tenth to the noise, or as much as leaves the outputs this many dB above the floor.
 _EXTRA_NOISE, _AMPLE_DB = 1.1, 14
+_NEAR_DB = 1  # this close to the floor, it may add none
 _ATTEMPTS = 4
 
 
@@ -37,7 +38,7 @@ def store_weights(trials: Trials, choices: Choices, wishes: Choices, floor: floa
                 min(
                     score.steady[output] / (_EXTRA_NOISE * before.steady[output] or 1e-30), score.upper[output] / ample
                 ),
-                score.upper[output] / max(noise_ratio(floor), before.upper[output]),
+                score.least[output] / max(noise_ratio(floor + _NEAR_DB), before.least[output]),
             )
             for output in score.noise
         }

@@ -1,0 +1,84 @@
+"""What the default preset leaves in float because int8 would not be faster."""
+
+import itertools
+
+import numpy as np
+import pytest
+from nets import Net
+from written import override, quantized
+
+from qtool.numerics.cut import cheapest_side
+
+WIDE = (1, 64, 16, 16)
+
+
+def wide_conv(net, x, name=None):
+    return net.conv(x, name, 64, 64)
+
+
+def depthwise(net, x, name, channels=24):
+    return net.Conv(x, net.random(channels, 1, 3, 3, spread=0.3), group=channels, pads=[1] * 4, name=name)
+
+
+def test_wide_convolutions_run_in_int8():
+    net = Net()
+    out = quantized(net, wide_conv(net, net.Relu(wide_conv(net, net.input(WIDE)))), config="default")
+    assert out.running_ops["QLinearConv"] == 2
+    assert out.summary.int8_percent == 100
+    assert out.sqnr > 30
+
+
+def test_a_depthwise_convolution_between_float_activations_stays_float():
+    net = Net()
+    y = net.Tanh(depthwise(net, net.Tanh(net.input((1, 24, 32, 32))), "filter"))
+    out = quantized(net, y, config="default")
+    assert "QLinearConv" not in out.running_ops and "QuantizeLinear" not in out.running_ops
+    assert "would not be faster" in out.decisions["filter"].reason
+    assert any("gains nothing" in note for note in out.summary.notes)
+    assert out.summary.passed
+
+
+def test_the_same_convolution_joins_a_region_that_is_in_int8_anyway():
+    net = Net()
+    x = net.Relu(wide_conv(net, net.input(WIDE)))
+    out = quantized(net, wide_conv(net, depthwise(net, x, "filter", 64)), config="default")
+    assert out.running_ops["QLinearConv"] == 3
+    assert out.running_ops["QuantizeLinear"] == 1
+
+
+def test_a_tiny_product_is_not_worth_its_conversion():
+    net = Net()
+    out = quantized(net, net.linear(net.input((1, 16)), "head"), config="default")
+    assert not out.decisions["head"].int8
+    assert out.sqnr > 100
+
+
+def test_a_layer_that_the_user_sends_to_int8_goes_there_however_slow():
+    net = Net()
+    y = depthwise(net, net.input((1, 24, 32, 32)), "filter")
+    out = quantized(net, y, config=override(name="filter", path="observe"))
+    assert out.running_ops["QLinearConv"] == 1
+
+
+def test_timing_the_candidates_gives_a_model_that_keeps_the_floor():
+    net = Net()
+    x = depthwise(net, net.Tanh(wide_conv(net, net.input(WIDE), "wide")), "filter", 64)
+    out = quantized(net, x, config="default", tune=True)
+    assert out.sqnr > 20
+    for name in ("wide", "filter"):
+        assert out.decisions[name].int8 or "when timed" in out.decisions[name].reason
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_the_cut_is_the_cheapest_of_all_sets(seed):
+    rng = np.random.default_rng(seed)
+    extra = dict(enumerate(rng.integers(-50, 50, 8).tolist()))
+    across = {(a, b): int(rng.integers(40)) for a, b in itertools.permutations(extra, 2) if rng.random() < 0.25}
+
+    def cost(members):
+        return sum(extra[a] for a in members) + sum(
+            c for (a, b), c in across.items() if a in members and b not in members
+        )
+
+    every_set = (set(members) for size in range(9) for members in itertools.combinations(extra, size))
+    assert cost(cheapest_side(extra, across)) == min(map(cost, every_set))
