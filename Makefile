@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: demo test test-lowest
 
 demo: .venv/installed
 	$(BIN)/qtool quantize samples/fashion.onnx --data samples/calibration.npz -o build/fashion.int8.onnx
@@ -13,6 +13,14 @@ test: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q
+
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/pytest -q
+
+.venv-lowest/installed: pyproject.toml tests/lowest-versions.txt
+	$(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/python -m pip install --quiet --constraint tests/lowest-versions.txt --editable '.[dev]'
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

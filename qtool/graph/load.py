@@ -157,6 +157,8 @@ def _take_tensors(model: ir.Model, path: Path) -> set[Path]:
                 value.const_value = take(value.const_value)
         for node in graph:
             for name, found in list(node.attributes.items()):
+                if found.type == ir.AttributeType.UNDEFINED and not found.is_ref():
+                    raise ValueError(f"the attribute '{name}' of node '{node.name}' has no type")
                 if found.type == ir.AttributeType.TENSOR and not found.is_ref():
                     tensor = take(found.as_tensor())
                     if isinstance(tensor, ir.ExternalTensor):  # only initializers are moved along with a model

@@ -120,6 +120,12 @@ def test_what_onnxruntime_cannot_load(model, words):
     refused_everywhere(save(model), "bad.onnx", "onnxruntime cannot load it", words)
 
 
+def test_an_attribute_without_a_type():
+    model = model_of()
+    model.graph.node[0].attribute.add(name="alpha")
+    refused_everywhere(save(model), "bad.onnx", "damaged", "'alpha'")
+
+
 def test_the_newest_opset_is_moved_down_or_refused():
     save(model_of(opsets='"": 28', ir_version=10))
     result = invoke("quantize bad.onnx --data feeds.npy -o out --config full")
