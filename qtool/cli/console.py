@@ -49,7 +49,7 @@ class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # sys.stderr is looked up each time: a live progress bar replaces it, to print above itself.
         label = "warning: " if record.levelno >= logging.WARNING else ""
-        print(label + printable(record.getMessage()), file=sys.stderr)
+        print(label + printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
 def _bar(items: Iterable[Any], description: str, total: int | None) -> Iterator[Any]:

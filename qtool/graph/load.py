@@ -157,14 +157,23 @@ def _take_tensors(model: ir.Model, path: Path) -> set[Path]:
                 value.const_value = take(value.const_value)
         for node in graph:
             for name, found in list(node.attributes.items()):
-                if found.type == ir.AttributeType.UNDEFINED and not found.is_ref():
-                    raise ValueError(f"the attribute '{name}' of node '{node.name}' has no type")
+                _check_attribute(found, node)
                 if found.type == ir.AttributeType.TENSOR and not found.is_ref():
                     tensor = take(found.as_tensor())
                     if isinstance(tensor, ir.ExternalTensor):  # only initializers are moved along with a model
                         tensor = ir.Tensor(array_of(tensor), tensor.dtype, name=tensor.name)
                     node.attributes[name] = ir.AttrTensor(name, tensor)
     return external
+
+
+def _check_attribute(found: ir.Attr, node: ir.Node) -> None:
+    if found.is_ref():
+        return
+    if found.type == ir.AttributeType.UNDEFINED:
+        raise ValueError(f"the attribute '{found.name}' of node '{node.name}' has no type")
+    # Older releases of onnx and onnxruntime divide by these, and the process dies.
+    if found.name == "strides" and not node.domain and found.type == ir.AttributeType.INTS and 0 in found.as_ints():
+        raise ValueError(f"node '{node.name}' has a stride of 0")
 
 
 def _locate(tensor: ir.ExternalTensor, path: Path) -> Path:

@@ -125,7 +125,8 @@ def measure_work(subject: Subject, feeds: list[Feed]) -> Work:
     complete = True
     if refusal:
         shapes = "declared"
-        ShapeInferencePass(check_type=False, strict_mode=False)(model)
+        if all(value.type is not None for value in model.graph.inputs):  # a map has none here, and onnx may crash
+            ShapeInferencePass(check_type=False, strict_mode=False)(model)
         layers = (node for node in running if is_layer(node.op_type))
         complete = all(shape_of(input_at(node, 0)) and shape_of(node.outputs[0]) is not None for node in layers)
     by_node = {node: work for node in running if (work := multiply_adds(node, sizes))}

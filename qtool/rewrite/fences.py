@@ -5,10 +5,22 @@ A Sum of one input changes nothing, and is the one such node that the optimizer 
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
-from qtool.graph.query import constant, input_at, is_constant, name_of, op_of, operand, producer, rank_of, sole_reader
+from qtool.graph.query import (
+    attribute,
+    constant,
+    input_at,
+    is_constant,
+    name_of,
+    op_of,
+    operand,
+    producer,
+    rank_of,
+    sole_reader,
+)
 from qtool.numerics.ranges import Grid
 from qtool.rules.facts import clamp_bounds
 from qtool.rules.plan import Plan
@@ -33,6 +45,15 @@ def add_fences(editor: Editor, plan: Plan) -> None:
         if (position := _input_to_fence(node, plan)) is not None:
             fence = editor.at(node).op("Sum", [node.inputs[position]], f"{node.name}_fence")
             node.replace_input_with(position, fence)
+    if any(step.int8 and step.layer for step in plan.steps.values()):
+        for node in filter(_needs_channels_first, list(editor.model.graph.all_nodes())):
+            same = editor.constant(np.zeros(4, np.int64), f"{node.name}_same_shape")
+            node.replace_input_with(0, editor.at(node).op("Reshape", [node.inputs[0], same], f"{node.name}_fence"))
+
+
+def _needs_channels_first(node: ir.Node) -> bool:
+    """onnxruntime 1.20 carries an int8 Conv's layout into this node and then fails to load. A Reshape stops that."""
+    return op_of(node) == "Resize" and attribute(node, "mode") == "cubic" and rank_of(node.outputs[0]) == 4
 
 
 def _input_to_fence(node: ir.Node, plan: Plan) -> int | None:

@@ -37,7 +37,7 @@ class _Writer:
         self.plan, self.parameters, self.editor = plan, parameters, Editor(model)
         self.nodes = {name_of(node): node for node in model.graph.all_nodes()}
         self.activations = Activations(self.editor, plan, parameters)
-        self.layers = LayerWriter(self.editor, self.activations, parameters, self.nodes)
+        self.layers = LayerWriter(self.editor, self.activations, plan, parameters, self.nodes)
 
     def write(self) -> None:
         for name, node in self.nodes.items():
@@ -89,6 +89,8 @@ class _Writer:
 
     def _clamp_is_implied(self, value: ir.Value) -> bool:
         """Whether the Q after the Relu or Clip that reads the value clamps as much, so that the runtime drops it."""
+        if value.graph is not self.editor.model.graph:  # onnxruntime 1.20 keeps it there, and runs a float layer
+            return False
         bounds = clamp_bounds(value.consumers()[0]) if value.name in self.plan.unclamped else None
         return bounds is not None and self.parameters.grids[name_of(value)].lies_within(*bounds)
 

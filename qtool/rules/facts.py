@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.config.schema import FLOAT, OBSERVE, Config, Rule
+from qtool.graph.probe import lacks_uint8_kernel
 from qtool.graph.query import (
     attribute,
     constant,
@@ -123,6 +124,8 @@ def _obstacle(node: ir.Node, rule: Rule, has_row: bool, layer: Layer | None, out
         return f"the rule table has no row for {op}"
     if rule.path == FLOAT:
         return f"the rule table leaves {op} in float"
+    if lacks_uint8_kernel(op):
+        return f"this onnxruntime has no 8-bit {op}"
     for refused in rule.unless:
         if _has(node, refused):
             return f"the int8 kernel cannot run it with this {' and '.join(refused)}"

@@ -2,6 +2,7 @@
 
 import pytest
 from nets import ROWS, TOKENS, WIDTH, Net
+from runtimes import IS_OLD
 from written import quantized
 
 READERS = {
@@ -40,4 +41,6 @@ def test_a_product_runs_in_int8(reader, shape):
 def test_a_plain_stack_of_layers_needs_no_fence(shape):
     net = Net()
     result = quantized(net, net.linear(net.Relu(net.linear(net.linear(net.input(shape))))))
-    assert not result.written_ops["Sum"] and not result.running_ops["DequantizeLinear"]
+    biases = {tensor.name for tensor in result.optimized.initializer}  # onnxruntime 1.20 dequantizes these as it runs
+    restored = {node.input[0] for node in result.optimized.node if node.op_type == "DequantizeLinear"}
+    assert not result.written_ops["Sum"] and restored <= (biases if IS_OLD else set())

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from nets import IMAGE, ROWS, TOKENS, WIDTH, Net, floats
 from onnx import numpy_helper
+from runtimes import not_on_old
 from written import quantized
 
 from qtool.config.read import rule_table
+from qtool.graph.probe import lacks_uint8_kernel
 
 SAME = {"kernel_shape": [3, 3], "pads": [1] * 4}
 DOUBLE = floats([1, 1, 2, 2])
@@ -115,6 +117,9 @@ def test_an_operator_runs_on_codes_when_its_inputs_are_quantized(op):
     net, (kernel, build) = Net(), OPERATORS[op]
     x = net.input(("batch", *IMAGE[1:]) if op == "ConstantOfShape" else IMAGE)
     result = quantized(net, build(net, net.conv(x), net.conv(x)))
+    if lacks_uint8_kernel("Max" if op in ("Relu", "Clip") else op):
+        assert result.float("it") and result.sqnr > 26
+        return
     assert result.kernel("it") == kernel and result.int8("it")
     assert result.decisions["it"].rule == rule_table().rules[op].path
     assert result.running_ops["QuantizeLinear"] == result.running_ops["DequantizeLinear"] == 1
@@ -160,7 +165,12 @@ def test_a_refused_node_stays_float_even_between_int8_layers(op, index):
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
 @pytest.mark.parametrize("batch", [2, "batch"])
 @pytest.mark.parametrize(
-    ("target", "axes"), [([DOUBLE], {}), ([floats([2, 3])], {"axes": [3, 2]}), ([None, [9, 12]], {"axes": [-2, -1]})]
+    ("target", "axes"),
+    [
+        ([DOUBLE], {}),
+        ([floats([2, 3])], {"axes": [3, 2]}),
+        pytest.param([None, [9, 12]], {"axes": [-2, -1]}, marks=not_on_old("has no Resize for negative axes")),
+    ],
 )
 def test_a_resize_in_any_spelling_stays_on_the_codes(target, axes, batch, mode):
     net = Net()

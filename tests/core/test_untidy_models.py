@@ -5,6 +5,7 @@ import onnx
 import pytest
 from nets import IMAGE, ROWS, TOKENS, WIDTH, Net, declare, floats
 from onnx import numpy_helper
+from runtimes import not_on_old
 from written import quantize_model, quantized, sqnr
 
 
@@ -81,6 +82,7 @@ def test_operators_of_opset_11_keep_their_old_meaning():
     assert result.got[total][0] == pytest.approx(1, abs=0.03) and result.model.opset_imports[""] == 13
 
 
+@not_on_old("has no opset 28")
 def test_an_opset_without_quantization_kernels_is_lowered():
     net = Net(opset=28)
     result = quantized(net, two_convolutions(net))

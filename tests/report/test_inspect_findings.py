@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from inspect_models import codes, mlp_pair, qdq, random, write
+from runtimes import not_on_old
 
 from qtool.api.inspect import inspect
 
@@ -18,6 +19,7 @@ def conv(tmp_path, body, outputs="float[1, 32, 8, 8] y", **constants):
     return write(tmp_path / "m.onnx", text, **RANGE | codes("w", random(32, 32, 3, 3)) | constants)
 
 
+FUSED_ANYWAY = not_on_old("gives this group an int8 kernel without checking it")
 CONV = "[conv] b = Conv<pads = [1, 1, 1, 1]>(a, w)"
 
 
@@ -35,10 +37,11 @@ def test_a_sound_model_has_no_findings(tmp_path):
         (f"{CONV} {qdq('b', 'c')} y = Sub(a, c)", {"z": np.int8(0)}, "int8, not uint8"),
         ("[conv] b = Conv<pads = [1, 1, 1, 1]>(x, w) y = Sub(a, b)", {}, "Only some of their inputs"),
         (f"[conv] b = ConvTranspose<pads = [1, 1, 1, 1]>(a, w) {qdq('b', 'y')}", {}, "no int8 ConvTranspose"),
-        (
+        pytest.param(
             f"o = DequantizeLinear(o_q, s) [conv] b = Conv<pads = [1, 1, 1, 1]>(a, w, o) {qdq('b', 'y')}",
             {"o_q": np.ones(32, np.int32)},
             "bias",
+            marks=FUSED_ANYWAY,
         ),
         (
             f"{qdq('x', 'p', 'each', 'zeros')} [conv] b = Conv<pads = [1, 1, 1, 1]>(p, w) {qdq('b', 'y')}",
@@ -63,8 +66,10 @@ def test_an_unfused_group_is_given_its_cause(tmp_path, body, constants, cause):
         ("w = DequantizeLinear(w_q, w_s, zero) y = Gemm(a, w, bias)", "float addend"),
         ("w = DequantizeLinear(w_q, w_s, zero) b = MatMul(a, w) y = Add(b, bias)", "float addend"),
         ("w = DequantizeLinear(w_q, w_s, zero) y = Gemm<alpha = 2.0>(a, w, bias)", "alpha or beta"),
-        ("w = DequantizeLinear(w_q, w_s) y = Gemm(a, w)", "zero point"),
-        ("w = DequantizeLinear<axis = 0>(w_q, scales, zeros) y = Gemm(a, w)", "output channels"),
+        pytest.param("w = DequantizeLinear(w_q, w_s) y = Gemm(a, w)", "zero point", marks=FUSED_ANYWAY),
+        pytest.param(
+            "w = DequantizeLinear<axis = 0>(w_q, scales, zeros) y = Gemm(a, w)", "output channels", marks=FUSED_ANYWAY
+        ),
     ],
 )
 def test_why_a_gemm_stays_float(tmp_path, body, cause):

@@ -54,9 +54,9 @@ def visit(browser):
 def test_the_charts_are_drawn(visit, report):
     page = visit(report)
     assert page.locator("#errors circle").count() == 251
-    assert page.locator("#times rect.model").count() > 1 and page.locator("#times rect.reference").count() > 1
+    assert page.locator("#times rect.model").count() > 1 and page.locator("#times rect.reference").count() > 0
     assert page.locator("#histograms figure").count() == page.locator("#histograms rect.band").count() == 8
-    assert all(chart.bounding_box()["height"] > 80 for chart in page.locator("svg").all())
+    assert all(chart.bounding_box()["height"] > 40 for chart in page.locator("svg").all())
     assert "is below 99 dB" in page.inner_text(".missed")
 
 

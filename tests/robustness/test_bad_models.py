@@ -126,6 +126,10 @@ def test_an_attribute_without_a_type():
     refused_everywhere(save(model), "bad.onnx", "damaged", "'alpha'")
 
 
+def test_a_stride_of_zero():
+    refused_everywhere(save(model_of(LAYER.replace("MatMul", "Conv <strides = [0]>"))), "bad.onnx", "stride of 0")
+
+
 def test_the_newest_opset_is_moved_down_or_refused():
     save(model_of(opsets='"": 28', ir_version=10))
     result = invoke("quantize bad.onnx --data feeds.npy -o out --config full")
@@ -206,7 +210,7 @@ UNUSUAL = {
     "float64": (model_of(LAYER.replace("float", "double"), w=normal(WIDTH, WIDTH).astype(np.float64)), 0),
     "NaN weight": (with_weight(np.nan), 0),
     "infinite weight": (with_weight(np.inf), 0),
-    "no nodes": (model_of(f"({ROW} x) => ({ROW} x) {{ }}"), 0),
+    "no layers": (model_of(f"({ROW} x) => ({ROW} y) {{ y = Identity(x) }}"), 0),
 }
 
 
