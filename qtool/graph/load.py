@@ -12,7 +12,7 @@ import onnx_ir as ir
 from qtool.errors import InputError
 from qtool.files import cause_of, read_head
 from qtool.graph.maps import hide_maps
-from qtool.graph.query import array_of, bodies, top_graphs
+from qtool.graph.query import array_of, bodies, input_at, is_constant, op_of, producer, rank_of, top_graphs
 from qtool.graph.sparse import densify
 from qtool.limits import MAX_INLINED_NODES, MAX_NESTING
 
@@ -156,6 +156,7 @@ def _take_tensors(model: ir.Model, path: Path) -> set[Path]:
             if value.const_value is not None:
                 value.const_value = take(value.const_value)
         for node in graph:
+            _check_filter(node)
             for name, found in list(node.attributes.items()):
                 _check_attribute(found, node)
                 if found.type == ir.AttributeType.TENSOR and not found.is_ref():
@@ -164,6 +165,15 @@ def _take_tensors(model: ir.Model, path: Path) -> set[Path]:
                         tensor = ir.Tensor(array_of(tensor), tensor.dtype, name=tensor.name)
                     node.attributes[name] = ir.AttrTensor(name, tensor)
     return external
+
+
+def _check_filter(node: ir.Node) -> None:
+    """onnxruntime 1.20 aborts on a convolution's weight that has no spatial axis."""
+    if op_of(node) in ("Conv", "ConvTranspose"):
+        stored = producer(weight := input_at(node, 1), "DequantizeLinear")
+        weight = input_at(stored, 0) if stored else weight
+        if is_constant(weight) and (rank_of(weight) or 0) < 3:
+            raise ValueError(f"the weight of node '{node.name}' has too few axes")
 
 
 def _check_attribute(found: ir.Attr, node: ir.Node) -> None:

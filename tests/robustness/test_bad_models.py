@@ -126,8 +126,10 @@ def test_an_attribute_without_a_type():
     refused_everywhere(save(model), "bad.onnx", "damaged", "'alpha'")
 
 
-def test_a_stride_of_zero():
-    refused_everywhere(save(model_of(LAYER.replace("MatMul", "Conv <strides = [0]>"))), "bad.onnx", "stride of 0")
+@pytest.mark.parametrize(("shape", "words"), [((4, 4, 1), "stride of 0"), ((4,), "too few axes")])
+def test_a_convolution_that_would_kill_an_older_runtime(shape, words):
+    model = model_of(LAYER.replace("MatMul", "Conv <strides = [0]>"), w=normal(*shape))
+    refused_everywhere(save(model), "bad.onnx", words)
 
 
 def test_the_newest_opset_is_moved_down_or_refused():

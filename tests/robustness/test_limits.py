@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from bad_luck import COMMANDS, WIDTH, model_of, process, run, save, the_error
+from runtimes import IS_OLD
 
 from qtool import limits
 
@@ -83,7 +84,9 @@ def test_a_reference_past_a_limit(make, words):
 
 @pytest.mark.parametrize("make", [nested_branches, nested_functions])
 def test_nesting_at_the_limit_is_taken(make):
-    run("quantize --data feeds.npy -o out --config full", save(make(limits.MAX_NESTING)))
+    # Each level of subgraphs doubles the time that onnxruntime 1.20 takes to load a model.
+    depth = 6 if IS_OLD and make is nested_branches else limits.MAX_NESTING
+    run("quantize --data feeds.npy -o out --config full", save(make(depth)))
     run("inspect out")
 
 
