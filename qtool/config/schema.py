@@ -89,6 +89,7 @@ class Choice:
     method: str | None = _key(one_of(*METHODS) | _AUTO)
     percentile: float | None = _key(between(50, 100))
     ranges: str | None = _key(one_of("static", "dynamic") | _AUTO)
+    per_row: bool | str | None = _key(FLAG | _AUTO)
     smoothing: float | str | None = _key(between(0, 1) | _AUTO)
     equalize: bool | str | None = _key(FLAG | _AUTO)
     rounding: str | None = _key(one_of("nearest", "compensated") | _AUTO)

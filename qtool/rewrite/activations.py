@@ -6,10 +6,12 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
-from qtool.graph.query import name_of
+from qtool.graph.query import name_of, opset_of
 from qtool.numerics.ranges import Grid
 from qtool.rules.plan import Plan
 from qtool.tune.parameters import Parameters
+
+_LEAST_PEAK = np.float32(1e-20)  # for a row of zeros
 
 
 class Activations:
@@ -54,10 +56,25 @@ class Activations:
         inputs = [self.codes(value, reader), *self.grid_inputs(self._parameters.grids[name_of(value)])]
         return self._once("DequantizeLinear", inputs, f"{value.name}_dq", reader)[0]
 
-    def dynamic(self, value: ir.Value, reader: ir.Node) -> tuple[ir.Value, ...]:
-        """Codes, scale and zero point, found at run time."""
+    def dynamic(self, value: ir.Value, reader: ir.Node, *, per_row: bool) -> tuple[ir.Value, ...]:
+        """Codes, scale and zero point, found at run time. With `per_row`, also what each row was divided by first."""
         x = self.dequantized(value, reader) if value in self._born else self._gained(value, reader)
-        return self._once("DynamicQuantizeLinear", [x], f"{value.name}_dynamic", reader, outputs=3)
+        if not per_row:
+            return self._once("DynamicQuantizeLinear", [x], f"{value.name}_dynamic", reader, outputs=3)
+        key = "rows", name_of(value), reader.graph
+        if key not in self._made:
+            editor, peaks = self._editor.at(reader), self._row_peaks(x, reader)
+            even = editor.op("Mul", [x, editor.op("Reciprocal", [peaks], f"{x.name}_row_gains")], f"{x.name}_even")
+            self._made[key] = (*editor.node("DynamicQuantizeLinear", [even], f"{x.name}_dynamic", 3).outputs, peaks)
+        return self._made[key]
+
+    def _row_peaks(self, x: ir.Value, reader: ir.Node) -> ir.Value:
+        editor = self._editor.at(reader)
+        # The axes moved from an attribute to an input at opset 18.
+        inputs, axes = ([x, editor.integers(-1)], {}) if opset_of(editor.model) >= 18 else ([x], {"axes": [-1]})
+        high, low = (editor.op(op, inputs, f"{x.name}_row_end", **axes) for op in ("ReduceMax", "ReduceMin"))
+        ends = [high, editor.op("Neg", [low], f"{x.name}_row_end"), editor.constant(_LEAST_PEAK, "least_peak")]
+        return editor.op("Max", ends, f"{x.name}_row_peaks")
 
     def restore_outputs(self) -> None:
         """Let the graphs give out float tensors, under the names that they had."""

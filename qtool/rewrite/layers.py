@@ -11,7 +11,7 @@ from qtool.graph.edit import Editor, inherit_name
 from qtool.graph.query import name_of, operand
 from qtool.numerics.weights import bias_codes
 from qtool.rewrite.activations import Activations
-from qtool.rules.plan import Form, Layer, Step
+from qtool.rules.plan import Form, Layer, Plan, Step
 from qtool.tune.parameters import LayerParameters, Parameters
 
 RUNTIME_DOMAIN = "com.microsoft"
@@ -20,9 +20,10 @@ _LSTM_INPUTS = 8
 
 class LayerWriter:
     def __init__(
-        self, editor: Editor, activations: Activations, parameters: Parameters, nodes: Mapping[str, ir.Node]
+        self, editor: Editor, activations: Activations, plan: Plan, parameters: Parameters, nodes: Mapping[str, ir.Node]
     ) -> None:
-        self._editor, self._activations, self._parameters, self._nodes = editor, activations, parameters, nodes
+        self._editor, self._activations, self._nodes = editor, activations, nodes
+        self._plan, self._parameters = plan, parameters
         self._stored: dict[tuple[int, str], ir.Value] = {}
         self._zeros: dict[int, np.ndarray] = {}
 
@@ -68,7 +69,8 @@ class LayerWriter:
 
     def _dynamic(self, node: ir.Node, layer: Layer, parameters: LayerParameters) -> None:
         weight, quantized, editor, name = layer.weights[0], parameters.weights[0], self._editor, name_of(node)
-        x, x_scale, x_zero_point = self._activations.dynamic(operand(node, 0), node)
+        per_row = self._plan.steps[name].choice.per_row is True
+        x, x_scale, x_zero_point, *row_peaks = self._activations.dynamic(operand(node, 0), node, per_row=per_row)
         codes = self._once(
             quantized.codes, f"{weight.name}_matrix", np.transpose if weight.layout.axis == 0 else np.asarray
         )
@@ -78,6 +80,8 @@ class LayerWriter:
         y = editor.op(
             "Mul", [editor.op("Cast", [product], f"{name}_cast", to=ir.DataType.FLOAT), scales], f"{name}_scaled"
         )
+        if row_peaks:
+            y = editor.op("Mul", [y, *row_peaks], f"{name}_rows")
         if parameters.bias is not None:
             bias = editor.constant(parameters.bias, f"{name}_bias")
             if layer.bias and layer.bias[0] != name:

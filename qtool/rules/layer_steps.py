@@ -52,7 +52,8 @@ def layer_step(draft: Draft, facts: Facts) -> Step:
     what = "a gate product of an LSTM" if in_lstm else "a layer with weights"
     if choice.ranges == "dynamic" and rule.float_output:
         kernels = "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulInteger"
-        return draft.step(facts, Form.DYNAMIC, path, f"{what}; its input's range is found at run time", kernels=kernels)
+        found = "a range for each row of its input" if choice.per_row is True else "its input's range"
+        return draft.step(facts, Form.DYNAMIC, path, f"{what}; {found} is found at run time", kernels=kernels)
     if not isinstance(choice.smoothing, float | int) or not choice.smoothing:
         draft.asked.add(layer.input)
     if rule.float_output:

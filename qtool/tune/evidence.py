@@ -44,6 +44,7 @@ class Scaling(NamedTuple):
 class _Samples:
     moments: dict[str, Moments]  # by weight
     vectors: dict[str, list[np.ndarray]]  # by tensor, each [count, channel]
+    peaks: dict[str, np.ndarray]  # by tensor, summed over feeds: the mean and the greatest squared peak of its rows
 
 
 class Evidence:
@@ -79,6 +80,11 @@ class Evidence:
             usable = all(t in self.tensors and self.spans[t].reached and not self.spans[t].masked for t in tensors)
             self._best[tensors] = self._profile(tensors).best_strength() if usable else (0.0, 1.0)
         return self._best[tensors]
+
+    def noise_left_per_row(self, tensor: str) -> float:
+        """The share of a product's input noise that is left if each row has a range of its own."""
+        mean, greatest = self._samples.peaks[tensor]
+        return float(mean / greatest) if greatest else 1.0
 
     def equalization(self, strand: Strand) -> Scaling | None:
         tensors = tuple(name for name in strand.tensors if name in self.tensors)
@@ -156,7 +162,7 @@ class Evidence:
         for facts in self.facts.values():
             if facts.layer and facts.layer.input in self.tensors and not self.spans[facts.layer.input].masked:
                 readers[facts.layer.input].append((facts.node, facts.layer))
-        samples, rng = _Samples({}, defaultdict(list)), np.random.default_rng(0)
+        samples, rng = _Samples({}, defaultdict(list), defaultdict(lambda: np.zeros(2))), np.random.default_rng(0)
         per_feed = math.ceil(_VECTORS_PER_LAYER / max(len(self._feeds), 1))
         gathered = _assign_moments(readers, samples.moments)
 
@@ -165,6 +171,9 @@ class Evidence:
                 return
             for node, layer, moments in gathered[tensor]:
                 moments.add(_input_vectors(node, layer, array, per_feed, rng))
+            if self._axis(tensor) == -1:
+                peaks = np.square(np.maximum(array.max(axis=-1), -array.min(axis=-1)), dtype=np.float64)
+                samples.peaks[tensor] += peaks.mean(), peaks.max()
             kept = samples.vectors[tensor]
             if (
                 self._axis(tensor) in self.tensors[tensor].channels

@@ -16,7 +16,7 @@ from qtool.tune.trials import Trials, Unit
 # Past the floor, fidelity is nearly free at this many dB for 1% of the time, up to this share of the time in all.
 _FREE_DB_PER_PERCENT, _FREE_TIME = 0.5, 0.03
 # Close to the floor it is worth more.
-_MARGIN_DB_PER_PERCENT, _MARGIN_TIME = 0.15, 0.08
+_MARGIN_DB_PER_PERCENT, _MARGIN_TIME = 0.15, 0.06
 _NOTICEABLE_DB = 0.25
 _AMPLE, _HALVINGS = 1.25, 3
 
@@ -25,6 +25,8 @@ class Fallback:
     def __init__(self, trials: Trials, speed: Speed, choices: Choices, blame: Blame) -> None:
         self._trials, self._speed, self._choices, self._blame = trials, speed, choices, blame
         self._moved: dict[Unit, str] = {}  # with the reason
+        self._spent: dict[str, float] = {}  # time, by reason
+        self._limit = math.inf  # the noise at the floor
         self._weights = sum(map(_size, trials.bench.plan(choices).steps.values())) or 1
 
     @property
@@ -35,9 +37,13 @@ class Fallback:
     def _floats(self) -> dict[str, str]:
         return {name: why for unit, why in self._moved.items() for name in unit.nodes if name not in self._speed.pinned}
 
+    def start_from(self, choices: Choices, blame: Blame) -> None:
+        """Go on with other methods and a fresh blame. What has moved stays in float."""
+        self._choices, self._blame = choices, blame
+
     def reach(self, floor: float) -> None:
-        """Go on until the floor holds, or nothing is left to move; then buy a margin for other data, if it is cheap."""
-        limit = noise_ratio(floor)
+        """Go on until the floor holds, or nothing is left to move."""
+        limit = self._limit = noise_ratio(floor)
         for attempt in track(itertools.count(), "reaching the floor"):
             excess = {output: ratio / limit for output, ratio in self._trials.measure(self.choices).least.items()}
             # The estimate can be off, so each attempt takes more than the last at least.
@@ -45,7 +51,10 @@ class Fallback:
                 break
             self._move(moved, excess, f"kept in float to reach the floor of {floor:g} dB")
         self._give_back(limit)
-        if (times := max(self._trials.measure(self.choices).upper.values()) / limit) > 1:
+
+    def buy_margin(self, floor: float) -> None:
+        """Make it likely that the floor holds on other data too, if that is cheap."""
+        if (times := max(self._trials.measure(self.choices).upper.values()) / noise_ratio(floor)) > 1:
             why = f"kept in float for a margin above the floor of {floor:g} dB"
             self._buy(_MARGIN_DB_PER_PERCENT, _MARGIN_TIME, why, enough_db=-decibels(times))
 
@@ -86,7 +95,7 @@ class Fallback:
         before, earlier = self._trials.measure(self.choices), dict(self._moved)
         time = self._speed.regions.time(self._speed.switches(self._floats))
         ranked = self._ranked(before.urgency)
-        left, spent, moved = weigh(self._totals(), before.urgency), 0.0, []
+        left, spent, moved = weigh(self._totals(), before.urgency), self._spent.get(why, 0.0), []
         for unit, lost in ranked:
             share = weigh(self._blame[unit], before.urgency)
             gain = decibels(max(1 - share / left, 1e-3)) if left > 0 else 0.0
@@ -97,8 +106,11 @@ class Fallback:
         if moved:
             self._move(moved, before.urgency, why)
             after = self._trials.measure(self.choices)
-            if after.gain_over(before) < _NOTICEABLE_DB or max(after.least.values()) > max(before.least.values()):
+            floor_at_risk = max(after.least.values()) > max(*before.least.values(), self._limit)
+            if after.gain_over(before) < _NOTICEABLE_DB or floor_at_risk:
                 self._moved = earlier
+            else:
+                self._spent[why] = spent
 
     def _in_8_bits(self) -> list[Unit]:
         steps = self._trials.bench.plan(self.choices).steps

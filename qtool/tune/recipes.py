@@ -13,8 +13,13 @@ from qtool.tune.blame import Blame, weigh
 from qtool.tune.trials import Trials, Unit
 from qtool.tune.workbench import Workbench
 
-_PLAIN = Choice(method="mse", ranges="static", smoothing=0, equalize=False, rounding="nearest", store=False)
+_PLAIN = Choice(
+    method="mse", ranges="static", per_row=False, smoothing=0, equalize=False, rounding="nearest", store=False
+)
 _SMOOTHED = Choice(smoothing=AUTO)
+_PER_ROW = Choice(ranges="dynamic", per_row=True, smoothing=0)
+# A range per row costs several passes, so it must leave this little of the noise, and clearly less than smoothing.
+_WORTH_ROWS, _BEATS_SMOOTHING = 0.2, 0.6
 _WORTH_SMOOTHING = 0.7  # the share of a layer's noise that smoothing may leave
 _REPAIRED_UNITS, _WORTH_REPAIR, _CLEAR_GAIN = 3, 0.15, 1.5
 
@@ -50,6 +55,7 @@ class Recipes:
             (Choice(equalize=True), -1),
             (Choice(ranges="dynamic"), -1 if dynamic_is_quicker else 1),
             (_SMOOTHED, 1),
+            (_PER_ROW, 1),
             (Choice(ranges="static"), 2),
             (Choice(method="minmax"), 1),
             (Choice(rounding="compensated"), -1),
@@ -59,7 +65,8 @@ class Recipes:
                 (step, needed) for step, needed in steps if step in self._rejected and not (step.method or step.ranges)
             ]
         for step, needed in track(steps, "choosing methods", len(steps)):
-            changed = self._smoothed(choices) if step == _SMOOTHED else self._everywhere(choices, step)
+            by_layer = {_SMOOTHED: self._smoothed, _PER_ROW: self._per_row}.get(step)
+            changed = by_layer(choices) if by_layer else self._everywhere(choices, step)
             if self._differs(changed, choices) and _is_better(trials, changed, choices, needed):
                 choices = changed
             else:
@@ -90,12 +97,31 @@ class Recipes:
             Choice(ranges="static" if now.ranges == "dynamic" else "dynamic"),
             Choice(method="cautious" if now.method == "minmax" else "minmax"),
             Choice(equalize=not now.equalize),
+            Choice(per_row=False) if now.per_row else _PER_ROW,
             *(Choice(smoothing=strength) for strength in (0, 0.5, 0.8) if strength != now.smoothing),
         ]
         for option in options:
-            (key,) = option.stated()
-            if all(getattr(self._wishes.of(name), key) == AUTO for name in unit.layers):
+            applies = option != _PER_ROW or all(self._bench.facts[name].rule.float_output for name in unit.layers)
+            if applies and all(self._is_free(name, option) for name in unit.layers):
                 yield choices.with_nodes(dict.fromkeys(unit.layers, option))
+
+    def _is_free(self, layer: str, choice: Choice) -> bool:
+        wish = self._wishes.of(layer)
+        return all(getattr(wish, key) in (AUTO, value) for key, value in choice.stated().items())
+
+    def _per_row(self, choices: Choices) -> Choices:
+        """For products whose input has a few loud rows, as the tokens that a transformer parks its attention on are."""
+        steps, evidence, chosen = self._bench.plan(choices).steps, self._bench.evidence, []
+        for tensor, readers in evidence.readers.items():
+            products = [name for name in readers if steps[name].int8 and self._bench.facts[name].rule.float_output]
+            if products and all(self._is_free(name, _PER_ROW) for name in products):
+                smoothed = evidence.best_smoothing(tensor)[1] if choices.of(products[0]).smoothing else 1.0
+                chosen += (
+                    products
+                    if evidence.noise_left_per_row(tensor) < min(_WORTH_ROWS, _BEATS_SMOOTHING * smoothed)
+                    else []
+                )
+        return choices.with_nodes(dict.fromkeys(chosen, _PER_ROW))
 
     def _everywhere(self, choices: Choices, choice: Choice) -> Choices:
         (key,) = choice.stated()
@@ -117,7 +143,7 @@ class Recipes:
             # An int8 Add that borrows the layer's codes would have to go to float.
             others = operand(self._bench.facts[readers[0]].node, 0).consumers()
             borrowed = any(plan.steps[name_of(node)].reads for node in others if node.name not in readers)
-            if free and tensor not in born and not borrowed:
+            if free and tensor not in born and not borrowed and not choices.of(free[0]).per_row:
                 strength, left = evidence.best_smoothing(tensor)
                 changes |= dict.fromkeys(free if left < _WORTH_SMOOTHING else (), Choice(smoothing=strength))
         return choices.with_nodes(changes)
@@ -127,7 +153,11 @@ class Recipes:
 
         def essence(plan: Plan) -> object:
             steps = [
-                (s.form, s.choice.rounding if s.layer and s.layer.input and s.int8 else None)
+                (
+                    s.form,
+                    s.form == Form.DYNAMIC and s.choice.per_row,
+                    s.int8 and s.layer and s.layer.input and s.choice.rounding,
+                )
                 for s in plan.steps.values()
             ]
             return steps, plan.gains, plan.equalized(), [observer.choice.method for observer in plan.observers.values()]

@@ -59,7 +59,7 @@ class Regions:
         for switch, (in_float, in_int8) in self._costs.items():
             extra[switch] = in_int8 * int8_factor - in_float + toll * adds_noise(self._plan.steps[switch.node])
         extra |= {Switch(self.leaders[name]): -_FORBIDDEN / 1e3 for name in pinned if name in self.leaders}
-        extra |= {Switch(name): _FORBIDDEN for name in floats}
+        extra |= {Switch(name): _FORBIDDEN for name in floats if name in self.leaders}
         return cheapest_side(extra | {_FLOAT: 1e3 * _FORBIDDEN}, self._borders)
 
     def time(self, on: Collection[Switch]) -> float:

@@ -23,7 +23,7 @@ from qtool.tune.fallback import Fallback
 from qtool.tune.judge import Judge, Score
 from qtool.tune.recipes import Recipes, plain
 from qtool.tune.speed import Speed
-from qtool.tune.storage import store_weights
+from qtool.tune.storage import store_if_harmless, store_weights
 from qtool.tune.trials import Trials, Unit, find_units
 from qtool.tune.workbench import Workbench
 
@@ -85,9 +85,11 @@ def search(
         speed.time_candidates(choices, [feed for feed, _ in whole], threads)
     trials, recipes = Trials(bench, judge, speed.regions.float_time), Recipes(bench, wishes)
     choices = recipes.choose(trials, speed.settle(choices, {}))
+    storage_floor = _USUAL_FLOOR if config.min_sqnr is None else config.min_sqnr
     if config.search_fidelity:
+        choices = store_if_harmless(trials, choices, wishes, storage_floor)
         choices = _gain_fidelity(trials, speed, recipes, choices, config.min_sqnr)
-    choices = store_weights(trials, choices, wishes, _USUAL_FLOOR if config.min_sqnr is None else config.min_sqnr)
+    choices = store_weights(trials, choices, wishes, storage_floor)
 
     plan = bench.plan(choices)
     built, score = _polished(bench.build(plan), trials.measure(choices), judge, config)
@@ -123,14 +125,22 @@ def _gain_fidelity(trials: Trials, speed: Speed, recipes: Recipes, choices: Choi
     fallback = Fallback(trials, speed, recipes.repair(trials, choices, blame), blame)
     if floor is not None:
         fallback.reach(floor)
+        fallback.buy_margin(floor)
     fallback.take_what_is_free()
-    choices, score = fallback.choices, trials.measure(fallback.choices)
-    if score.gain_over(first) < _CHANGED_PICTURE_DB:
+    choices = fallback.choices
+    if trials.measure(choices).gain_over(first) < _CHANGED_PICTURE_DB:
         return choices
-    # The noisiest layers may have hidden what a method does for the others.
+
+    # The noisiest layers may have hidden what a method does for the others, and which of those are noisy.
     again = recipes.choose(trials, choices, again=True)
-    holds = floor is None or decibels(max(trials.measure(again).least.values())) >= floor
-    return again if holds else choices
+    if floor is None or decibels(max(trials.measure(again).least.values())) >= floor:
+        choices = again
+    score, units = trials.measure(choices), _rounding_units(trials, choices)
+    if floor is None or not units or decibels(max(score.upper.values())) >= floor:
+        return choices
+    fallback.start_from(choices, find_blame(trials, choices, units, score.urgency, trials.probes))
+    fallback.buy_margin(floor)
+    return fallback.choices
 
 
 def _rounding_units(trials: Trials, choices: Choices) -> list[Unit]:

@@ -42,7 +42,9 @@ class Speed:
         reasons = dict.fromkeys(off, self._reason) | dict(floats)
 
         def in_float(names: list[str]) -> dict[str, Choice]:
-            return {name: Choice(FLOAT, reasons[name]) for name in names}
+            # What moves for its noise keeps its weights whole, even if they were only stored in 8 bits.
+            whole = {name: False for name in floats if choices.of(name).store}
+            return {name: Choice(FLOAT, reasons[name], store=whole.get(name)) for name in names}
 
         # Layers first: most other nodes follow by the rules, and need no word.
         choices = choices.with_nodes(in_float([name for name in reasons if self._bench.facts[name].layer]))

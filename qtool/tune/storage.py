@@ -18,6 +18,19 @@ _NEAR_DB = 1  # this close to the floor, it may add none
 _ATTEMPTS = 4
 
 
+def store_if_harmless(trials: Trials, choices: Choices, wishes: Choices, floor: float) -> Choices:
+    """All or none, judged with nothing else rounding. Any change reshuffles the int8 layers' noise, which can hide
+    a small effect, so this comes before the search settles on a draw."""
+    if not (units := list(_candidates(trials, choices, wishes))):
+        return choices
+    changed = _stored(choices, wishes, units)
+    alone, now = trials.probe(changed, {name for unit in units for name in unit.nodes}), trials.compare(choices)
+    limits = {
+        output: min(noise_ratio(floor + _AMPLE_DB), (_EXTRA_NOISE - 1) * now.steady[output]) for output in now.steady
+    }
+    return changed if all(alone.steady[output] <= limit for output, limit in limits.items()) else choices
+
+
 def store_weights(trials: Trials, choices: Choices, wishes: Choices, floor: float) -> Choices:
     sizes = _candidates(trials, choices, wishes)
     if not sizes:
@@ -25,10 +38,7 @@ def store_weights(trials: Trials, choices: Choices, wishes: Choices, floor: floa
     before = trials.measure(choices)
 
     def stored(units: list[Unit]) -> Choices:
-        changes = {}
-        for name in (name for unit in units for name in unit.layers):
-            changes[name] = Choice(store=True, rounding="compensated" if wishes.of(name).rounding == AUTO else None)
-        return choices.with_nodes(changes)
+        return _stored(choices, wishes, units)
 
     def excess(score: Score) -> dict[str, float]:
         """For each output that has too much noise, how many times too much."""
@@ -56,6 +66,13 @@ def store_weights(trials: Trials, choices: Choices, wishes: Choices, floor: floa
             middle = (fits + fails + 1) // 2
             fits, fails = (fits, middle) if excess(trials.measure(stored(units[:middle]))) else (middle, fails)
     return stored(units[:fits])
+
+
+def _stored(choices: Choices, wishes: Choices, units: list[Unit]) -> Choices:
+    changes = {}
+    for name in (name for unit in units for name in unit.layers):
+        changes[name] = Choice(store=True, rounding="compensated" if wishes.of(name).rounding == AUTO else None)
+    return choices.with_nodes(changes)
 
 
 def _candidates(trials: Trials, choices: Choices, wishes: Choices) -> dict[Unit, int]:

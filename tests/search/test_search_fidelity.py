@@ -23,9 +23,10 @@ def linear(net, x, name=None):
 
 
 def fragile(net, x, name):
-    """A layer whose input spans a hundredfold from row to row, which no scale per channel can mend."""
-    loudness = floats(np.geomspace(1, 300, ROWS[0])[:, None])
-    return net.Mul(net.MatMul(net.Mul(net.Tanh(x), loudness), net.matrix(WIDTH, WIDTH), name=name), 1 / loudness)
+    """A layer whose inputs are loud and nearly cancel, which no scale per channel or per row can mend."""
+    loud, weight = net.Mul(net.Sin(net.Mul(x, 9.0)), 50.0), net.matrix(WIDTH // 2, WIDTH)
+    quiet, loud = (net.Slice(part, [0], [WIDTH // 2], [1]) for part in (net.Tanh(x), loud))
+    return net.MatMul(net.Concat(net.Add(quiet, loud), loud, axis=1), np.concatenate([weight, -weight]), name=name)
 
 
 def chain(net, length=5, weak=2):
@@ -147,6 +148,36 @@ def test_smoothing_keeps_a_layer_with_loud_channels_in_int8_and_folds_into_the_n
     out = quantized(net, y, config="default")
     assert out.sqnr > quantized(net, y).sqnr + 15
     assert out.decisions["layer"].int8 and "Mul" not in out.running_ops
+
+
+def loud_rows(net):
+    loudness = floats(np.where(np.arange(512) % 128, 1, 100)[:, None])
+    x = net.Mul(net.input((512, 512)), loudness)
+    return net.Mul(net.MatMul(x, net.matrix(512, 512), name="layer"), 1 / loudness)
+
+
+@pytest.mark.parametrize("opset", [13, 18])
+def test_a_range_per_row_keeps_a_layer_with_loud_rows_in_int8(opset):
+    net = Net(opset=opset)
+    y = loud_rows(net)
+    out = quantized(net, y, config="default")
+    assert quantized(net, y).sqnr < 10 and out.sqnr > 33
+    assert out.running_ops["DynamicQuantizeMatMul"] == 1
+    assert "each row" in out.decisions["layer"].reason
+
+
+def test_a_row_of_zeros_survives_a_range_per_row():
+    net = Net()
+    y = net.MatMul(net.Mul(net.input(ROWS), floats(np.arange(ROWS[0])[:, None])), net.matrix(WIDTH, WIDTH))
+    out = quantized(net, y, config=FULL + '[layers]\nranges = "dynamic"\nper_row = true\n')
+    assert out.sqnr > 33 and np.abs(out.got[y][0][0]).max() < 0.1
+
+
+def test_portable_keeps_static_ranges_even_where_rows_are_loud():
+    net = Net()
+    out = quantized(net, loud_rows(net), config="portable")
+    assert out.sqnr > 20
+    assert "DynamicQuantizeLinear" not in {node.op_type for node in out.proto.graph.node}
 
 
 def test_equalization_evens_out_a_residual_stream_without_a_node():
