@@ -138,7 +138,7 @@ def _steps(pairing: Pairing, codes: set[str]) -> list[Step]:
     graph = pairing.optimized
     types = {v.name: v.type.tensor_type.elem_type for v in (*graph.input, *graph.value_info, *graph.output)}
     types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
-    codes -= types.keys()
+    codes.difference_update(types)
     codes |= {name for name, dtype in types.items() if dtype in _EIGHT_BITS}
     steps = []
     for node, origin in zip(graph.node, pairing.origins, strict=True):

@@ -186,6 +186,26 @@ def test_branches_of_an_if(tmp_path, kernels_of, condition):
     assert kernels["slow"] == (Kernel("MatMul", False) if condition == "input" else REMOVED)
 
 
+def test_codes_from_the_outer_graph_stay_codes_in_a_branch(tmp_path, kernels_of):
+    path = write(
+        tmp_path / "m.onnx",
+        """g (float[2, 32] x, bool flip) => (float[?, ?] y) {
+            q = QuantizeLinear(x, s, z)
+            y = If(flip) <
+                then_branch = a () => (float[?, ?] out) {
+                    [turn] turned = Transpose(q)
+                    out = DequantizeLinear(turned, s, z)
+                },
+                else_branch = b () => (float[?, ?] out) {
+                    out = DequantizeLinear(q, s, z)
+                }
+            >
+        }""",
+        **RANGE,
+    )
+    assert kernels_of(path)["turn"] == Kernel("Transpose", True)
+
+
 def test_the_share_weighs_nodes_by_their_multiply_adds(tmp_path):
     path = write(
         tmp_path / "m.onnx",
