@@ -27,8 +27,11 @@ class Decision:
 
 @dataclass(frozen=True)
 class Decisions:
+    """`rescaled` names the tensors whose channels differ from the float model's by a gain each, with that axis."""
+
     config: str
     nodes: Mapping[str, Decision] = field(default_factory=dict)
+    rescaled: Mapping[str, int] = field(default_factory=dict)
     written_by: str = __version__
 
     def to_json(self) -> str:
@@ -37,7 +40,7 @@ class Decisions:
             alike[decision].append(name)
         groups = [asdict(decision) | {"nodes": names} for decision, names in alike.items()]
         document = {"format": FORMAT_VERSION, "qtool": self.written_by, "config": self.config, "groups": groups}
-        return json.dumps(document, separators=(",", ":"))
+        return json.dumps(document | {"rescaled": dict(self.rescaled)}, separators=(",", ":"))
 
 
 def stored_decisions(metadata: Mapping[str, str], subject: object) -> Decisions | None:
@@ -54,6 +57,7 @@ def stored_decisions(metadata: Mapping[str, str], subject: object) -> Decisions 
             for g in document["groups"]
             for name in g["nodes"]
         }
-        return Decisions(str(document["config"]), nodes, str(document["qtool"]))
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        rescaled = {name: int(axis) for name, axis in dict(document.get("rescaled", {})).items()}
+        return Decisions(str(document["config"]), nodes, rescaled, str(document["qtool"]))
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise InputError(subject, f"its '{METADATA_KEY}' metadata is damaged", "quantize the model again") from error

@@ -99,7 +99,7 @@ def inspect(
     limits.check_work(work)
     evidence = Evidence(subject, work, quantized, decisions.nodes if decisions else {})
     if original and feeds:
-        comparison, step_ms = compare(subject, original, feeds, few, classes)
+        comparison, step_ms = compare(subject, original, feeds, few, classes, decisions.rescaled if decisions else {})
         evidence = replace(evidence, comparison=comparison, step_ms=step_ms)
 
     findings = find_all(evidence)

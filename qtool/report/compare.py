@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -54,7 +54,12 @@ def first_feeds(subject: Subject, feeds: Feeds) -> list[Feed]:
 
 
 def compare(
-    subject: Subject, reference: ModelFile, feeds: Feeds, timed: list[Feed], labels: np.ndarray | None
+    subject: Subject,
+    reference: ModelFile,
+    feeds: Feeds,
+    timed: list[Feed],
+    labels: np.ndarray | None,
+    rescaled: Mapping[str, int],
 ) -> tuple[Comparison, dict[Step, float]]:
     """The comparison, and the milliseconds that each of the model's steps takes."""
     with blamed_on(reference.path, "load it", "give --reference the float model that was quantized"):
@@ -75,7 +80,7 @@ def compare(
         latency.speedup.median,
         latency,
         kernel_times(before, after),
-        *_compare_layers(subject, reference.model, feeds),
+        *_compare_layers(subject, reference.model, feeds, rescaled),
     )
     return comparison, {step: after.node_ms.get(step.node.name, 0.0) for step in subject.execution.steps}
 
@@ -107,12 +112,12 @@ def _compare_outputs(
 
 
 def _compare_layers(
-    subject: Subject, reference: ir.Model, feeds: Feeds
+    subject: Subject, reference: ir.Model, feeds: Feeds, rescaled: Mapping[str, int]
 ) -> tuple[tuple[LayerError, ...], tuple[LayerError, ...]]:
     logger.info("Comparing layers")
     normalize(reference)
     try:
-        return compare_layers(subject, reference, lambda: itertools.islice(feeds, _LAYER_FEEDS), feeds.state)
+        return compare_layers(subject, reference, lambda: itertools.islice(feeds, _LAYER_FEEDS), feeds.state, rescaled)
     except RuntimeRefusal as refusal:
         logger.warning("the layers could not be compared: %s", refusal)
         return (), ()

@@ -28,10 +28,12 @@ from qtool.report.subject import Subject
 _WORST = 8
 _BINS = 64
 _MASK = np.float32(-1e8)  # a lower value only stands for "never", and its size would hide every error beside it
+_UNSCALED = np.float32(1)
 _HARMLESS_NOISE = 0.003  # ranks layers by loss in SQNR, discounting what is lost while it is still above 25 dB
 _MOVES_DATA = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Expand", "Shape", "Constant"}
 
 Read = Callable[[], Iterable[Feed]]
+Trace = Mapping[str, list[np.ndarray]]
 
 
 @dataclass
@@ -45,14 +47,19 @@ class _Probe:
     error: ErrorMeter = field(default_factory=ErrorMeter)
     low: float = math.inf
     high: float = -math.inf
+    gains: np.ndarray | np.float32 = _UNSCALED  # what the model multiplies the tensor's channels by, on purpose
+
+    def pairs(self, wanted: Trace, got: Trace) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The tensor as it should be in the model and as it is, both in float."""
+        for reference, found in zip(wanted[self.tensor], got[name_of(self.value)], strict=False):
+            if reference.dtype.kind == "f" and reference.shape == found.shape:
+                if self.grid:
+                    with np.errstate(all="ignore"):
+                        found = (found.astype(np.float32) - self.grid.zero) * np.float32(self.grid.scale)
+                yield reference * self.gains, found
 
     def add(self, wanted: np.ndarray, got: np.ndarray) -> None:
-        if wanted.dtype.kind != "f" or wanted.shape != got.shape:
-            return
         real = _real(wanted)
-        if self.grid:
-            with np.errstate(all="ignore"):
-                got = (got.astype(np.float32) - self.grid.zero) * np.float32(self.grid.scale)
         if not real.all():
             wanted, got = wanted[real], got[real]
         if wanted.size:
@@ -61,7 +68,7 @@ class _Probe:
 
 
 def compare_layers(
-    subject: Subject, reference: ir.Model, read: Read, state: Mapping[str, str]
+    subject: Subject, reference: ir.Model, read: Read, state: Mapping[str, str], rescaled: Mapping[str, int]
 ) -> tuple[tuple[LayerError, ...], tuple[LayerError, ...]]:
     """Every compared tensor in graph order, and those where most error enters, with histograms."""
     tensors = {name_of(value): value for graph in reference.graphs() for value in defined_in(graph)}
@@ -70,9 +77,14 @@ def compare_layers(
         return (), ()
     before = Tracer(reference, {probe.tensor for probe in probes}, subject.threads)
     after = Tracer(subject.model, {name_of(probe.value) for probe in probes}, subject.threads)
-    for wanted, got in zip(_traces(before, read, state), _traces(after, read, state), strict=True):
+
+    def both() -> Iterator[tuple[Trace, Trace]]:
+        return zip(_traces(before, read, state), _traces(after, read, state), strict=True)
+
+    _fit_gains([probe for probe in probes if probe.tensor in rescaled], rescaled, both())
+    for traces in both():
         for probe in probes:
-            for pair in zip(wanted[probe.tensor], got[name_of(probe.value)], strict=False):
+            for pair in probe.pairs(*traces):
                 probe.add(*pair)
     compared = {probe.value: probe for probe in probes if probe.error.signal}
     layers = _along_the_graph(subject.model, compared)
@@ -82,6 +94,20 @@ def compare_layers(
     histograms = _histograms([compared[value] for value in worst], _traces(before, read, state))
     described = zip(worst, histograms, strict=True)
     return tuple(layers.values()), tuple(dataclasses.replace(layers[v], histogram=h) for v, h in described)
+
+
+def _fit_gains(probes: list[_Probe], axes: Mapping[str, int], traces: Iterator[tuple[Trace, Trace]]) -> None:
+    """The gains are folded into the weights, so they are read off the tensors by least squares."""
+    sums: dict[int, np.ndarray] = {}
+    for pair in traces if probes else ():
+        for index, probe in enumerate(probes):
+            for wanted, got in probe.pairs(*pair):
+                others = tuple(axis for axis in range(wanted.ndim) if axes[probe.tensor] not in (axis, axis - got.ndim))
+                found = [(wanted * factor).sum(others, np.float64, keepdims=True) for factor in (got, wanted)]
+                sums[index] = sums.get(index, 0) + np.stack(found)
+    for index, (products, squares) in sums.items():
+        gains = np.divide(products, squares, out=np.ones_like(squares), where=products > 0)
+        probes[index].gains = gains.astype(np.float32)
 
 
 def _real(array: np.ndarray) -> np.ndarray:
@@ -112,7 +138,7 @@ def _probes(subject: Subject, in_reference: Mapping[str, ir.Value]) -> Iterator[
                 yield _Probe(owner, value, name_of(value), None)
 
 
-def _traces(tracer: Tracer, read: Read, state: Mapping[str, str]) -> Iterator[dict[str, list[np.ndarray]]]:
+def _traces(tracer: Tracer, read: Read, state: Mapping[str, str]) -> Iterator[Trace]:
     """For each feed, the wanted tensors. The next feed's take their place."""
     seen: dict[str, list[np.ndarray]] = defaultdict(list)
     for _ in run_stream(lambda feed: tracer.run(feed, lambda name, array: seen[name].append(array)), read(), state):
@@ -149,13 +175,13 @@ def _loss(layer: LayerError) -> float:
     return after / before
 
 
-def _histograms(probes: list[_Probe], traces: Iterator[dict[str, list[np.ndarray]]]) -> list[Distribution]:
+def _histograms(probes: list[_Probe], traces: Iterator[Trace]) -> list[Distribution]:
     ends = [(p.low, p.high) if p.high > p.low else (p.low - abs(p.low) - 1, p.high + abs(p.high) + 1) for p in probes]
     counts, clipped = np.zeros((len(probes), _BINS), np.int64), [0] * len(probes)
     for seen in traces if probes else ():
         for index, probe in enumerate(probes):
             for array in seen[probe.tensor]:
-                values = array[_real(array)].astype(np.float64)
+                values = (array * probe.gains)[_real(array)].astype(np.float64)
                 counts[index] += np.histogram(values, _BINS, ends[index])[0]
                 if probe.grid:
                     (low, high), margin = probe.grid.range, min(probe.grid.scale / 2, (probe.high - probe.low) / _BINS)

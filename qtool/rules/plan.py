@@ -114,8 +114,13 @@ class Plan:
         ]
 
     def decisions(self, config: str) -> Decisions:
-        steps = self.steps.items()
-        return Decisions(config, {n: Decision(s.rule, s.reason, s.int8, s.kernels[0], s.family) for n, s in steps})
+        nodes = {n: Decision(s.rule, s.reason, s.int8, s.kernels[0], s.family) for n, s in self.steps.items()}
+        rescaled = {tensor: 1 for strand in self.equalized() for tensor in strand.tensors}
+        for layer in self.layers().values():
+            if (gain := self.gains.get(layer.input)) and gain.folded_into:
+                maker = self.steps[gain.folded_into].layer
+                rescaled |= dict.fromkeys((layer.input, maker.output if maker else layer.input), layer.channel_axis)
+        return Decisions(config, nodes, rescaled)
 
     def layers(self) -> dict[str, Layer]:
         """The layers whose weights are in 8 bits."""

@@ -5,11 +5,15 @@ import re
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from click.testing import CliRunner
 from inspect_models import mlp_pair, random, run, write_feeds
+from nets import Net, floats
+from written import FULL, untimed
 
 from qtool.api.inspect import inspect
+from qtool.api.quantize import quantize
 from qtool.cli import main
 
 ROOT = Path(__file__).parents[2]
@@ -70,3 +74,32 @@ def test_a_calibration_file_shows_ranges_and_marks_outliers(tmp_path, spike):
     assert {*found, *tensor} <= set(re.findall(r"`(\w+)`", (ROOT / "docs/inspect.md").read_text()))
     assert run(file, "--markdown", "--html", tmp_path / "page.html").exit_code == 0
     assert run(file, "--min-int8", 1).exit_code == 2
+
+
+def uneven_convolutions(net, loudness):
+    middle = net.Relu(net.Conv(net.input((1, 64, 8, 8)), net.kernel(64, 64) * loudness[:, None, None, None]))
+    return net.Conv(middle, net.kernel(64, 64) / loudness[None, :, None, None])
+
+
+def uneven_normalization(net, loudness):
+    normal = net.LayerNormalization(net.input((32, 64)), loudness, np.zeros(64, np.float32))
+    return net.MatMul(normal, net.matrix(64, 64) / loudness[:, None])
+
+
+def uneven_products(net, loudness):
+    middle = net.Relu(net.MatMul(net.input((32, 64)), net.matrix(64, 64) * loudness))
+    return net.MatMul(middle, net.matrix(64, 64) / loudness[:, None])
+
+
+@pytest.mark.parametrize("build", [uneven_convolutions, uneven_normalization, uneven_products])
+def test_channels_that_were_rescaled_on_purpose_do_not_count_as_error(tmp_path, build):
+    net = Net()
+    source, result, config = (tmp_path / name for name in ("float.onnx", "int8.onnx", "config.toml"))
+    onnx.save(net.model(build(net, floats(np.geomspace(1, 50, 64)))), source)
+    config.write_text(FULL + "[layers]\nequalize = true\nsmoothing = 0.8\n")
+    with untimed():
+        quantize(source, result, data=net.feeds(12), config=config, threads=1)
+        layers = inspect(result, reference=source, data=net.feeds(4, seed=1), threads=1).comparison.layers
+    rescaled = json.loads(onnx.load(result).metadata_props[0].value)["rescaled"]
+    assert rescaled.keys() & {layer.tensor for layer in layers}
+    assert min(layer.sqnr_db for layer in layers) > 25
