@@ -21,6 +21,7 @@ _PER_ROW = Choice(ranges="dynamic", per_row=True, smoothing=0)
 # A range per row costs several passes, so it must leave this little of the noise, and clearly less than smoothing.
 _WORTH_ROWS, _BEATS_SMOOTHING = 0.2, 0.6
 _WORTH_SMOOTHING = 0.7  # the share of a layer's noise that smoothing may leave
+_MUCH_DOUBT_DB = 1
 _REPAIRED_UNITS, _WORTH_REPAIR, _CLEAR_GAIN = 3, 0.15, 1.5
 
 
@@ -35,8 +36,13 @@ def plain(choices: Choices) -> Choices:
 
 
 def _is_better(trials: Trials, changed: Choices, choices: Choices, doubts: float) -> bool:
+    """By this many times the doubt. Where few feeds leave much doubt and the answer is close, all feeds decide."""
     before = trials.compare(choices)
-    return trials.compare(changed).gain_over(before) > doubts * before.doubt
+    lead = trials.compare(changed).gain_over(before) - doubts * before.doubt
+    if before.doubt > _MUCH_DOUBT_DB and abs(lead) < before.doubt:
+        before = trials.measure(choices)
+        lead = trials.measure(changed).gain_over(before) - doubts * before.doubt
+    return lead > 0
 
 
 class Recipes:
@@ -98,10 +104,11 @@ class Recipes:
             Choice(method="cautious" if now.method == "minmax" else "minmax"),
             Choice(equalize=not now.equalize),
             Choice(per_row=False) if now.per_row else _PER_ROW,
+            dataclasses.replace(_PER_ROW, smoothing=0.5),
             *(Choice(smoothing=strength) for strength in (0, 0.5, 0.8) if strength != now.smoothing),
         ]
         for option in options:
-            applies = option != _PER_ROW or all(self._bench.facts[name].rule.float_output for name in unit.layers)
+            applies = not option.per_row or all(self._bench.facts[name].rule.float_output for name in unit.layers)
             if applies and all(self._is_free(name, option) for name in unit.layers):
                 yield choices.with_nodes(dict.fromkeys(unit.layers, option))
 

@@ -30,10 +30,11 @@ from qtool.tune.workbench import Workbench
 _USUAL_FLOOR = 20.0  # what storage goes by when a config sets none
 # Multiply-adds to spend on running the float model for its outputs, and for samples of its layers' inputs.
 _JUDGING_WORK, _EXTRA_WORK, _SAMPLING_WORK = 300e9, 150e9, 100e9
+_TELLING_VALUES = 2000  # an output with fewer on the feeds kept aside says little about its noise
 _TRACED_FEEDS = 4
 _NAMED_UNITS = 5
 _FLOAT_ROUNDING_DB = 80
-_CHANGED_PICTURE_DB = 2
+_CHANGED_PICTURE_DB, _NEW_PICTURE_DB = 2, 6
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ def search(
     aside = _affordable(calibration.judging_feeds, _JUDGING_WORK, work)
     # Rare feeds can make most of the noise, so more feeds help even if they had a part in the ranges.
     others = calibration.samples if calibration.held_out and config.search_fidelity else ()
-    feeds = [*aside, *others][: max(len(aside), int(_EXTRA_WORK / max(work, 1)))]
+    few_values = len(aside) * min(map(sizes.elements, model.graph.outputs)) < _TELLING_VALUES
+    feeds = [*aside, *others][: max(len(aside), int(_EXTRA_WORK * (3 if few_values else 1) / max(work, 1)))]
     judge = Judge(model, feeds, len(aside), calibration.state, threads)
 
     choices = plain(wishes)
@@ -128,19 +130,25 @@ def _gain_fidelity(trials: Trials, speed: Speed, recipes: Recipes, choices: Choi
         fallback.buy_margin(floor)
     fallback.take_what_is_free()
     choices = fallback.choices
-    if trials.measure(choices).gain_over(first) < _CHANGED_PICTURE_DB:
+    if (gained := trials.measure(choices).gain_over(first)) < _CHANGED_PICTURE_DB:
         return choices
 
     # The noisiest layers may have hidden what a method does for the others, and which of those are noisy.
-    again = recipes.choose(trials, choices, again=True)
-    if floor is None or decibels(max(trials.measure(again).least.values())) >= floor:
-        choices = again
+    choices = _if_floor_holds(trials, recipes.choose(trials, choices, again=True), choices, floor)
     score, units = trials.measure(choices), _rounding_units(trials, choices)
-    if floor is None or not units or decibels(max(score.upper.values())) >= floor:
+    short = floor is not None and decibels(max(score.upper.values())) < floor
+    if not units or not (short or gained >= _NEW_PICTURE_DB):
         return choices
-    fallback.start_from(choices, find_blame(trials, choices, units, score.urgency, trials.probes))
-    fallback.buy_margin(floor)
+    blame = find_blame(trials, choices, units, score.urgency, trials.probes if short else trials.probes // 2)
+    fallback.start_from(_if_floor_holds(trials, recipes.repair(trials, choices, blame), choices, floor), blame)
+    if floor is not None:
+        fallback.buy_margin(floor)
+    fallback.take_what_is_free()
     return fallback.choices
+
+
+def _if_floor_holds(trials: Trials, changed: Choices, otherwise: Choices, floor: float | None) -> Choices:
+    return changed if floor is None or decibels(max(trials.measure(changed).least.values())) >= floor else otherwise
 
 
 def _rounding_units(trials: Trials, choices: Choices) -> list[Unit]:

@@ -166,6 +166,16 @@ def test_a_range_per_row_keeps_a_layer_with_loud_rows_in_int8(opset):
     assert "each row" in out.decisions["layer"].reason
 
 
+def test_loud_rows_and_loud_channels_are_evened_out_together():
+    net = Net()
+    rows = channels = floats(np.where(np.arange(512) % 128, 1, 100))
+    x = net.Mul(net.input((512, 512)), rows[:, None] * channels)
+    y = net.Mul(net.MatMul(x, net.matrix(512, 512) / channels[:, None], name="layer"), 1 / rows[:, None])
+    out = quantized(net, y, config="default")
+    assert quantized(net, y, config=FULL + '[layers]\nranges = "dynamic"\nper_row = true\n').sqnr < 15
+    assert out.decisions["layer"].int8 and out.sqnr > 25
+
+
 def test_a_row_of_zeros_survives_a_range_per_row():
     net = Net()
     y = net.MatMul(net.Mul(net.input(ROWS), floats(np.arange(ROWS[0])[:, None])), net.matrix(WIDTH, WIDTH))
