@@ -24,6 +24,7 @@ from qtool.report.data import Distribution, LayerError
 from qtool.report.matching import CONVERSIONS
 from qtool.report.quantized import Grid, output_grid, quantizer
 from qtool.report.subject import Subject
+from qtool.rules.plateaus import WHOLE_LINE, useful_range
 
 _WORST = 8
 _BINS = 64
@@ -47,6 +48,7 @@ class _Probe:
     error: ErrorMeter = field(default_factory=ErrorMeter)
     low: float = math.inf
     high: float = -math.inf
+    useful: tuple[float, float] = WHOLE_LINE  # beyond this, what reads the tensor cannot tell values apart
     gains: np.ndarray | np.float32 = _UNSCALED  # what the model multiplies the tensor's channels by, on purpose
 
     def pairs(self, wanted: Trace, got: Trace) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -56,7 +58,11 @@ class _Probe:
                 if self.grid:
                     with np.errstate(all="ignore"):
                         found = (found.astype(np.float32) - self.grid.zero) * np.float32(self.grid.scale)
-                yield reference * self.gains, found
+                yield self.aim(reference), found.clip(*self.useful)
+
+    def aim(self, reference: np.ndarray) -> np.ndarray:
+        """The reference's tensor, with the changes that cost nothing."""
+        return (reference * self.gains).clip(*self.useful)
 
     def add(self, wanted: np.ndarray, got: np.ndarray) -> None:
         real = _real(wanted)
@@ -131,7 +137,8 @@ def _probes(subject: Subject, in_reference: Mapping[str, ir.Value]) -> Iterator[
             if tensor := next((name for name in names if name in in_reference), None):
                 # A range that starts at zero may stand in for the Relu that the reference has next.
                 clamp = sole_reader(in_reference[tensor], "Relu", "Clip") if grid.range[0] >= 0 else None
-                yield _Probe(owner, value, name_of(clamp.outputs[0]) if clamp else tensor, grid)
+                compared = clamp.outputs[0] if clamp else in_reference[tensor]
+                yield _Probe(owner, value, name_of(compared), grid, useful=useful_range(compared))
         elif value.name in in_reference and node.op_type not in (*CONVERSIONS, *_MOVES_DATA):
             exists = value.name in surviving or value.is_graph_output()
             if exists and not (value.consumers() and all(map(quantizer, value.consumers()))):
@@ -181,7 +188,7 @@ def _histograms(probes: list[_Probe], traces: Iterator[Trace]) -> list[Distribut
     for seen in traces if probes else ():
         for index, probe in enumerate(probes):
             for array in seen[probe.tensor]:
-                values = (array * probe.gains)[_real(array)].astype(np.float64)
+                values = probe.aim(array)[_real(array)].astype(np.float64)
                 counts[index] += np.histogram(values, _BINS, ends[index])[0]
                 if probe.grid:
                     (low, high), margin = probe.grid.range, min(probe.grid.scale / 2, (probe.high - probe.low) / _BINS)

@@ -11,6 +11,8 @@ from qtool.graph.query import attribute, op_of, sole_reader
 WHOLE_LINE = -math.inf, math.inf
 # Beyond these bounds the function is within about 1e-4 of its limit.
 _BOUNDS = {"Gelu": (-4.0, math.inf), "HardSwish": (-3.0, math.inf), "Tanh": (-5.0, 5.0), "Sigmoid": (-11.0, 11.0)}
+# Below this an 8-bit Sigmoid gives 0, and a float SiLU is within 0.01 of it: less than the rounding of its input.
+_SILU_SHUT = -6.5
 
 
 def useful_range(value: ir.Value) -> tuple[float, float]:
@@ -23,7 +25,7 @@ def useful_range(value: ir.Value) -> tuple[float, float]:
         return low, high
     # x * gate(x), as in SiLU and hard-swish, is flat only where the gate is shut.
     gated = len(readers) == 2 and "Sigmoid" in op_of(gate) and sole_reader(gate.outputs[0], "Mul") in readers
-    return (low, math.inf) if gated else WHOLE_LINE
+    return (max(low, _SILU_SHUT) if op_of(gate) == "Sigmoid" else low, math.inf) if gated else WHOLE_LINE
 
 
 def _bounds(gate: ir.Node) -> tuple[float, float]:

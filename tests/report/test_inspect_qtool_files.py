@@ -91,15 +91,27 @@ def uneven_products(net, loudness):
     return net.MatMul(middle, net.matrix(64, 64) / loudness[:, None])
 
 
+def compared_layers(folder, net, output, config):
+    source, result = folder / "float.onnx", folder / "int8.onnx"
+    onnx.save(net.model(output), source)
+    (folder / "config.toml").write_text(config)
+    with untimed():
+        quantize(source, result, data=net.feeds(12), config=folder / "config.toml", threads=1)
+        return inspect(result, reference=source, data=net.feeds(4, seed=1), threads=1).comparison.layers
+
+
 @pytest.mark.parametrize("build", [uneven_convolutions, uneven_normalization, uneven_products])
 def test_channels_that_were_rescaled_on_purpose_do_not_count_as_error(tmp_path, build):
     net = Net()
-    source, result, config = (tmp_path / name for name in ("float.onnx", "int8.onnx", "config.toml"))
-    onnx.save(net.model(build(net, floats(np.geomspace(1, 50, 64)))), source)
-    config.write_text(FULL + "[layers]\nequalize = true\nsmoothing = 0.8\n")
-    with untimed():
-        quantize(source, result, data=net.feeds(12), config=config, threads=1)
-        layers = inspect(result, reference=source, data=net.feeds(4, seed=1), threads=1).comparison.layers
-    rescaled = json.loads(onnx.load(result).metadata_props[0].value)["rescaled"]
+    y = build(net, floats(np.geomspace(1, 50, 64)))
+    layers = compared_layers(tmp_path, net, y, FULL + "[layers]\nequalize = true\nsmoothing = 0.8\n")
+    rescaled = json.loads(onnx.load(tmp_path / "int8.onnx").metadata_props[0].value)["rescaled"]
     assert rescaled.keys() & {layer.tensor for layer in layers}
     assert min(layer.sqnr_db for layer in layers) > 25
+
+
+def test_clipping_where_the_next_function_is_flat_does_not_count_as_error(tmp_path):
+    net = Net()
+    x = net.Conv(net.input(), net.kernel(), floats([-60] * 8 + [0] * 8), name="conv")
+    first = compared_layers(tmp_path, net, net.Mul(x, net.Sigmoid(x)), FULL)[1]
+    assert first.node == "conv" and first.range[0] > -7 and first.sqnr_db > 30

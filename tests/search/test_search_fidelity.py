@@ -223,6 +223,7 @@ def test_no_codes_are_spent_where_the_next_function_is_flat():
     net = Net(opset=20)
     x = net.Conv(net.input(), net.kernel(), floats([-60] * 8 + [0] * 8), pads=[1] * 4)
     assert quantized(net, net.Gelu(x)).sqnr > 30
+    assert quantized(net, net.Mul(x, net.Sigmoid(x))).sqnr > 30
 
 
 def test_weights_of_float_layers_are_stored_in_8_bits_where_fidelity_allows():
