@@ -12,7 +12,7 @@ from qtool.calibration.keeping import MAX_FEEDS, MAX_STREAM_FEEDS, Keeper, conte
 from qtool.calibration.statistics import Calibration, TensorStatistics
 from qtool.errors import InputError
 from qtool.feeds import Feed, Feeds, Outputs
-from qtool.graph.session import RuntimeRefusal, run_stream
+from qtool.graph.session import RuntimeRefusal, Session, run_stream
 from qtool.graph.trace import Tracer
 from qtool.progress import track
 
@@ -28,9 +28,6 @@ class _Observer:
 
     def run(self, feed: Feed) -> Outputs:
         return self._tracer.run(feed, self._add)
-
-    def run_unobserved(self, feed: Feed) -> Outputs:
-        return self._tracer.run(feed, lambda name, array: None)
 
     def _add(self, name: str, array: np.ndarray) -> None:
         self.tensors[name].add(array, self._wanted[name])
@@ -56,13 +53,15 @@ def collect(model: ir.Model, wanted: Wanted, feeds: Feeds, blank: Calibration, t
         kept = held_out.feeds
         if feeds.state and kept:
             kept = (carried | kept[-1], *kept[-2::-1])
+        tensors = observer.tensors
+        del observer
         # A bad feed among these would otherwise come to light only in the search.
-        for _ in run_stream(observer.run_unobserved, track(kept, "checking the held-out feeds"), feeds.state):
+        for _ in run_stream(Session(model, threads).run, track(kept, "checking the held-out feeds"), feeds.state):
             pass
     except RuntimeRefusal as error:
         raise _fails_on(feeds.source, error) from error
     return dataclasses.replace(
-        blank, feed_count=count, tensors=observer.tensors, held_out=kept, samples=samples.feeds, state=feeds.state
+        blank, feed_count=count, tensors=tensors, held_out=kept, samples=samples.feeds, state=feeds.state
     )
 
 

@@ -85,7 +85,7 @@ class Tracer:
         copy = self._standalone(graph, feed) if graph in self._captured else graph.clone()
         copy.outputs.extend(v for node in copy for v in node.outputs if v.name in shown and not v.is_graph_output())
         model = ir.Model(copy, ir_version=self._model.ir_version, functions=list(self._model.functions.values()))
-        return Session(model, self._threads, _without_arena), control_nodes
+        return Session(model, self._threads, _without_arena if shown else None), control_nodes
 
     def _standalone(self, body: ir.Graph, feed: Outputs) -> ir.Graph:
         outer = self._captured[body]

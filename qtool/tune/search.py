@@ -35,6 +35,7 @@ _TRACED_FEEDS = 4
 _NAMED_UNITS = 5
 _FLOAT_ROUNDING_DB = 80
 _CHANGED_PICTURE_DB, _NEW_PICTURE_DB = 2, 6
+_AMPLE_DB = 10  # this far above the floor, a long hunt for noisy layers is not worth the wait
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,10 @@ def _gain_fidelity(trials: Trials, speed: Speed, recipes: Recipes, choices: Choi
     if not (units := _rounding_units(trials, choices)):
         return choices
     first = trials.measure(choices)
-    short = floor is not None and decibels(max(first.upper.values())) < floor
+    margin = decibels(max(first.upper.values())) - (_USUAL_FLOOR if floor is None else floor)
+    if margin >= _AMPLE_DB and not trials.probes_are_quick:
+        return choices
+    short = floor is not None and margin < 0
     blame = find_blame(trials, choices, units, first.urgency, trials.probes if short else trials.probes // 2)
     fallback = Fallback(trials, speed, recipes.repair(trials, choices, blame), blame)
     if floor is not None:

@@ -17,6 +17,7 @@ from qtool.tune.workbench import Workbench
 
 # Nanoseconds of float running time on the reference CPU.
 _PER_COMPARISON, _PER_PROBE, _PROBING = 2.5e9, 0.35e9, 36e9
+_QUICK_PROBE = 0.5e9
 _MAX_PROBES, _MIN_PROBES = 64, 6
 
 
@@ -57,6 +58,7 @@ class Trials:
         loading = sum(tensor.nbytes for _, tensor in initializers(bench.model)) + 4e5 * len(bench.facts)
         probe = loading + float_time * self._probed
         self.probes = int(min(max(_PROBING / probe, _MIN_PROBES), _MAX_PROBES))
+        self.probes_are_quick = probe < _QUICK_PROBE
         self._scores: dict[object, Score] = {}
 
     def measure(self, choices: Choices) -> Score:

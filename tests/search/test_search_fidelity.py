@@ -12,6 +12,8 @@ from written import FULL, override, quantize_model, quantized, sqnr, untimed
 
 import qtool
 from qtool.cli import main
+from qtool.tune import search
+from qtool.tune.blame import find_blame
 from qtool.tune.judge import Judge
 
 WIDTH = 128
@@ -62,6 +64,15 @@ def test_probes_do_not_grow_with_the_layers():
         out = quantized(net, y, config="default", min_sqnr=12)
     assert not out.decisions["weak"].int8
     assert score.call_count < 100
+
+
+def test_slow_probes_are_spent_only_near_the_floor():
+    net = Net()
+    y = chain(net, weak=None)
+    with mock.patch("qtool.tune.trials._QUICK_PROBE", 0), mock.patch.object(search, "find_blame") as blame:
+        blame.side_effect = find_blame
+        assert quantized(net, y, config="default", min_sqnr=10).sqnr > 20 and not blame.called
+        assert quantized(net, y, config="default", min_sqnr=45).sqnr > 45 and blame.called
 
 
 def test_a_floor_that_cannot_be_met_exits_1_and_names_the_layer(tmp_path):

@@ -1,6 +1,7 @@
 """What the default preset leaves in float because int8 would not be faster."""
 
 import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -60,13 +61,15 @@ def test_a_layer_that_the_user_sends_to_int8_goes_there_however_slow():
     assert out.running_ops["QLinearConv"] == 1
 
 
-def test_timing_the_candidates_gives_a_model_that_keeps_the_floor():
+@pytest.mark.parametrize("challenger_wins", [False, True])
+def test_the_clock_decides_between_the_candidates(challenger_wins):
     net = Net()
     x = depthwise(net, net.Tanh(wide_conv(net, net.input(WIDE), "wide")), "filter", 64)
-    out = quantized(net, x, config="default", tune=True)
-    assert out.sqnr > 20
-    for name in ("wide", "filter"):
-        assert out.decisions[name].int8 or "when timed" in out.decisions[name].reason
+    with mock.patch("qtool.tune.speed.alternate", return_value=np.array([[2.0 if challenger_wins else 0.5, 1.0]])):
+        out = quantized(net, x, config="default", tune=True)
+    # The cost model's choice is the first candidate, and the float model the last.
+    assert out.sqnr > 20 and out.decisions["wide"].int8 != challenger_wins
+    assert "when timed" in out.decisions["wide" if challenger_wins else "filter"].reason
 
 
 @pytest.mark.parametrize("seed", range(25))
