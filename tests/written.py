@@ -11,9 +11,9 @@ import onnx_ir as ir
 from nets import open_session
 
 import qtool
+from qtool.analysis.kernels import kernels_by_node
+from qtool.analysis.matching import every_node
 from qtool.decisions import stored_decisions
-from qtool.report.kernels import kernels_by_node
-from qtool.report.matching import every_node
 
 FULL = 'extends = "full"\n'
 # onnxruntime may move a Q or DQ across these, which changes no value.
@@ -38,7 +38,7 @@ def sqnr(wanted, got):
 
 def untimed():
     """No test looks at the speed-up, so none waits for it."""
-    return mock.patch("qtool.graph.timing._TURN_SECONDS", 0.0)
+    return mock.patch("qtool.runtime.timing._TURN_SECONDS", 0.0)
 
 
 def quantized(net, *outputs, **options):

@@ -9,12 +9,12 @@ from benchmarks.case import Case
 from benchmarks.growth.runs import labelled, quantize
 from benchmarks.growth.synthetic import write_stack
 from benchmarks.markdown import table
-from qtool.api.stages import calibrate_subject, first_feed, make_subject, open_feeds
+from qtool.api.stages import calibrate_model, first_feed, open_feeds, prepare_model
 from qtool.config.read import read_config
 from qtool.graph.load import load_model
-from qtool.rules.planner import make_plan
-from qtool.tune.evidence import Evidence
-from qtool.tune.workbench import Workbench
+from qtool.parameters.activations import ActivationData
+from qtool.plan.planner import make_plan
+from qtool.search.candidates import Candidates
 
 PRESET = "full"
 GROWTH = 10
@@ -40,18 +40,18 @@ def measure_nodes(work: Path, nodes: int) -> str:
 def _stage_seconds(case: Case) -> dict[str, float]:
     source, config = load_model(case.model), read_config(PRESET, (), None)
     feeds = open_feeds(source, case.calibration, None)
-    subject = make_subject(source, config, first_feed(feeds), THREADS)
-    calibration = calibrate_subject(source, subject, config, feeds, THREADS)
+    prepared = prepare_model(source, config, first_feed(feeds), THREADS)
+    calibration = calibrate_model(source, prepared, config, feeds, THREADS)
 
     # A new one for each repeat, because a workbench remembers the parameters that it has worked out.
-    def workbench() -> Workbench:
-        evidence = Evidence(subject.model, subject.facts, calibration.tensors, calibration.samples, THREADS)
-        return Workbench(subject.model, evidence)
+    def workbench() -> Candidates:
+        activations = ActivationData(prepared.model, prepared.info, calibration.tensors, calibration.samples, THREADS)
+        return Candidates(prepared.model, activations)
 
-    spans = workbench().evidence.spans
-    plan = make_plan(subject.facts, subject.choices, spans)
+    spans = workbench().activations.spans
+    plan = make_plan(prepared.info, prepared.choices, spans)
     return {
-        "Plan": _fastest(lambda: make_plan(subject.facts, subject.choices, spans)),
+        "Plan": _fastest(lambda: make_plan(prepared.info, prepared.choices, spans)),
         "Resolve parameters and rewrite": _fastest(lambda: workbench().build(plan)),
     }
 

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from qtool.api.stages import calibrate_subject, first_feed, load_float_model, make_subject, open_feeds
+from qtool.api.stages import calibrate_model, first_feed, load_float_model, open_feeds, prepare_model
 from qtool.calibration.file import write_calibration
 from qtool.config.read import read_config
 from qtool.data.options import DataOptions
@@ -45,8 +45,8 @@ def calibrate(
     source = load_float_model(Path(model))
     feeds = open_feeds(source, data, data_options)
     check_output(target, (*source.files, *settings.files, *feeds.files))
-    subject = make_subject(source, settings, first_feed(feeds), threads)
-    found = calibrate_subject(source, subject, settings, feeds, threads)
+    prepared = prepare_model(source, settings, first_feed(feeds), threads)
+    found = calibrate_model(source, prepared, settings, feeds, threads)
     write_calibration(found, target)
     counts = found.feed_count, len(found.held_out), len(found.held_out) + len(found.samples), len(found.tensors)
     return CalibrateResult(target, target.stat().st_size, found.fingerprint, *counts)

@@ -7,6 +7,15 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from qtool.analysis.compare import check_interface, compare, first_feeds
+from qtool.analysis.findings import find_all
+from qtool.analysis.findings.evidence import Evidence
+from qtool.analysis.gates import Limits
+from qtool.analysis.nodes import by_family, by_operator, kernel_counts, node_rows
+from qtool.analysis.quantized import is_quantized
+from qtool.analysis.ranges import calibration_report
+from qtool.analysis.report import Report
+from qtool.analysis.subject import measure_work, open_subject
 from qtool.api.preview import preview
 from qtool.api.stages import open_feeds
 from qtool.calibration.file import is_calibration
@@ -19,17 +28,8 @@ from qtool.errors import InputError
 from qtool.feeds import Feed
 from qtool.files import check_output, write_text
 from qtool.graph.load import load_model
-from qtool.prepare.pipeline import check_constants
-from qtool.report.compare import check_interface, compare, first_feeds
-from qtool.report.data import Report
-from qtool.report.findings import find_all
-from qtool.report.findings.evidence import Evidence
-from qtool.report.gates import Limits
-from qtool.report.nodes import by_family, by_operator, kernel_counts, node_rows
-from qtool.report.page.render import render_html
-from qtool.report.quantized import is_quantized
-from qtool.report.ranges import calibration_report
-from qtool.report.subject import measure_work, open_subject
+from qtool.passes.pipeline import check_constants
+from qtool.render.page.render import render_html
 
 logger = logging.getLogger(__name__)
 

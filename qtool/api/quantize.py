@@ -9,19 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qtool.api.stages import (
-    Subject,
-    calibrate_subject,
+    PreparedModel,
+    calibrate_model,
     first_feed,
     load_float_model,
-    make_subject,
     open_feeds,
+    prepare_model,
     wanted_by,
 )
 from qtool.api.verify import Verification, verify
 from qtool.calibration.collect import complete, merge
 from qtool.calibration.file import read_calibration
 from qtool.calibration.fit import check_channels, check_feeds, check_origin
-from qtool.calibration.keeping import content_rank
+from qtool.calibration.reservoir import content_rank
 from qtool.calibration.statistics import Calibration
 from qtool.config.read import read_config
 from qtool.config.schema import Config
@@ -33,10 +33,10 @@ from qtool.errors import InputError
 from qtool.files import check_output, write_text
 from qtool.graph.load import ModelFile
 from qtool.graph.save import save_model
-from qtool.graph.session import RuntimeRefusal
-from qtool.prepare.pipeline import made_up_feeds
-from qtool.rules.planner import make_plan
-from qtool.tune.search import Outcome, search, without_data
+from qtool.passes.pipeline import made_up_feeds
+from qtool.plan.planner import make_plan
+from qtool.runtime.session import RuntimeRefusal
+from qtool.search.search import SearchResult, search, without_data
 
 logger = logging.getLogger(__name__)
 
@@ -102,30 +102,30 @@ def quantize(
 
     parts = _read_calibrations(files, source)
     if feeds is not None:
-        subject = make_subject(source, settings, first_feed(feeds), threads)
-        found = calibrate_subject(source, subject, settings, feeds, threads)
-        found = complete(found, subject.model, wanted_by(subject.facts, subject.choices), threads)
+        prepared = prepare_model(source, settings, first_feed(feeds), threads)
+        found = calibrate_model(source, prepared, settings, feeds, threads)
+        found = complete(found, prepared.model, wanted_by(prepared.info, prepared.choices), threads)
     elif parts:
-        subject, found = _from_calibrations(parts, source, settings, threads)
+        prepared, found = _from_calibrations(parts, source, settings, threads)
     else:
-        subject, found = make_subject(source, settings, None, threads), Calibration(source.path.name, "", 0, {})
-        _check_needs_no_data(subject, settings, tune)
+        prepared, found = prepare_model(source, settings, None, threads), Calibration(source.path.name, "", 0, {})
+        _check_needs_no_data(prepared, settings, tune)
     if found.feed_count:
         try:
             outcome = search(
-                subject.model, subject.facts, subject.choices, settings, found, timed=tune, threads=threads
+                prepared.model, prepared.info, prepared.choices, settings, found, timed=tune, threads=threads
             )
         except RuntimeRefusal:
             for file, part in parts.items():
-                check_feeds(part, file, subject.model, threads)
+                check_feeds(part, file, prepared.model, threads)
             raise
     else:
-        outcome = without_data(subject.model, subject.facts, subject.choices, made_up_feeds(source), threads)
+        outcome = without_data(prepared.model, prepared.info, prepared.choices, made_up_feeds(source), threads)
     if found.feed_count == 1:
         logger.warning("with one feed, fidelity is measured on the data that set the ranges, which flatters it")
 
     outcome.model.metadata_props[METADATA_KEY] = outcome.plan.decisions(settings.preset).to_json()
-    checked = verify(source, subject.prepared, outcome, found, threads)
+    checked = verify(source, prepared.floats, outcome, found, threads)
     size = save_model(outcome.model, target)
     if save_config is not None:
         write_text(Path(save_config), config_text(settings, outcome.choices))
@@ -153,36 +153,36 @@ def _read_calibrations(files: Sequence[Path], source: ModelFile) -> dict[Path, C
 
 def _from_calibrations(
     parts: Mapping[Path, Calibration], source: ModelFile, settings: Config, threads: int
-) -> tuple[Subject, Calibration]:
+) -> tuple[PreparedModel, Calibration]:
     """Each part is completed on its own feeds, so that no range of the merge rests on only some of the parts."""
     feed = min((part.samples[0] for part in parts.values()), key=content_rank)
     skipped = [name for part in parts.values() for name in part.skipped_rewrites]
-    subject = make_subject(source, settings, [feed], threads, skipped)
-    wanted, completed = wanted_by(subject.facts, subject.choices), []
+    prepared = prepare_model(source, settings, [feed], threads, skipped)
+    wanted, completed = wanted_by(prepared.info, prepared.choices), []
     for file, part in parts.items():
-        check_channels(part, file, subject.model, wanted, threads)
-        completed.append(complete(part, subject.model, wanted, threads))
-    return subject, merge(completed)
+        check_channels(part, file, prepared.model, wanted, threads)
+        completed.append(complete(part, prepared.model, wanted, threads))
+    return prepared, merge(completed)
 
 
-def _check_needs_no_data(subject: Subject, settings: Config, tune: bool) -> None:
+def _check_needs_no_data(prepared: PreparedModel, settings: Config, tune: bool) -> None:
     searches = tune or settings.search_speed or settings.search_fidelity or settings.min_sqnr is not None
-    if searches or make_plan(subject.facts, subject.choices).observers:
+    if searches or make_plan(prepared.info, prepared.choices).observers:
         remedy = "give --data or --calibration, or use --config dynamic without a fidelity floor"
         raise InputError("no data", f"this run of the config '{settings.preset}' needs some", remedy)
 
 
 def _result(
-    target: Path, size: int, source: ModelFile, settings: Config, outcome: Outcome, checked: Verification
+    target: Path, size: int, source: ModelFile, settings: Config, outcome: SearchResult, checked: Verification
 ) -> QuantizeResult:
-    layers = [step for step in outcome.plan.steps.values() if step.layer]
+    layers = [planned for planned in outcome.plan.nodes.values() if planned.layer]
     return QuantizeResult(
         output=target,
         config=settings.preset,
         size=size,
         float_size=source.size,
         layers=len(layers),
-        int8_layers=sum(step.int8 for step in layers),
+        int8_layers=sum(planned.int8 for planned in layers),
         int8_percent=checked.int8_percent,
         speedup=checked.speedup,
         outputs=tuple(OutputFidelity(name, sqnr) for name, sqnr in outcome.sqnr_db.items()),

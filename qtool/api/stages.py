@@ -20,21 +20,21 @@ from qtool.errors import InputError
 from qtool.feeds import Feed, Feeds
 from qtool.graph.load import ModelFile, load_model
 from qtool.graph.query import input_specs, is_constant, output_names
-from qtool.prepare.pipeline import FOLD_SCALARS, REWRITE_NAMES, Prepared, made_up_feeds, prepare
-from qtool.rules.facts import Facts, gather_facts
-from qtool.rules.overrides import user_choices
-from qtool.rules.planner import make_plan
+from qtool.passes.pipeline import FOLD_SCALARS, REWRITE_NAMES, FloatModels, made_up_feeds, prepare
+from qtool.plan.node_info import NodeInfo, describe_nodes
+from qtool.plan.overrides import user_choices
+from qtool.plan.planner import make_plan
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Subject:
+class PreparedModel:
     """A prepared model as one config sees it."""
 
-    prepared: Prepared
+    floats: FloatModels
     model: ir.Model
-    facts: dict[str, Facts]
+    info: dict[str, NodeInfo]
     choices: Choices
 
 
@@ -60,31 +60,33 @@ def first_feed(feeds: Feeds) -> list[Feed]:
     return list(itertools.islice(feeds, 1))
 
 
-def make_subject(
+def prepare_model(
     source: ModelFile, config: Config, feeds: Sequence[Feed] | None, threads: int, skip: Sequence[str] = ()
-) -> Subject:
+) -> PreparedModel:
     """Without feeds, the rewrites are checked on a made-up one, and left out if the model takes none."""
     if feeds is None:
         feeds = made_up_feeds(source)
     unchecked = () if feeds else REWRITE_NAMES
-    prepared = prepare(source, feeds, {*config.skip, *skip, *unchecked} - {FOLD_SCALARS.name}, threads)
-    model = prepared.model if FOLD_SCALARS.name in (*config.skip, *skip, *unchecked) else prepared.folded
-    facts = gather_facts(model, config)
-    families = {name: known.family for name, known in facts.items()}
-    return Subject(prepared, model, facts, user_choices(config, model, source.model, families))
+    floats = prepare(source, feeds, {*config.skip, *skip, *unchecked} - {FOLD_SCALARS.name}, threads)
+    model = floats.model if FOLD_SCALARS.name in (*config.skip, *skip, *unchecked) else floats.folded
+    info = describe_nodes(model, config)
+    families = {name: known.family for name, known in info.items()}
+    return PreparedModel(floats, model, info, user_choices(config, model, source.model, families))
 
 
-def wanted_by(facts: dict[str, Facts], *choices: Choices) -> Wanted:
+def wanted_by(info: dict[str, NodeInfo], *choices: Choices) -> Wanted:
     """The tensors whose ranges these choices can need, whatever a search sends back to float."""
-    return {name: axes for chosen in choices for name, axes in make_plan(facts, chosen).wanted().items()}
+    return {name: axes for chosen in choices for name, axes in make_plan(info, chosen).wanted().items()}
 
 
-def calibrate_subject(source: ModelFile, subject: Subject, config: Config, feeds: Feeds, threads: int) -> Calibration:
+def calibrate_model(
+    source: ModelFile, prepared: PreparedModel, config: Config, feeds: Feeds, threads: int
+) -> Calibration:
     """Observe what any preset can need, so that one calibration serves them all."""
-    prepared, everything = subject.prepared, Choices(Choice())
-    wanted = dict(wanted_by(subject.facts, everything, subject.choices))
-    if (other := prepared.model if subject.model is prepared.folded else prepared.folded) is not subject.model:
-        wanted |= wanted_by(gather_facts(other, config), everything)
-    failed = tuple(name for name in prepared.skipped if name not in config.skip)
+    floats, everything = prepared.floats, Choices(Choice())
+    wanted = dict(wanted_by(prepared.info, everything, prepared.choices))
+    if (other := floats.model if prepared.model is floats.folded else floats.folded) is not prepared.model:
+        wanted |= wanted_by(describe_nodes(other, config), everything)
+    failed = tuple(name for name in floats.skipped if name not in config.skip)
     blank = Calibration(source.path.name, source.fingerprint(), 0, {}, skipped_rewrites=failed)
-    return collect(prepared.model, dict(sorted(wanted.items())), feeds, blank, threads)
+    return collect(floats.model, dict(sorted(wanted.items())), feeds, blank, threads)

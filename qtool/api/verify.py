@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qtool.analysis.kernels import kernels_by_node
 from qtool.calibration.statistics import Calibration
 from qtool.graph.load import ModelFile
-from qtool.graph.session import Session, open_optimized, run_stream
-from qtool.graph.timing import alternate
-from qtool.graph.work import Sizes, multiply_adds
-from qtool.prepare.pipeline import Prepared, made_up_feeds, needs_stand_in
-from qtool.report.kernels import kernels_by_node
-from qtool.rules.plan import Form
-from qtool.tune.search import Outcome
+from qtool.ops.work import Sizes, multiply_adds
+from qtool.passes.pipeline import FloatModels, made_up_feeds, needs_stand_in
+from qtool.plan.types import Form
+from qtool.runtime.session import Session, open_optimized, run_stream
+from qtool.runtime.timing import alternate
+from qtool.search.search import SearchResult
 
 _TIMING_SECONDS = 1.0
 _TIMED_FEEDS = 2
@@ -29,13 +29,13 @@ class Verification:
 
 
 def verify(
-    source: ModelFile, prepared: Prepared, outcome: Outcome, calibration: Calibration, threads: int
+    source: ModelFile, prepared: FloatModels, outcome: SearchResult, calibration: Calibration, threads: int
 ) -> Verification:
     session, optimized = open_optimized(outcome.model, threads)
     kernels = kernels_by_node(outcome.model, optimized)
     running = {name for name, kernel in kernels.items() if kernel.int8}
     notes = []
-    promised = [n for n, step in outcome.plan.steps.items() if step.layer and step.form not in _FLOAT_KERNEL]
+    promised = [n for n, planned in outcome.plan.nodes.items() if planned.layer and planned.form not in _FLOAT_KERNEL]
     if broken := [name for name in promised if name not in running and name in kernels and kernels[name].runs]:
         names = ", ".join(broken[:3]) + (", ..." if len(broken) > 3 else "")
         notes.append(f"this onnxruntime runs {len(broken)} quantized layers in float ({names}); see `qtool inspect`")
@@ -58,7 +58,7 @@ def verify(
 _FLOAT_KERNEL = (Form.FLOAT, Form.STORED, Form.TABLE)
 
 
-def _int8_percent(prepared: Prepared, running: set[str], sizes: Sizes) -> float:
+def _int8_percent(prepared: FloatModels, running: set[str], sizes: Sizes) -> float:
     work = {node.name: multiply_adds(node, sizes) for node in prepared.folded.graph.all_nodes()}
     total = sum(work.values())
     return 100 * (sum(amount for name, amount in work.items() if name in running) / total) if total else 0.0

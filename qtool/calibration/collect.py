@@ -8,20 +8,20 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from qtool.calibration.keeping import MAX_FEEDS, MAX_STREAM_FEEDS, Keeper, content_rank, sample_of
+from qtool.calibration.reservoir import MAX_FEEDS, MAX_STREAM_FEEDS, Reservoir, content_rank, sample_of
 from qtool.calibration.statistics import Calibration, TensorStatistics
 from qtool.errors import InputError
 from qtool.feeds import Feed, Feeds, Outputs
-from qtool.graph.session import RuntimeRefusal, Session, run_stream
-from qtool.graph.trace import Tracer
 from qtool.progress import track
+from qtool.runtime.session import RuntimeRefusal, Session, run_stream
+from qtool.runtime.trace import Tracer
 
 # The tensors to observe, each with the axes on which layers read its channels.
 Wanted = Mapping[str, tuple[int, ...]]
 _HELD_OUT_SHARE = 4  # at most one feed in this many
 
 
-class _Observer:
+class _Collector:
     def __init__(self, model: ir.Model, wanted: Wanted, threads: int) -> None:
         self._tracer, self._wanted = Tracer(model, wanted, threads), wanted
         self.tensors = {name: TensorStatistics() for name in wanted}
@@ -35,8 +35,8 @@ class _Observer:
 
 def collect(model: ir.Model, wanted: Wanted, feeds: Feeds, blank: Calibration, threads: int) -> Calibration:
     """Fill in a calibration. A recurrent model holds out the end of its stream, any other a sample of its feeds."""
-    observer = _Observer(model, wanted, threads)
-    held_out, samples = Keeper(MAX_STREAM_FEEDS if feeds.state else MAX_FEEDS), Keeper()
+    observer = _Collector(model, wanted, threads)
+    held_out, samples = Reservoir(MAX_STREAM_FEEDS if feeds.state else MAX_FEEDS), Reservoir()
     count = 0
 
     def not_held_out() -> Iterator[Feed]:
@@ -78,7 +78,7 @@ def complete(calibration: Calibration, model: ir.Model, wanted: Wanted, threads:
 
     if not (missing := {name: axes for name, axes in wanted.items() if lacks(name)}):
         return calibration
-    observer = _Observer(model, missing, threads)
+    observer = _Collector(model, missing, threads)
     try:
         for _ in run_stream(observer.run, (*calibration.samples, *calibration.held_out), calibration.state):
             pass

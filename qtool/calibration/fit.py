@@ -12,8 +12,8 @@ from qtool.calibration.statistics import Calibration
 from qtool.errors import InputError
 from qtool.graph.load import ModelFile
 from qtool.graph.query import input_specs, output_names
-from qtool.graph.session import RuntimeRefusal, Session, run_stream
-from qtool.graph.trace import Tracer
+from qtool.runtime.session import RuntimeRefusal, Session, run_stream
+from qtool.runtime.trace import Tracer
 
 
 def check_origin(calibration: Calibration, path: Path, source: ModelFile, fingerprint: str) -> None:

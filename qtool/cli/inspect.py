@@ -83,11 +83,11 @@ def inspect(
         check_output(html, [model, *map(Path, filter(None, others))])
         _refuse_other_content(html)
 
+    from qtool.analysis.gates import verdict
+    from qtool.analysis.nodes import Selection
     from qtool.api.inspect import inspect as run
-    from qtool.cli.inspect_screen import show
-    from qtool.report.gates import verdict
-    from qtool.report.markdown import render_markdown
-    from qtool.report.nodes import Selection
+    from qtool.render.markdown import render_markdown
+    from qtool.render.terminal import show
 
     report, selection = run(model, html=html, **options), Selection(names, ops, only)
     chosen, listing = selection.apply(report), nodes or bool(selection)

@@ -31,9 +31,9 @@ from qtool.config.schema import (
 )
 from qtool.errors import InputError, nearest
 from qtool.files import read_text
-from qtool.graph.operators import known_operators
 from qtool.limits import MAX_CONFIG_BYTES, MAX_NESTING
-from qtool.prepare.pipeline import REWRITE_NAMES
+from qtool.passes.pipeline import REWRITE_NAMES
+from qtool.runtime.operators import known_operators
 
 PRESETS = ("default", "full", "portable", "dynamic")
 PATTERN_KEYS = ("name", "op", "class")

@@ -1,1 +1,1 @@
-"""Loading, saving, editing and running models: all that touches model files and onnxruntime."""
+"""Loading, saving, querying and editing models."""

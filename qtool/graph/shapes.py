@@ -6,9 +6,8 @@ import onnx
 import onnx_ir as ir
 
 from qtool.graph.maps import holds_map
-from qtool.graph.query import array_of, defined_in, name_of
+from qtool.graph.query import array_of, name_of
 from qtool.graph.save import SMALL_TENSOR_BYTES, serialize
-from qtool.graph.session import RuntimeRefusal, Session, unoptimized
 
 
 def skeleton(model: ir.Model) -> onnx.ModelProto:
@@ -87,18 +86,3 @@ def infer_node(node: ir.Node, opset: int) -> None:
     for value in node.outputs:
         if value.name in found and not value.is_graph_output():
             _set_type(value, found[name_of(value)])
-
-
-def ask_runtime_for_types(model: ir.Model) -> None:
-    """Fill in the types that onnx cannot infer, such as those after onnxruntime's own operators."""
-    if all(value.type is not None for value in defined_in(model.graph) if value.name):
-        return
-    copy = model.clone()
-    copy.graph.outputs.extend(value for value in defined_in(copy.graph) if value.name and value.type is None)
-    try:
-        reported = {output.name: output.type for output in Session(copy, 1, unoptimized).runtime.get_outputs()}
-    except RuntimeRefusal:
-        return
-    for value in defined_in(model.graph):
-        if value.type is None and reported.get(value.name) == "tensor(float)":
-            value.type = ir.TensorType(ir.DataType.FLOAT)

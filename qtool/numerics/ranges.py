@@ -18,14 +18,14 @@ _CAUTION = 8  # clipping always errs the same way, so later layers do not averag
 
 
 @dataclass(frozen=True)
-class Grid:
+class QuantParams:
     """uint8 codes: a value is `(code - zero_point) * scale`."""
 
     scale: float
     zero_point: int
 
     @classmethod
-    def covering(cls, low: float, high: float) -> Grid:
+    def covering(cls, low: float, high: float) -> QuantParams:
         low, high = min(low, 0.0), max(high, 0.0)
         if high - low < _SMALLEST_SPAN:
             # Only zeros were seen, as in an initial state; later states of most cells lie within this.

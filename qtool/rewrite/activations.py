@@ -7,9 +7,9 @@ import onnx_ir as ir
 
 from qtool.graph.edit import Editor
 from qtool.graph.query import name_of, opset_of
-from qtool.numerics.ranges import Grid
-from qtool.rules.plan import Plan
-from qtool.tune.parameters import Parameters
+from qtool.numerics.ranges import QuantParams
+from qtool.parameters.solver import Parameters
+from qtool.plan.types import Plan
 
 _LEAST_PEAK = np.float32(1e-20)  # for a row of zeros
 
@@ -19,46 +19,51 @@ class Activations:
 
     def __init__(self, editor: Editor, plan: Plan, parameters: Parameters) -> None:
         self._editor, self._plan, self._parameters = editor, plan, parameters
-        self._born: dict[ir.Value, tuple[str, ir.Value]] = {}  # by the float value: its name in the plan, its codes
+        self._int8_only: dict[
+            ir.Value, tuple[str, ir.Value]
+        ] = {}  # by the float value: its name in the plan, its codes
         self._made: dict[tuple[str, str, ir.Graph | None], tuple[ir.Value, ...]] = {}
-        self._grids: dict[Grid, list[ir.Value]] = {}
+        self._quant_params: dict[QuantParams, list[ir.Value]] = {}
         self._gain_ranks = {
-            step.layer.input: len(step.layer.weights[0].layout.shape) - 2
-            for step in plan.steps.values()
-            if step.layer and step.layer.input in plan.gains
+            planned.layer.input: len(planned.layer.weights[0].layout.shape) - 2
+            for planned in plan.nodes.values()
+            if planned.layer and planned.layer.input in plan.gains
         }
 
-    def grid_inputs(self, grid: Grid) -> list[ir.Value]:
-        if grid not in self._grids:
-            scale, zero_point = np.float32(grid.scale), np.uint8(grid.zero_point)
-            self._grids[grid] = [self._editor.constant(scale, "scale"), self._editor.constant(zero_point, "zero_point")]
-        return self._grids[grid]
+    def params_inputs(self, params: QuantParams) -> list[ir.Value]:
+        if params not in self._quant_params:
+            scale, zero_point = np.float32(params.scale), np.uint8(params.zero_point)
+            self._quant_params[params] = [
+                self._editor.constant(scale, "scale"),
+                self._editor.constant(zero_point, "zero_point"),
+            ]
+        return self._quant_params[params]
 
-    def is_born(self, value: ir.Value | None) -> bool:
-        return value in self._born
+    def is_int8_only(self, value: ir.Value | None) -> bool:
+        return value in self._int8_only
 
     def quantize_output(self, value: ir.Value, node: ir.Node) -> None:
         """From here on, the node's output is read only through its codes."""
         name = name_of(value)
-        inputs = [value, *self.grid_inputs(self._parameters.grids[name])]
-        self._born[value] = name, self._editor.after(node).op("QuantizeLinear", inputs, f"{name}_q")
+        inputs = [value, *self.params_inputs(self._parameters.quant_params[name])]
+        self._int8_only[value] = name, self._editor.after(node).op("QuantizeLinear", inputs, f"{name}_q")
 
     def output_is_codes(self, value: ir.Value) -> None:
-        self._born[value] = name_of(value), value
+        self._int8_only[value] = name_of(value), value
 
     def codes(self, value: ir.Value, reader: ir.Node) -> ir.Value:
-        if value in self._born:
-            return self._born[value][1]
-        inputs = [self._gained(value, reader), *self.grid_inputs(self._parameters.grids[name_of(value)])]
+        if value in self._int8_only:
+            return self._int8_only[value][1]
+        inputs = [self._gained(value, reader), *self.params_inputs(self._parameters.quant_params[name_of(value)])]
         return self._once("QuantizeLinear", inputs, f"{value.name}_q", reader)[0]
 
     def dequantized(self, value: ir.Value, reader: ir.Node) -> ir.Value:
-        inputs = [self.codes(value, reader), *self.grid_inputs(self._parameters.grids[name_of(value)])]
+        inputs = [self.codes(value, reader), *self.params_inputs(self._parameters.quant_params[name_of(value)])]
         return self._once("DequantizeLinear", inputs, f"{value.name}_dq", reader)[0]
 
     def dynamic(self, value: ir.Value, reader: ir.Node, *, per_row: bool) -> tuple[ir.Value, ...]:
         """Codes, scale and zero point, found at run time. With `per_row`, also what each row was divided by first."""
-        x = self.dequantized(value, reader) if value in self._born else self._gained(value, reader)
+        x = self.dequantized(value, reader) if value in self._int8_only else self._gained(value, reader)
         if not per_row:
             return self._once("DynamicQuantizeLinear", [x], f"{value.name}_dynamic", reader, outputs=3)
         key = "rows", name_of(value), reader.graph
@@ -78,11 +83,11 @@ class Activations:
 
     def restore_outputs(self) -> None:
         """Let the graphs give out float tensors, under the names that they had."""
-        for value, (name, codes) in self._born.items():
+        for value, (name, codes) in self._int8_only.items():
             graph, source = value.graph, codes.producer()
             is_codes = codes is value
             if graph is not None and source is not None and value.is_graph_output():
-                inputs = [codes, *self.grid_inputs(self._parameters.grids[name])]
+                inputs = [codes, *self.params_inputs(self._parameters.quant_params[name])]
                 restored = self._editor.after(source).op("DequantizeLinear", inputs, f"{name}_dq")
                 value.name = self._editor.values.claim(f"{name}_q" if is_codes else f"{name}_float")
                 restored.name, restored.type, restored.shape = name, value.type, value.shape

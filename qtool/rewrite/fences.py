@@ -21,9 +21,9 @@ from qtool.graph.query import (
     rank_of,
     sole_reader,
 )
-from qtool.numerics.ranges import Grid
-from qtool.rules.facts import clamp_bounds
-from qtool.rules.plan import Plan
+from qtool.numerics.ranges import QuantParams
+from qtool.plan.node_info import clamp_bounds
+from qtool.plan.types import Plan
 
 # The optimizer moves Q and DQ across these.
 _TRANSPARENT = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool", "Identity")
@@ -45,7 +45,7 @@ def add_fences(editor: Editor, plan: Plan) -> None:
         if (position := _input_to_fence(node, plan)) is not None:
             fence = editor.at(node).op("Sum", [node.inputs[position]], f"{node.name}_fence")
             node.replace_input_with(position, fence)
-    if any(step.int8 and step.layer for step in plan.steps.values()):
+    if any(planned.int8 and planned.layer for planned in plan.nodes.values()):
         for node in filter(_needs_channels_first, list(editor.model.graph.all_nodes())):
             same = editor.constant(np.zeros(4, np.int64), f"{node.name}_same_shape")
             node.replace_input_with(0, editor.at(node).op("Reshape", [node.inputs[0], same], f"{node.name}_fence"))
@@ -73,15 +73,15 @@ def _would_be_quantized(node: ir.Node) -> bool:
 
 def _would_be_fused(node: ir.Node, plan: Plan) -> int | None:
     """Which input to fence, if a node that should stay float has come to stand between its neighbours' DQs and Q."""
-    step, op = plan.steps.get(name_of(node)), op_of(node)
-    if step is None or step.int8 or op not in _FUSED:
+    planned, op = plan.nodes.get(name_of(node)), op_of(node)
+    if planned is None or planned.int8 or op not in _FUSED:
         return None
     positions = range(len(node.inputs))[_FUSED[op]]
     sources = {i: _dequantizer(node.inputs[i]) for i in positions if op != "Where" or not is_constant(node.inputs[i])}
     if not all(sources.values()) or not (op in _PRODUCTS or _reaches_quantize(node)):
         return None
     # A group that the model came with is meant to fuse.
-    if any(source.name in plan.steps for source in sources.values() if source):
+    if any(source.name in plan.nodes for source in sources.values() if source):
         return None
     return next(iter(sources), None)
 
@@ -112,7 +112,7 @@ def _would_unfuse_as_clamp(node: ir.Node) -> bool:
     scale, zero_point = (constant(input_at(quantize, position)) if quantize else None for position in (1, 2))
     if bounds is None or scale is None or zero_point is None or scale.size != 1:
         return True
-    return not Grid(scale.item(), zero_point.item()).lies_within(*bounds)
+    return not QuantParams(scale.item(), zero_point.item()).lies_within(*bounds)
 
 
 def _would_unfuse_as_addend(node: ir.Node) -> int | None:

@@ -10,9 +10,9 @@ import onnx_ir as ir
 from qtool.graph.edit import Editor, inherit_name
 from qtool.graph.query import name_of, operand
 from qtool.numerics.weights import bias_codes
+from qtool.parameters.solver import LayerParameters, Parameters
+from qtool.plan.types import Form, Layer, NodePlan, Plan
 from qtool.rewrite.activations import Activations
-from qtool.rules.plan import Form, Layer, Plan, Step
-from qtool.tune.parameters import LayerParameters, Parameters
 
 RUNTIME_DOMAIN = "com.microsoft"
 _LSTM_INPUTS = 8
@@ -27,7 +27,7 @@ class LayerWriter:
         self._stored: dict[tuple[int, str], ir.Value] = {}
         self._zeros: dict[int, np.ndarray] = {}
 
-    def write(self, node: ir.Node, step: Step, layer: Layer) -> None:
+    def write(self, node: ir.Node, planned: NodePlan, layer: Layer) -> None:
         forms: dict[Form, Callable[[ir.Node, Layer, LayerParameters], None]] = {
             Form.QDQ: self._static,
             Form.DYNAMIC: self._dynamic,
@@ -35,7 +35,7 @@ class LayerWriter:
             Form.TABLE: self._table,
             Form.STORED: self._stored_only,
         }
-        forms[step.form](node, layer, self._parameters.layers[name_of(node)])
+        forms[planned.form](node, layer, self._parameters.layers[name_of(node)])
 
     def _once(self, array: np.ndarray, name: str, arrange: Callable[[np.ndarray], np.ndarray] = np.asarray) -> ir.Value:
         """Layers that share a weight share its codes."""
@@ -62,14 +62,14 @@ class LayerWriter:
         restored = editor.at(node).op("DequantizeLinear", inputs, f"{weight.name}_dq", axis=weight.layout.axis)
         editor.set_input(node, weight.position, restored)
         if parameters.bias is not None:
-            scales = quantized.scales * np.float32(self._parameters.grids[layer.input].scale)
+            scales = quantized.scales * np.float32(self._parameters.quant_params[layer.input].scale)
             codes = editor.constant(bias_codes(parameters.bias, scales), f"{node.name}_bias")
             bias = [codes, editor.constant(scales, f"{node.name}_bias_scale")]
             self._set_bias(node, layer, lambda: editor.op("DequantizeLinear", bias, f"{node.name}_bias_dq", axis=0))
 
     def _dynamic(self, node: ir.Node, layer: Layer, parameters: LayerParameters) -> None:
         weight, quantized, editor, name = layer.weights[0], parameters.weights[0], self._editor, name_of(node)
-        per_row = self._plan.steps[name].choice.per_row is True
+        per_row = self._plan.nodes[name].choice.per_row is True
         x, x_scale, x_zero_point, *row_peaks = self._activations.dynamic(operand(node, 0), node, per_row=per_row)
         codes = self._once(
             quantized.codes, f"{weight.name}_matrix", np.transpose if weight.layout.axis == 0 else np.asarray

@@ -12,9 +12,9 @@ from written import FULL, override, quantize_model, quantized, sqnr, untimed
 
 import qtool
 from qtool.cli import main
-from qtool.tune import search
-from qtool.tune.blame import find_blame
-from qtool.tune.judge import Judge
+from qtool.search import search
+from qtool.search.evaluator import Evaluator
+from qtool.search.sensitivity import find_sensitivity
 
 WIDTH = 128
 ROWS = (64, WIDTH)
@@ -60,7 +60,7 @@ def test_a_higher_floor_takes_more_layers():
 def test_probes_do_not_grow_with_the_layers():
     net = Net()
     y = chain(net, length=120, weak=117)
-    with mock.patch.object(Judge, "score", autospec=True, side_effect=Judge.score) as score:
+    with mock.patch.object(Evaluator, "score", autospec=True, side_effect=Evaluator.score) as score:
         out = quantized(net, y, config="default", min_sqnr=12)
     assert not out.decisions["weak"].int8
     assert score.call_count < 100
@@ -69,8 +69,8 @@ def test_probes_do_not_grow_with_the_layers():
 def test_slow_probes_are_spent_only_near_the_floor():
     net = Net()
     y = chain(net, weak=None)
-    with mock.patch("qtool.tune.trials._QUICK_PROBE", 0), mock.patch.object(search, "find_blame") as blame:
-        blame.side_effect = find_blame
+    with mock.patch("qtool.search.trials._QUICK_PROBE", 0), mock.patch.object(search, "find_sensitivity") as blame:
+        blame.side_effect = find_sensitivity
         assert quantized(net, y, config="default", min_sqnr=10).sqnr > 20 and not blame.called
         assert quantized(net, y, config="default", min_sqnr=45).sqnr > 45 and blame.called
 
@@ -282,7 +282,7 @@ def test_a_saved_config_gives_the_same_bytes_without_a_search(tmp_path, tune):
         return (tmp_path / name).read_bytes()
 
     first = run("first.onnx", save_config=tmp_path / "saved.toml", exclude="layer0", tune=tune)
-    with mock.patch.object(Judge, "score", autospec=True, side_effect=Judge.score) as score:
+    with mock.patch.object(Evaluator, "score", autospec=True, side_effect=Evaluator.score) as score:
         assert run("again.onnx", config=tmp_path / "saved.toml") == first
     assert score.call_count <= 2
     assert tune or run("second.onnx", exclude="layer0") == first

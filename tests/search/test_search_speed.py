@@ -65,7 +65,7 @@ def test_a_layer_that_the_user_sends_to_int8_goes_there_however_slow():
 def test_the_clock_decides_between_the_candidates(challenger_wins):
     net = Net()
     x = depthwise(net, net.Tanh(wide_conv(net, net.input(WIDE), "wide")), "filter", 64)
-    with mock.patch("qtool.tune.speed.alternate", return_value=np.array([[2.0 if challenger_wins else 0.5, 1.0]])):
+    with mock.patch("qtool.search.speed.alternate", return_value=np.array([[2.0 if challenger_wins else 0.5, 1.0]])):
         out = quantized(net, x, config="default", tune=True)
     # The cost model's choice is the first candidate, and the float model the last.
     assert out.sqnr > 20 and out.decisions["wide"].int8 != challenger_wins

@@ -1,0 +1,123 @@
+"""Running a model beside its float reference: fidelity, accuracy and speed."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.analysis.kernels import Step
+from qtool.analysis.layers import compare_layers
+from qtool.analysis.outputs import AccuracyMeter, OutputMeter
+from qtool.analysis.report import Accuracy, Comparison, LayerError, OutputError
+from qtool.analysis.speed import kernel_times, measure_latency, profile
+from qtool.analysis.subject import Subject, blamed_on, normalize
+from qtool.errors import InputError
+from qtool.feeds import Feed, Feeds, Outputs
+from qtool.graph.load import ModelFile
+from qtool.graph.query import input_specs, output_names
+from qtool.progress import track
+from qtool.runtime.session import RuntimeRefusal, Session, run_stream
+
+logger = logging.getLogger(__name__)
+
+_TIMED_FEEDS = 2
+_LAYER_FEEDS = 8
+_CHECK_DATA = "check that the data suits the model"
+
+
+def check_interface(model: ir.Model, reference: ModelFile) -> None:
+    def inputs(of: ir.Model) -> set[str]:
+        return {f"{spec.name} ({spec.dtype})" for spec in input_specs(of)}
+
+    for noun, ours, theirs in (
+        ("inputs", inputs(model), inputs(reference.model)),
+        ("outputs", set(output_names(model)), set(output_names(reference.model))),
+    ):
+        if ours != theirs:
+            fact = f"has the {noun} {', '.join(sorted(theirs))}, but the model has {', '.join(sorted(ours))}"
+            raise InputError(reference.path, fact, "give --reference the float model that was quantized")
+
+
+def first_feeds(subject: Subject, feeds: Feeds) -> list[Feed]:
+    """A few whole feeds, their state included, that the model is known to run on."""
+    with blamed_on(subject.path, f"run it on {feeds.source}", _CHECK_DATA):
+        stream = run_stream(subject.session.run, itertools.islice(feeds, _TIMED_FEEDS), feeds.state)
+        found = [feed for feed, _ in stream]
+    if not found:
+        raise InputError(feeds.source, "holds no feeds", "give data with at least one sample")
+    return found
+
+
+def compare(
+    subject: Subject,
+    reference: ModelFile,
+    feeds: Feeds,
+    timed: list[Feed],
+    labels: np.ndarray | None,
+    rescaled: Mapping[str, int],
+) -> tuple[Comparison, dict[Step, float]]:
+    """The comparison, and the milliseconds that each of the model's steps takes."""
+    with blamed_on(reference.path, "load it", "give --reference the float model that was quantized"):
+        session = Session(reference.path, subject.threads)
+    count, outputs, accuracy = _compare_outputs(subject, session, reference.path, feeds, labels)
+    with blamed_on(reference.path, f"run it on {feeds.source}", _CHECK_DATA):
+        logger.info("Timing both models")
+        latency = measure_latency(session, subject.session, timed, subject.threads)
+        del session
+        before = profile(reference.path, timed, subject.threads, latency.reference_ms.median)
+        after = profile(subject.runnable, timed, subject.threads, latency.model_ms.median)
+    comparison = Comparison(
+        str(reference.path),
+        reference.size,
+        count,
+        outputs,
+        accuracy,
+        latency.speedup.median,
+        latency,
+        kernel_times(before, after),
+        *_compare_layers(subject, reference.model, feeds, rescaled),
+    )
+    return comparison, {step: after.node_ms.get(step.node.name, 0.0) for step in subject.execution.steps}
+
+
+def _compare_outputs(
+    subject: Subject, reference: Session, reference_path: Path, feeds: Feeds, labels: np.ndarray | None
+) -> tuple[int, tuple[OutputError, ...], Accuracy | None]:
+    # State goes last: the first output is taken as the model's answer.
+    meters = [OutputMeter(name) for name in sorted(output_names(subject.model), key=lambda name: name in feeds.state)]
+    scorer = None if labels is None else AccuracyMeter(meters[0].name, labels)
+    current: list[Feed] = []
+
+    def stream(session: Session, path: Path) -> Iterator[Outputs]:
+        """Each model carries its own state, so that drift is measured; the data is read once for both."""
+        with blamed_on(path, f"run it on {feeds.source}", _CHECK_DATA):
+            for _, outputs in run_stream(session.run, (current[0] for _ in itertools.count()), feeds.state):
+                yield outputs
+
+    streams = stream(reference, reference_path), stream(subject.session, subject.path)
+    count = 0
+    for feed in track(feeds, "Comparing outputs", feeds.count):
+        current[:], count = [feed], count + 1
+        wanted, got = map(next, streams)
+        for meter in meters:
+            meter.add(wanted[meter.name], got[meter.name])
+        if scorer:
+            scorer.add(wanted[scorer.output], got[scorer.output])
+    return count, tuple(meter.result() for meter in meters), scorer.result() if scorer else None
+
+
+def _compare_layers(
+    subject: Subject, reference: ir.Model, feeds: Feeds, rescaled: Mapping[str, int]
+) -> tuple[tuple[LayerError, ...], tuple[LayerError, ...]]:
+    logger.info("Comparing layers")
+    normalize(reference)
+    try:
+        return compare_layers(subject, reference, lambda: itertools.islice(feeds, _LAYER_FEEDS), feeds.state, rescaled)
+    except RuntimeRefusal as refusal:
+        logger.warning("the layers could not be compared: %s", refusal)
+        return (), ()

@@ -1,0 +1,53 @@
+"""Weights with one scale for all channels, where the small channels are left only a few codes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.analysis.findings.evidence import Evidence, names
+from qtool.analysis.matching import kind_of
+from qtool.analysis.quantized import dequantizer_of, weight_at, weight_codes
+from qtool.analysis.report import Finding
+from qtool.analysis.wording import counted
+from qtool.graph.query import attribute, input_at, scalar
+
+_FEW_CODES = 8  # a channel whose largest code is below this has lost four of its eight bits
+_NOTABLE_CHANNELS = 0.1
+
+
+def find(evidence: Evidence) -> Iterator[Finding]:
+    running = (node for node, kernel in evidence.subject.execution.kernels.items() if kernel.runs)
+    starved = {node: share for node in running if (share := _starved_share(node)) >= _NOTABLE_CHANNELS}
+    if starved:
+        yield Finding(
+            "coarse-weights",
+            "warning",
+            f"One weight scale is too coarse for the channels of {counted(len(starved), 'layer')}",
+            f"The largest channel sets the scale, and up to {max(starved.values()):.0%} of a layer's channels keep "
+            "under 4 bits.",
+            "Give each output channel its own scale (qtool quantize, or per_channel=True).",
+            names(sorted(starved, key=lambda node: -starved[node])),
+            evidence.work.share(list(starved)),
+        )
+
+
+def _starved_share(node: ir.Node) -> float:
+    kind = kind_of(node.op_type)
+    if kind not in ("Conv", "MatMul"):
+        return 0.0
+    position = weight_at(node)
+    dequantizer = dequantizer_of(input_at(node, position))
+    holder, first = (dequantizer, 1) if dequantizer else (node, position + 1)
+    if not (dequantizer or position > 1) or scalar(input_at(holder, first)) is None:
+        return 0.0
+    codes = weight_codes(input_at(node, position))
+    if codes is None or codes.ndim < 2 or not codes.size or codes.dtype.itemsize > 1:
+        return 0.0
+    channels = np.moveaxis(codes, 0 if kind == "Conv" or attribute(node, "transB", 0) else -1, 0)
+    rows = channels.reshape(len(channels), -1)
+    zero = int(scalar(input_at(holder, first + 1)) or 0)
+    peaks = np.maximum(rows.max(axis=1).astype(int) - zero, zero - rows.min(axis=1).astype(int))
+    return float(np.mean((peaks > 0) & (peaks < _FEW_CODES)))  # a channel of zeros may have been pruned

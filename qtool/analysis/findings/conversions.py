@@ -1,0 +1,154 @@
+"""Time lost to Q and DQ passes: over the whole model, and on islands of int8 that do not repay them.
+
+Costs are in float multiply-adds. They are estimates, the same on every machine; a measured time replaces them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from qtool.analysis.findings.evidence import Evidence, names
+from qtool.analysis.findings.unfused import unfused_groups
+from qtool.analysis.kernels import Step
+from qtool.analysis.matching import CONVERSIONS, is_layer, kind_of
+from qtool.analysis.quantized import weight_at
+from qtool.analysis.report import Finding, Severity
+from qtool.analysis.wording import amount, counted, percent, tally
+from qtool.graph.query import input_at, is_constant
+
+ELEMENT_COST = 8  # one element through a Q, a DQ, or the requantizing pass that ends an int8 Conv
+_INT8_SAVING = 0.5  # an int8 product takes about half the time of a float one
+_NOTABLE_OVERHEAD = 0.10
+_NOTABLE_LOSS = 0.02
+_NEGLIGIBLE_LOSS = 0.002
+_LAYOUT = ("Transpose", "ReorderInput", "ReorderOutput")
+
+
+def find(evidence: Evidence) -> Iterator[Finding]:
+    flow = _Flow(evidence)
+    whole = evidence.work.total + ELEMENT_COST * sum(flow.passes.values())
+    if whole:
+        yield from _overhead(evidence, flow, whole)
+        yield from _islands(evidence, flow, whole)
+
+
+class _Flow:
+    """The optimized graph's steps that depend on an input, how they connect, and the elements in each Q and DQ."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        subject = evidence.subject
+        self.sources: dict[Step, list[Step]] = {}
+        self.passes: dict[Step, float] = {}
+        makers: dict[str, Step] = {}
+        elements: dict[Step, float] = {}
+        inputs = {value.name for graph in subject.model.graphs() for value in graph.inputs if not is_constant(value)}
+        for step in subject.execution.steps:
+            sources = [makers[name] for name in step.node.input if name in makers]
+            fixed = not sources and inputs.isdisjoint(step.node.input)
+            if step.origin in subject.constants or (step.origin is None and fixed):
+                continue
+            self.sources[step] = sources
+            makers |= dict.fromkeys(filter(None, step.node.output), step)
+            if step.origin is not None:
+                elements[step] = evidence.work.sizes.elements(step.origin.outputs[0])
+            else:  # a copy or a layout change, the size of what it reads
+                elements[step] = elements[sources[0]] if sources else 0.0
+            if step.kernel.op in CONVERSIONS:
+                self.passes[step] = elements[step]
+
+    def detours(self) -> list[Step]:
+        """Float steps that read a DQ, and so make the model leave 8 bits."""
+
+        def follows_dq(step: Step) -> bool:
+            return any(
+                source.kernel.op == "DequantizeLinear" or (source.kernel.op in _LAYOUT and follows_dq(source))
+                for source in self.sources[step]
+            )
+
+        floats = (step for step in self.sources if not step.kernel.int8)
+        return [step for step in floats if step.kernel.op not in (*CONVERSIONS, *_LAYOUT, "Shape") and follows_dq(step)]
+
+    def islands(self) -> list[list[Step]]:
+        """Sets of steps joined by 8-bit tensors, with the Q and DQ nodes on their shores."""
+        parent = {step: step for step in self.sources if step.kernel.int8 or step in self.passes}
+
+        def root(step: Step) -> Step:
+            while parent[step] is not step:
+                parent[step] = parent[parent[step]]
+                step = parent[step]
+            return step
+
+        for step in parent:
+            for source in self.sources[step]:
+                if source.writes_codes and source in parent:
+                    parent[root(source)] = root(step)
+        members = defaultdict(list)
+        for step in parent:
+            members[root(step)].append(step)
+        return list(members.values())
+
+
+def _overhead(evidence: Evidence, flow: _Flow, whole: float) -> Iterator[Finding]:
+    elements = sum(flow.passes.values())
+    measured = evidence.time_share(flow.passes)
+    estimate = ELEMENT_COST * elements / whole
+    share = estimate if measured is None else measured
+    unfused = unfused_groups(evidence)
+    detours = [step for step in flow.detours() if step.origin not in unfused]
+    # Where the estimate agrees, half as much measured time is enough, so that noise does not hide the finding.
+    if max(share, min(estimate, 2 * share)) >= _NOTABLE_OVERHEAD and detours:
+        figure = f"an estimated {share:.0%}" if measured is None else percent(share)
+        yield Finding(
+            "conversion-overhead",
+            "warning",
+            f"Q/DQ overhead: {counted(len(flow.passes), 'conversion')} take {figure} of the time",
+            f"The model leaves 8 bits for float kernels ({tally(step.kernel.op for step in detours)}), converting "
+            f"{amount(elements)} values a run.",
+            "Rewrite those operators to ones that fuse, or leave the cheap layers around them in float.",
+            names(step.origin for step in detours),
+            share,
+        )
+
+
+def _islands(evidence: Evidence, flow: _Flow, whole: float) -> Iterator[Finding]:
+    losing: list[list[Step]] = []
+    loss = 0.0
+    unfused = unfused_groups(evidence)
+    for island in flow.islands():
+        readers = (reader for step in island if step.origin for reader in step.origin.outputs[0].consumers())
+        if not any(step.kernel.int8 for step in island) and any(reader in unfused for reader in readers):
+            continue  # what is left of a group that did not fuse, which has a finding of its own
+        cost = ELEMENT_COST * sum(flow.passes.get(step, 0.0) for step in island)
+        saving = sum(_saving(step, evidence) for step in island)
+        # Without a Q it starts from stored codes, such as an embedding table, which is there to save space.
+        if cost > saving and any(step.kernel.op.endswith("QuantizeLinear") for step in island):
+            losing.append(island)
+            loss += cost - saving
+    if loss / whole >= _NEGLIGIBLE_LOSS:
+        steps = [step for island in losing for step in island]
+        inside = [step.kernel.op for step in steps if step.kernel.int8 and step.kernel.op not in _LAYOUT]
+        content = f"too little work ({tally(inside, 2)})" if inside else "no int8 kernel at all"
+        severity: Severity = "warning" if loss / whole >= _NOTABLE_LOSS else "note"
+        yield Finding(
+            "costly-island",
+            severity,
+            f"{counted(len(losing), 'int8 island')} where Q and DQ cost more than int8 saves",
+            f"Between their Q and DQ passes is {content}. Narrow and depthwise layers gain little in int8.",
+            "Leave these nodes in float (qtool quantize --exclude), or join them to the int8 layers nearby.",
+            names(step.origin for step in sorted(steps, key=lambda step: not step.kernel.int8)),
+            loss / whole,
+        )
+
+
+def _saving(step: Step, evidence: Evidence) -> float:
+    node, sizes = step.origin, evidence.work.sizes
+    if node is None or not step.kernel.int8 or not is_layer(node.op_type):
+        return 0.0
+    saving = _INT8_SAVING * evidence.work.by_node.get(node, 0.0)
+    if kind_of(node.op_type) != "Conv":
+        return saving
+    if math.prod(sizes.shape(input_at(node, weight_at(node)))[1:2]) == 1:  # depthwise: bound by memory, not products
+        return 0.0
+    return max(saving - ELEMENT_COST * sizes.elements(node.outputs[0]), 0.0)

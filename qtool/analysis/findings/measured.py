@@ -1,0 +1,57 @@
+"""What running the model showed. These are symptoms: the other checks name causes, and so come first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from qtool.analysis.findings.evidence import Evidence
+from qtool.analysis.report import Comparison, Finding, Severity
+from qtool.analysis.wording import in_decibels, milliseconds, shorten
+
+_POOR_DB = 20.0
+_RUINED_DB = 10.0
+
+
+def find(evidence: Evidence) -> Iterator[Finding]:
+    if evidence.work.refusal:
+        given = evidence.work.shapes == "declared" and evidence.comparison is None
+        yield Finding(
+            "shapes-unknown",
+            "note",
+            "Multiply-adds come from declared shapes, with each dynamic axis as 1",
+            f"The model could not be traced: {evidence.work.refusal}.",
+            "Pass --data, so that it runs on real input." if given else "Declare fixed shapes to get exact counts.",
+        )
+    if evidence.comparison:
+        yield from _fidelity(evidence.comparison)
+        yield from _speed(evidence.comparison)
+
+
+def _fidelity(comparison: Comparison) -> Iterator[Finding]:
+    worst = min(comparison.outputs, key=lambda output: output.sqnr_db)
+    if worst.sqnr_db >= _POOR_DB:
+        return
+    cause = "No inner tensor has the same name in both models, so the error cannot be traced to a layer."
+    remedy = "Check that the reference is the model that was quantized, and that the data is preprocessed for it."
+    if comparison.worst_layers:
+        layer = comparison.worst_layers[0]
+        cause = (
+            f"Most error enters at or before {shorten(layer.node, 38)}: from {in_decibels(layer.input_sqnr_db)} "
+            f"to {in_decibels(layer.sqnr_db)}."
+        )
+        remedy = "Leave the worst layers in float (qtool quantize --exclude), or calibrate on data more like this."
+    severity: Severity = "error" if worst.sqnr_db < _RUINED_DB else "warning"
+    title = f"Output {shorten(worst.name, 24)} is far from the reference: {in_decibels(worst.sqnr_db)}"
+    yield Finding("low-fidelity", severity, title, cause, remedy, tuple(w.node for w in comparison.worst_layers[:3]))
+
+
+def _speed(comparison: Comparison) -> Iterator[Finding]:
+    if comparison.speedup < 1 and comparison.kernel_times:
+        grown = max(comparison.kernel_times, key=lambda time: time.ms - time.reference_ms)
+        yield Finding(
+            "slower",
+            "warning",
+            f"Slower than the reference: {comparison.speedup:.2f}x its speed",
+            f"{grown.kernel} grew most, from {milliseconds(grown.reference_ms)} to {milliseconds(grown.ms)} a feed.",
+            "Deal with the findings above; if there are none, this model is too small or narrow to gain from int8.",
+        )

@@ -1,0 +1,71 @@
+"""Weights whose neighbouring products overflow 16 bits on x86 CPUs without VNNI."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.analysis.findings.evidence import Evidence, names
+from qtool.analysis.matching import kind_of
+from qtool.analysis.quantized import weight_at, weight_codes
+from qtool.analysis.report import Finding
+from qtool.analysis.wording import counted
+from qtool.graph.query import attribute, constant, input_at
+from qtool.numerics.pairs import conv_rows, saturating_pairs
+from qtool.runtime.cpu import can_saturate
+
+_AFFECTED = {
+    "QLinearConv", "QLinearMatMul", "QGemm", "MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul",
+    "DynamicQuantizeLSTM", "QAttention",
+}  # fmt: skip
+
+
+def find(evidence: Evidence) -> Iterator[Finding]:
+    layers = [s.origin for s in evidence.subject.execution.steps if s.kernel.op in _AFFECTED and s.origin is not None]
+    pairs = {node: count for node in layers if (count := sum(map(saturating_pairs, _weight_rows(node))))}
+    if pairs:
+        hidden = "" if can_saturate() else "; this one does not"
+        yield Finding(
+            "saturation",
+            "error",
+            f"Weights of {counted(len(pairs), 'layer')} can saturate on AVX2",
+            f"{counted(sum(pairs.values()), 'pair')} of neighbouring weights add to more than 128. x86 CPUs "
+            f"without VNNI clamp the sum and go wrong{hidden}.",
+            "Use pair-safe weights (qtool quantize) or 7-bit ones (reduce_range).",
+            names(sorted(pairs, key=lambda node: -pairs[node])),
+            evidence.work.share(list(pairs)),
+        )
+    if unasked := [node for node in layers if _float_weight(node) is not None]:
+        yield Finding(
+            "quantized-at-load",
+            "warning",
+            f"onnxruntime itself quantizes the float weights of {counted(len(unasked), 'layer')}",
+            "A float layer between a DQ and a Q gets int8 weights at load, with one scale for all its channels.",
+            "Quantize the layer per channel, or keep it float with a one-input Sum after the DQ.",
+            names(unasked),
+            evidence.work.share(unasked),
+        )
+
+
+def _float_weight(node: ir.Node) -> np.ndarray | None:
+    weight = constant(input_at(node, weight_at(node)))
+    return weight if weight is not None and weight.dtype.kind == "f" else None
+
+
+def _weight_rows(node: ir.Node) -> Iterator[np.ndarray]:
+    """A layer's int8 weights as [output channel, K], in the order that its kernel pairs them."""
+    for position in (1, 2) if kind_of(node.op_type) == "LSTM" else (weight_at(node),):
+        codes = weight_codes(input_at(node, position))
+        if codes is None and (weight := _float_weight(node)) is not None and weight.any():
+            codes = np.rint(weight * (127 / np.abs(weight).max())).astype(np.int8)  # as the runtime does at load
+        if codes is None or codes.dtype != np.int8 or not codes.size:
+            continue
+        if kind_of(node.op_type) == "Conv":
+            if not (codes.shape[1] == 1 and codes.shape[0] == attribute(node, "group", 1) > 1):  # not depthwise
+                yield conv_rows(codes)
+        elif codes.ndim == 1 or attribute(node, "transB", 0):
+            yield np.atleast_2d(codes)
+        else:
+            yield np.swapaxes(codes, -1, -2).reshape(-1, codes.shape[-2])

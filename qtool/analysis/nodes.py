@@ -1,0 +1,162 @@
+"""The node table, and its totals by operator, family and kernel."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+import onnx_ir as ir
+
+from qtool.analysis.findings.evidence import Evidence
+from qtool.analysis.kernels import FOLDED, Execution, Kernel
+from qtool.analysis.matching import CONVERSIONS, kind_of
+from qtool.analysis.report import ADDED, NO_RULE, Finding, Group, KernelCount, NodeRow, Report
+from qtool.analysis.subject import Subject
+from qtool.errors import InputError, nearest
+from qtool.graph.query import bodies, name_of
+
+
+def node_rows(evidence: Evidence, findings: Iterable[Finding]) -> tuple[NodeRow, ...]:
+    subject = evidence.subject
+    flagged: dict[str, list[Finding]] = defaultdict(list)
+    for finding in findings:
+        for name in finding.nodes:
+            flagged[name].append(finding)
+    holders = {inner: name_of(node) for node in subject.listed for body in bodies(node) for inner in body}
+    weights = _weight_bytes(subject)
+    times = {step.origin: ms for step, ms in evidence.step_ms.items()}
+    rows = []
+    for node in subject.listed:
+        name, kernel = name_of(node), subject.execution.kernels.get(node, FOLDED)
+        decision = evidence.decisions.get(name)
+        rule, reason = (
+            (decision.rule, decision.reason) if decision else _undecided(node, kernel, evidence, flagged[name])
+        )
+        rows.append(
+            NodeRow(
+                name,
+                node.op_type,
+                kernel.int8,
+                kernel.op,
+                rule,
+                reason,
+                planned_int8=decision.int8 if decision else None,
+                planned_kernel=decision.kernel if decision else None,
+                family=decision.family if decision else "",
+                subgraph=holders.get(node, ""),
+                multiply_adds=round(evidence.work.by_node.get(node, 0)),
+                weight_bytes=weights.get(node, 0),
+                ms=times.get(node),
+                findings=tuple(dict.fromkeys(finding.code for finding in flagged[name])),
+            )
+        )
+    return tuple(rows)
+
+
+def _undecided(node: ir.Node, kernel: Kernel, evidence: Evidence, findings: list[Finding]) -> tuple[str, str]:
+    """The rule and reason of a node that qtool added, or of any node that another tool wrote."""
+    rule = ADDED if evidence.decisions and evidence.quantized else NO_RULE
+    step = evidence.subject.execution.step_of.get(node)
+    if cause := next((finding.cause for finding in findings if finding.code == "unfused"), None):
+        return rule, cause
+    if step is None:
+        return rule, "computed once, at load" if kernel == FOLDED else "the runtime does without it"
+    if step.origin is not node:
+        return rule, f"fused into {kernel.op}"
+    if node.op_type in CONVERSIONS:
+        weight = node in evidence.subject.constants
+        return rule, "converts a weight on every run" if weight else "converts between float and 8 bits"
+    form = "an int8" if kernel.int8 else "a float or integer"
+    return rule, f"runs on {form} kernel" if kind_of(kernel.op) == kind_of(node.op_type) else f"fused into {kernel.op}"
+
+
+def _weight_bytes(subject: Subject) -> dict[ir.Node, int]:
+    """Each stored tensor counts once, for the first node that uses it on an activation."""
+    seen: set[ir.Value] = set()
+
+    def stored(node: ir.Node) -> Iterator[int]:
+        pending = list(node.inputs)
+        while pending:
+            value = pending.pop()
+            if value is not None and value not in seen and subject.is_fixed(value):
+                seen.add(value)
+                if value.const_value is not None:
+                    yield 0 if value.const_value.dtype == ir.DataType.STRING else value.const_value.nbytes
+                elif maker := value.producer():
+                    pending += maker.inputs
+
+    return {node: sum(stored(node)) for node in subject.model.graph.all_nodes() if node not in subject.constants}
+
+
+def kernel_counts(execution: Execution) -> tuple[KernelCount, ...]:
+    counts = Counter(step.kernel for step in execution.steps)
+    return tuple(KernelCount(kernel.op, kernel.int8, count) for kernel, count in counts.most_common())
+
+
+def by_operator(rows: Iterable[NodeRow], *, planned: bool) -> tuple[Group, ...]:
+    running = (row for row in rows if row.state(planned=planned) != "absent")
+    return _groups(running, lambda row: (row.op, row.rule, row.state(planned=planned)), planned)
+
+
+def by_family(rows: Iterable[NodeRow], *, planned: bool) -> tuple[Group, ...]:
+    return _groups((row for row in rows if row.family), lambda row: (row.family,), planned)
+
+
+def _groups(rows: Iterable[NodeRow], key: Callable[[NodeRow], tuple], planned: bool) -> tuple[Group, ...]:
+    members: dict[tuple, list[NodeRow]] = defaultdict(list)
+    for row in rows:
+        members[key(row)].append(row)
+    groups = (
+        Group(
+            name,
+            tuple(rule for rule, _ in Counter(row.rule for row in alike).most_common()),
+            max(alike, key=lambda row: (row.multiply_adds, row.weight_bytes)).reason,
+            len(alike),
+            sum(row.state(planned=planned) == "int8" for row in alike),
+            sum(row.multiply_adds for row in alike),
+            sum(row.weight_bytes for row in alike),
+        )
+        for (name, *_), alike in members.items()
+    )
+    return tuple(sorted(groups, key=lambda group: (-group.multiply_adds, -(group.weight_bytes >> 10), -group.nodes)))
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Filters for the node table, or for a calibration file's tensors. Globs of one kind are alternatives."""
+
+    names: tuple[str, ...] = ()
+    ops: tuple[str, ...] = ()
+    only: str | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.names or self.ops or self.only)
+
+    def apply(self, report: Report) -> Report:
+        if report.calibration:
+            if self.ops or self.only not in (None, "flagged"):
+                fact = "is a calibration file, which has tensors and no nodes"
+                raise InputError(report.path, fact, "filter it with --name or --only flagged")
+            every = report.calibration.tensors
+            named = _matching("--name", self.names, {tensor.name for tensor in every}, "tensor")
+            tensors = tuple(t for t in every if t.name in named and (not self.only or t.outliers or t.masked))
+            return replace(report, calibration=replace(report.calibration, tensors=tensors))
+        named = _matching("--name", self.names, {row.name for row in report.nodes}, "node")
+        ops = _matching("--op", self.ops, {op for row in report.nodes for op in (row.op, row.kernel)}, "operator")
+        rows = (row for row in report.nodes if row.name in named and (row.op in ops or row.kernel in ops))
+        return replace(report, nodes=tuple(row for row in rows if self._keeps(row, report.is_preview)))
+
+    def _keeps(self, row: NodeRow, planned: bool) -> bool:
+        return bool(row.findings) if self.only == "flagged" else self.only in (None, row.state(planned=planned))
+
+
+def _matching(flag: str, patterns: tuple[str, ...], choices: set[str], noun: str) -> set[str]:
+    found: set[str] = set()
+    for pattern in patterns:
+        matches = {choice for choice in choices if choice == pattern or fnmatchcase(choice, pattern)}
+        if not matches:
+            raise InputError(f"{flag} '{pattern}'", f"matches no {noun}", nearest(pattern, choices))
+        found |= matches
+    return found if patterns else choices

@@ -1,0 +1,100 @@
+"""Latency against the reference, and where the time goes according to onnxruntime's profiler."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from qtool.analysis.report import KernelTime, Latency, Spread
+from qtool.feeds import Feed
+from qtool.runtime.cpu import cpu_name, int8_features
+from qtool.runtime.scratch import scratch_folder
+from qtool.runtime.session import Session
+from qtool.runtime.timing import alternate
+
+_TIMING_SECONDS = 6.0
+_PROFILED_MS = 1000.0
+_PROFILED_PASSES = (3, 15)  # the fewest and the most passes over the feeds
+_CONTROL_FLOW = ("If", "Loop", "Scan")  # their time includes that of their bodies' nodes, which are listed too
+
+
+@dataclass
+class Profile:
+    """Calls and milliseconds per feed."""
+
+    calls: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    kernel_ms: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    node_ms: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+
+def measure_latency(reference: Session, model: Session, feeds: list[Feed], threads: int) -> Latency:
+    times = alternate([reference, model], feeds, _TIMING_SECONDS)
+    before, after = times.T
+    return Latency(
+        _spread(after), _spread(before), _spread(before / after), len(times), threads, cpu_name(), int8_features()
+    )
+
+
+def _spread(values: np.ndarray) -> Spread:
+    return Spread(float(np.median(values)), float(values.min()), float(values.max()))
+
+
+def profile(model: ir.Model | Path, feeds: list[Feed], threads: int, feed_ms: float) -> Profile:
+    passes = int(np.clip(_PROFILED_MS / (feed_ms * len(feeds)), *_PROFILED_PASSES))
+    with scratch_folder() as folder:
+
+        def enable(options: ort.SessionOptions) -> None:
+            options.enable_profiling = True
+            options.profile_file_prefix = str(folder / "profile")
+
+        session = Session(model, threads, enable)
+        for feed in feeds * (passes + 1):  # the first pass only warms up
+            session.run(feed)
+        events = list(_events(Path(session.runtime.end_profiling())))
+
+    # Each node's median over the passes, so that one interruption does not pass for a slow kernel.
+    micros: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0] * passes)
+    result, runs = Profile(), 0
+    for name, op, duration in events:
+        if op is None:
+            runs += 1
+        elif runs >= len(feeds):
+            micros[name, op][min(runs // len(feeds), passes) - 1] += 0 if op in _CONTROL_FLOW else duration
+            result.calls[op] += 1
+    for (name, op), durations in micros.items():
+        ms = float(np.median(durations)) / 1000 / len(feeds)
+        result.kernel_ms[op] += ms
+        result.node_ms[name] += ms
+    result.calls = {op: count / (passes * len(feeds)) for op, count in result.calls.items()}
+    return result
+
+
+def _events(path: Path) -> Iterator[tuple[str, str | None, float]]:
+    """Name, operator and microseconds of each kernel call; the end of a run has no operator."""
+    with path.open(errors="replace") as file:
+        for line in file:
+            try:
+                event: dict[str, Any] = json.loads(line.strip().rstrip(","), strict=False)
+            except ValueError:  # the file's brackets, or a node name that the profiler wrote unescaped
+                continue
+            if event["name"] == "model_run":
+                yield "", None, 0.0
+            elif event["name"].endswith("_kernel_time"):
+                yield event["name"].removesuffix("_kernel_time"), event["args"]["op_name"], event["dur"]
+
+
+def kernel_times(reference: Profile, model: Profile) -> tuple[KernelTime, ...]:
+    """Both profiles side by side, the model's slowest kernel first."""
+    times = (
+        KernelTime(op, model.calls.get(op, 0), model.kernel_ms[op], reference.calls.get(op, 0), reference.kernel_ms[op])
+        for op in sorted({*model.calls, *reference.calls})
+    )
+    return tuple(sorted(times, key=lambda time: (-time.ms, -time.reference_ms)))

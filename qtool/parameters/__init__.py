@@ -1,0 +1,1 @@
+"""From a plan and statistics to numbers: ranges, smoothing, equalization, rounding and bias correction."""

@@ -1,0 +1,230 @@
+"""All that is known of a model's activations: the statistics, and what is measured on the kept feeds when needed."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.calibration.statistics import ChannelStatistics, TensorStatistics
+from qtool.feeds import Feed
+from qtool.graph.query import attribute, constant_at, name_of
+from qtool.numerics.histogram import Histogram
+from qtool.numerics.moments import Moments, patches
+from qtool.numerics.smoothing import Channels
+from qtool.plan.node_info import NodeInfo
+from qtool.plan.plateaus import WHOLE_LINE, useful_range
+from qtool.plan.sharing import ValueRange
+from qtool.plan.smoothing import scalable_inputs
+from qtool.plan.types import EqualizationGroup, Layer
+from qtool.progress import track
+from qtool.runtime.trace import Tracer
+
+_VECTORS_PER_LAYER = 3072
+_VALUES_PER_TENSOR = 1 << 17
+_SAMPLED_ROWS = 256
+# Compensated rounding holds a block of moments for every layer at once.
+_MAX_MOMENT_BYTES = 768 << 20
+
+
+class Scaling(NamedTuple):
+    """One gain per channel for all of these tensors."""
+
+    tensors: tuple[str, ...]
+    strength: float
+
+
+@dataclass
+class _Samples:
+    moments: dict[str, Moments]  # by weight
+    vectors: dict[str, list[np.ndarray]]  # by tensor, each [count, channel]
+    peaks: dict[str, np.ndarray]  # by tensor, summed over feeds: the mean and the greatest squared peak of its rows
+
+
+class ActivationData:
+    def __init__(
+        self,
+        model: ir.Model,
+        info: Mapping[str, NodeInfo],
+        tensors: Mapping[str, TensorStatistics],
+        feeds: Sequence[Feed],
+        threads: int,
+    ) -> None:
+        self.info, self.tensors = info, tensors
+        self._model, self._feeds, self._threads = model, feeds, threads
+        self.readers = scalable_inputs(info)
+        self._channels: dict[tuple[str, ...], Channels] = {}
+        self._best: dict[tuple[str, ...], tuple[float, float]] = {}
+
+    @functools.cached_property
+    def spans(self) -> dict[str, ValueRange]:
+        return {name: ValueRange(s.low, s.high, s.masked, s.count > 0) for name, s in self.tensors.items()}
+
+    @functools.cached_property
+    def _useful(self) -> dict[str, tuple[float, float]]:
+        return {name_of(value): useful_range(value) for info in self.info.values() for value in info.node.outputs}
+
+    def mean(self, tensor: str, axis: int) -> np.ndarray | None:
+        found = self.tensors[tensor].channels.get(axis)
+        return None if found is None or self.spans[tensor].masked else found.mean
+
+    def best_smoothing(self, *tensors: str) -> tuple[float, float]:
+        """The strength that should give the least noise, and the share of the noise that is left with it."""
+        if tensors not in self._best:
+            usable = all(t in self.tensors and self.spans[t].reached and not self.spans[t].masked for t in tensors)
+            self._best[tensors] = self._profile(tensors).best_strength() if usable else (0.0, 1.0)
+        return self._best[tensors]
+
+    def noise_left_per_row(self, tensor: str) -> float:
+        """The share of a product's input noise that is left if each row has a range of its own."""
+        mean, greatest = self._samples.peaks[tensor]
+        return float(mean / greatest) if greatest else 1.0
+
+    def equalization(self, group: EqualizationGroup) -> Scaling | None:
+        tensors = tuple(name for name in group.tensors if name in self.tensors)
+        if not all(self.tensors[name].channels for name in tensors) or not any(map(self.readers.get, tensors)):
+            return None
+        strength = self.best_smoothing(*tensors)[0]
+        return Scaling(tensors, strength) if strength else None
+
+    def gains(self, scaling: Scaling) -> np.ndarray:
+        return self._profile(scaling.tensors).gains(scaling.strength)
+
+    def distribution(self, tensor: str, scaling: Scaling | None) -> tuple[Histogram, float, float]:
+        """The histogram and extremes of a tensor after scaling."""
+        statistics = self.tensors[tensor]
+        if scaling is None:
+            least, greatest = self._useful.get(tensor, WHOLE_LINE)
+            return statistics.histogram, max(statistics.low, least), min(statistics.high, greatest)
+        gains, channels = self.gains(scaling), self._statistics(tensor)
+        extremes = np.concatenate([channels.low * gains, channels.high * gains])
+        histogram = Histogram()
+        for vectors in self._samples.vectors.get(tensor, ()):
+            histogram.add(vectors * gains)
+        histogram.counts *= max(round(statistics.count / max(histogram.counts.sum(), 1)), 1)
+        # The sample misses rare values. Each channel's extremes stand for its tail.
+        tails = Histogram()
+        tails.add(extremes)
+        histogram.merge(Histogram(tails.bins, tails.counts * 4))
+        return histogram, float(extremes.min()), float(extremes.max())
+
+    def moments(self, weight: str) -> Moments | None:
+        found = self._samples.moments.get(weight)
+        return found if found is not None and found.count > 1 else None
+
+    def _statistics(self, tensor: str) -> ChannelStatistics:
+        return self.tensors[tensor].channels[self._axis(tensor)]
+
+    def _axis(self, tensor: str) -> int:
+        layers = (self.info[name].layer for name in self.readers.get(tensor, ()))
+        return next((layer.channel_axis for layer in layers if layer), 1)
+
+    def _profile(self, tensors: tuple[str, ...]) -> Channels:
+        if tensors not in self._channels:
+            parts = [self._statistics(tensor) for tensor in tensors]
+            count = len(parts[0].low)
+            power, sampled, rows_and_taps = np.zeros(count), [np.zeros((0, count), np.float32)], 0
+            # A layer that reads pooled values has little say in the noise of the others.
+            most = max(self._statistics(tensor).count for tensor in tensors if tensor in self.readers)
+            heeded = [tensor for tensor in tensors if self._statistics(tensor).count * 16 >= most]
+            readers = [self.info[name] for tensor in heeded for name in self.readers.get(tensor, ())]
+            for node, layer in ((info.node, info.layer) for info in readers if info.layer):
+                layout = layer.weights[0].layout
+                rows = layout.rows(constant_at(node, 1))
+                blocks = rows.reshape(layout.groups, layout.channels // layout.groups, -1, count // layout.groups)
+                power += np.einsum("gntc,gntc->gc", blocks, blocks).ravel()
+                # A grouped layer's rows see few channels each, so their scales follow the gains at little loss.
+                if layout.groups == 1:
+                    sampled.append(np.abs(blocks[0, :: math.ceil(layout.channels / _SAMPLED_ROWS)]).max(axis=1))
+                    rows_and_taps += blocks.shape[1] * blocks.shape[2]
+            weights = np.concatenate(sampled)
+            self._channels[tensors] = Channels(
+                low=np.min([part.low for part in parts], axis=0),
+                high=np.max([part.high for part in parts], axis=0),
+                runner_up=np.max([part.runner_up for part in parts], axis=0),
+                variance=np.mean([np.maximum(part.power - part.mean**2, 0) for part in parts], axis=0),
+                count=most,
+                weights=weights,
+                weight_power=power,
+                rows_each=rows_and_taps / max(len(weights), 1),
+            )
+        return self._channels[tensors]
+
+    @functools.cached_property
+    def _samples(self) -> _Samples:
+        readers = defaultdict(list)
+        for info in self.info.values():
+            if info.layer and info.layer.input in self.tensors and not self.spans[info.layer.input].masked:
+                readers[info.layer.input].append((info.node, info.layer))
+        samples, rng = _Samples({}, defaultdict(list), defaultdict(lambda: np.zeros(2))), np.random.default_rng(0)
+        per_feed = math.ceil(_VECTORS_PER_LAYER / max(len(self._feeds), 1))
+        gathered = _assign_moments(readers, samples.moments)
+
+        def visit(tensor: str, array: np.ndarray) -> None:
+            if not array.size or not np.isfinite(array.max() - array.min()):
+                return
+            for node, layer, moments in gathered[tensor]:
+                moments.add(_input_vectors(node, layer, array, per_feed, rng))
+            if self._axis(tensor) == -1:
+                peaks = np.square(np.maximum(array.max(axis=-1), -array.min(axis=-1)), dtype=np.float64)
+                samples.peaks[tensor] += peaks.mean(), peaks.max()
+            kept = samples.vectors[tensor]
+            if (
+                self._axis(tensor) in self.tensors[tensor].channels
+                and sum(part.size for part in kept) < 2 * _VALUES_PER_TENSOR
+            ):
+                axis = self._axis(tensor)
+                count = math.ceil(_VALUES_PER_TENSOR / len(self._feeds) / array.shape[axis])
+                kept.append(_channel_vectors(array, axis, count, rng))
+
+        if readers and self._feeds:
+            with_channels = [name for name, statistics in self.tensors.items() if statistics.channels]
+            tracer = Tracer(self._model, {*readers, *with_channels}, self._threads)
+            for feed in track(self._feeds, "sampling layers", len(self._feeds)):
+                tracer.run(feed, visit)
+        return samples
+
+
+def _assign_moments(
+    readers: Mapping[str, list[tuple[ir.Node, Layer]]], by_weight: dict[str, Moments]
+) -> dict[str, list[tuple[ir.Node, Layer, Moments]]]:
+    """Layers that share a weight pool their moments, and so do products that read the same tensor."""
+    gathered: dict[str, list[tuple[ir.Node, Layer, Moments]]] = defaultdict(list)
+    room = _MAX_MOMENT_BYTES
+    for tensor, layers in readers.items():
+        for node, layer in layers:
+            weight = layer.weights[0]
+            twins = [
+                moments for _, other, moments in gathered[tensor] if other.channel_axis == layer.channel_axis == -1
+            ]
+            if weight.layout.groups > 1 or (twins and weight.name in by_weight):
+                continue
+            if twins:
+                by_weight[weight.name] = twins[0]
+                continue
+            if weight.name not in by_weight:
+                if (room := room - Moments.bytes_for(weight.layout.depth)) < 0:
+                    continue
+                by_weight[weight.name] = Moments(weight.layout.depth)
+            if by_weight[weight.name].depth == weight.layout.depth:
+                gathered[tensor].append((node, layer, by_weight[weight.name]))
+    return gathered
+
+
+def _channel_vectors(array: np.ndarray, axis: int, count: int, rng: np.random.Generator) -> np.ndarray:
+    last = np.moveaxis(array[None] if array.ndim == 1 else array, axis, -1)
+    total = math.prod(last.shape[:-1])
+    return last[np.unravel_index(rng.choice(total, min(count, total), replace=False), last.shape[:-1])]
+
+
+def _input_vectors(node: ir.Node, layer: Layer, array: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    if layer.channel_axis == -1:
+        return _channel_vectors(array, -1, count, rng)
+    kernel = layer.weights[0].layout.shape[2:]
+    return patches(array, kernel, tuple(attribute(node, "dilations", [1] * len(kernel))), count, rng)

@@ -1,0 +1,183 @@
+"""The numbers that a plan needs: a grid per tensor, codes and scales per weight, a bias per layer."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from qtool.config.schema import METHODS
+from qtool.graph.query import constant_at, input_at
+from qtool.numerics.ranges import DEFAULT_PERCENTILE, QuantParams, choose_range
+from qtool.numerics.weights import round_compensated, round_nearest, row_scales, scales_for_bias
+from qtool.parameters.activations import ActivationData, Scaling
+from qtool.plan.types import Form, Layer, NodePlan, Observer, Plan, Weight
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """`codes` has the weight's own shape, and `scales` one entry per row.
+
+    A weight that is only stored in 8 bits can have `input_scales` too, shaped to multiply it.
+    """
+
+    codes: np.ndarray
+    scales: np.ndarray
+    input_scales: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class LayerParameters:
+    weights: tuple[QuantizedWeight, ...]
+    bias: np.ndarray | None  # float, and corrected for the rounding of the weights
+
+
+@dataclass(frozen=True)
+class Parameters:
+    quant_params: Mapping[str, QuantParams]
+    gains: Mapping[str, np.ndarray]
+    layers: Mapping[str, LayerParameters]
+    rescaled: Mapping[str, Mapping[int, np.ndarray]]  # by position, new constants for float nodes that take up a gain
+
+
+class ParameterSolver:
+    """Works out the parameters of plans. It remembers ranges and rounded weights, which most plans have in common."""
+
+    def __init__(self, activations: ActivationData) -> None:
+        self._activations = activations
+        self._ranges: dict[object, tuple[float, float]] = {}
+        self._rounded: dict[object, QuantizedWeight] = {}
+        self._drifts: dict[object, np.ndarray] = {}
+
+    def resolve(self, plan: Plan) -> Parameters:
+        scalings, input_scalings, output_gains = self._scalings(plan)
+        distinct = {id(observer): observer for observer in plan.observers.values()}
+        by_observer = {key: self._params(observer, scalings) for key, observer in distinct.items()}
+        quant_params = {tensor: by_observer[id(observer)] for tensor, observer in plan.observers.items()}
+
+        layers = plan.layers()
+        biases = {name: self._bias(layer) for name, layer in layers.items()}
+        least_scales: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(1, np.float32))
+        for name, layer in layers.items():
+            if plan.nodes[name].reads and (bias := biases[name]) is not None:
+                needed = scales_for_bias(bias, quant_params[layer.input].scale)
+                least_scales[layer.weights[0].name] = np.maximum(least_scales[layer.weights[0].name], needed)
+        resolved = {}
+        for name, layer in layers.items():
+            scaling, weights, bias = input_scalings.get(name), [], biases[name]
+            # Where the kernel is float, the gains are undone after the rounding, which they would only make coarser.
+            afterwards = (
+                scaling if plan.nodes[name].form == Form.STORED and layer.weights[0].layout.groups == 1 else None
+            )
+            scaling = None if afterwards else scaling
+            for weight in layer.weights:
+                key, rounded = self._weight(name, plan.nodes[name], weight, scaling, least_scales[weight.name])
+                weights.append(rounded)
+                if (layer.bias or layer.takes_bias) and layer.input in self._activations.tensors:
+                    drift = self._drift(name, layer, scaling, key, rounded)
+                    bias = drift if bias is None else bias + drift
+            if afterwards:
+                inverse = (1 / self._activations.gains(afterwards)).reshape(-1, *[1] * (weights[0].codes.ndim - 2))
+                weights = [dataclasses.replace(weights[0], input_scales=inverse)]
+            if (gain := output_gains.get(name)) is not None:
+                weights = [dataclasses.replace(weights[0], scales=weights[0].scales * gain)]
+                bias = None if bias is None else bias * gain
+            resolved[name] = LayerParameters(tuple(weights), bias)
+        in_float = [name for name in {**input_scalings, **output_gains} if name not in layers]
+        rescaled = {name: self._rescaled(name, input_scalings.get(name), output_gains.get(name)) for name in in_float}
+        gains = {tensor: self._activations.gains(scalings[tensor]) for tensor in plan.gains}
+        return Parameters(quant_params, gains, resolved, rescaled)
+
+    def _scalings(self, plan: Plan) -> tuple[dict[str, Scaling], dict[str, Scaling], dict[str, np.ndarray]]:
+        """Of each tensor; of each layer's input, which it undoes; and the gains that nodes apply to their outputs."""
+        of_tensors = {tensor: Scaling((tensor,), gain.strength) for tensor, gain in plan.gains.items()}
+        of_inputs = {
+            name: of_tensors[planned.layer.input]
+            for name, planned in plan.nodes.items()
+            if planned.int8 and planned.layer and planned.layer.input in of_tensors
+        }
+        of_outputs = {gain.folded_into: of_tensors[tensor] for tensor, gain in plan.gains.items() if gain.folded_into}
+        for group in plan.equalized():
+            if scaling := self._activations.equalization(group):
+                of_tensors |= dict.fromkeys(group.tensors, scaling)
+                of_inputs |= dict.fromkeys(group.readers, scaling)
+                of_outputs |= dict.fromkeys(group.makers, scaling)
+        return of_tensors, of_inputs, {name: self._activations.gains(scaling) for name, scaling in of_outputs.items()}
+
+    def _rescaled(self, name: str, undone: Scaling | None, gains: np.ndarray | None) -> dict[int, np.ndarray]:
+        """For a convolution or a normalization: both have their weights at 1 and their bias at 2."""
+        info, factors = self._activations.info[name], np.float32(1) if gains is None else gains
+        arrays = {2: constant_at(info.node, 2) * factors} if input_at(info.node, 2) else {}
+        if info.layer is None:
+            return arrays | {1: constant_at(info.node, 1) * factors}
+        weight = info.layer.weights[0]
+        return arrays | {1: weight.layout.weight(self._rows(name, weight, undone)[0] * np.reshape(factors, (-1, 1)))}
+
+    def _params(self, observer: Observer, scalings: Mapping[str, Scaling]) -> QuantParams:
+        method = observer.choice.method if observer.choice.method in METHODS else METHODS[0]
+        percentile = observer.choice.percentile or DEFAULT_PERCENTILE
+        ends = list(observer.fills)
+        for tensor in observer.tensors:
+            key = tensor, scalings.get(tensor), method, percentile
+            if key not in self._ranges:
+                self._ranges[key] = choose_range(*self._activations.distribution(*key[:2]), str(method), percentile)
+            ends += self._ranges[key]
+        return QuantParams.covering(min(ends), max(ends))
+
+    def _bias(self, layer: Layer) -> np.ndarray | None:
+        return constant_at(self._activations.info[layer.bias[0]].node, layer.bias[1]) if layer.bias else None
+
+    def _rows(self, name: str, weight: Weight, scaling: Scaling | None) -> tuple[np.ndarray, np.ndarray | None]:
+        """The weight's rows with the input's gains undone, and those gains along a row, per group."""
+        info = self._activations.info[name]
+        rows = weight.layout.rows(constant_at(info.node, weight.position))
+        if scaling is None:
+            return rows, None
+        along = weight.layout.spread(self._activations.gains(scaling))
+        return rows / (along if len(along) == 1 else np.repeat(along, len(rows) // len(along), axis=0)), along
+
+    def _weight(
+        self, name: str, planned: NodePlan, weight: Weight, scaling: Scaling | None, least_scales: np.ndarray
+    ) -> tuple[object, QuantizedWeight]:
+        paired = weight.layout.paired and planned.form != Form.STORED
+        compensated = planned.choice.rounding == "compensated" and planned.layer is not None and planned.layer.input
+        moments = self._activations.moments(weight.name) if compensated else None
+        if moments and moments.depth != weight.layout.depth:  # a tied weight, read along its other axis
+            moments = None
+
+        def rounded(floor: np.ndarray | float) -> QuantizedWeight:
+            rows, along = self._rows(name, weight, scaling)
+            scales = np.maximum(row_scales(rows, paired=paired), floor)
+            if moments is None:
+                return QuantizedWeight(weight.layout.weight(round_nearest(rows, scales)), scales)
+            centred = planned.layer is not None and bool(planned.layer.bias or planned.layer.takes_bias)
+            blocks = moments.blocks(None if along is None else along[0], centred=centred)
+            return QuantizedWeight(weight.layout.weight(round_compensated(rows, scales, blocks, paired=paired)), scales)
+
+        key: tuple[object, ...] = weight.name, weight.layout, paired, scaling, moments is not None
+        if key not in self._rounded:
+            self._rounded[key] = rounded(0.0)
+        if (self._rounded[key].scales < least_scales).any():
+            key = (*key, least_scales.tobytes())
+            if key not in self._rounded:
+                self._rounded[key] = rounded(least_scales)
+        return key, self._rounded[key]
+
+    def _drift(
+        self, name: str, layer: Layer, scaling: Scaling | None, key: object, rounded: QuantizedWeight
+    ) -> np.ndarray:
+        """What the rounding takes from each output on average."""
+        if (name, key) not in self._drifts:
+            weight = layer.weights[0]
+            layout, mean = weight.layout, self._activations.mean(layer.input, layer.channel_axis)
+            drift = np.zeros(layout.channels, np.float32)
+            if mean is not None:
+                rows, along = self._rows(name, weight, scaling)
+                errors = rows - layout.rows(rounded.codes) * rounded.scales[:, None]
+                inputs = (layout.spread(mean) * (1 if along is None else along)).astype(np.float32)
+                drift = np.einsum("gnk,gk->gn", errors.reshape(layout.groups, -1, layout.depth), inputs).ravel()
+            self._drifts[name, key] = drift
+        return self._drifts[name, key]

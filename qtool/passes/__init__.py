@@ -1,0 +1,1 @@
+"""Exact float rewrites, one per file, for before and after quantization."""

@@ -1,0 +1,75 @@
+"""A spelled-out layer normalization as one node, which survives a DequantizeLinear and can absorb smoothing."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.graph.edit import Editor
+from qtool.graph.query import (
+    attribute,
+    constant,
+    is_float,
+    op_of,
+    operand,
+    other_operand,
+    producer,
+    rank_of,
+    shape_of,
+    sole_reader,
+)
+from qtool.passes.pattern import Edit, axes_of, undo, with_scalar
+
+OPSET = 17
+
+
+def match(divide: ir.Node) -> Edit | None:
+    if op_of(divide) != "Div" or not (root := producer(divide.inputs[1], "Sqrt")):
+        return None
+    x = _uncentred(divide.inputs[0])
+    variance, epsilon = with_scalar(root.inputs[0], "Add") or (None, 0.0)
+    if x is None or not is_float(x) or _uncentred(_base_of_square(_averaged(variance))) is not x:
+        return None
+    scaled, gain = _then(divide.outputs[0], "Mul")
+    result, shift = _then(scaled, "Add")
+    width = next((a.size for a in (gain, shift) if a is not None), (shape_of(x) or (None,))[-1])
+    if width is None or (shift is not None and shift.size != width):
+        return None
+
+    def edit(editor: Editor) -> None:
+        inputs = [
+            x,
+            editor.constant(np.ones(width, np.float32) if gain is None else gain, f"{divide.name}_gain"),
+            editor.constant(np.zeros(width, np.float32) if shift is None else shift, f"{divide.name}_shift"),
+        ]
+        editor.replace(result, editor.op("LayerNormalization", inputs, f"{divide.name}_norm", epsilon=epsilon))
+
+    return edit
+
+
+def _averaged(value: ir.Value | None) -> ir.Value | None:
+    """`x`, if the value is its mean over the last axis."""
+    mean = producer(value, "ReduceMean")
+    if mean is None or not attribute(mean, "keepdims", 1):
+        return None
+    return mean.inputs[0] if axes_of(mean) in ([-1], [(rank_of(mean.inputs[0]) or 0) - 1]) else None
+
+
+def _uncentred(value: ir.Value | None) -> ir.Value | None:
+    """`x`, if the value is `x - mean(x)`."""
+    subtract = producer(value, "Sub")
+    return subtract.inputs[0] if subtract and _averaged(subtract.inputs[1]) is subtract.inputs[0] else None
+
+
+def _base_of_square(value: ir.Value | None) -> ir.Value | None:
+    product = producer(value, "Mul")
+    return operand(product, 0) if product and product.inputs[0] is product.inputs[1] else undo(value, "Pow", 2)
+
+
+def _then(value: ir.Value, op: str) -> tuple[ir.Value, np.ndarray | None]:
+    """Step over `value op vector`, if that is all that happens to the value."""
+    reader = sole_reader(value, op)
+    vector = constant(other_operand(reader, value)) if reader else None
+    if reader is None or vector is None or vector.ndim != 1 or vector.size == 1:
+        return value, None
+    return reader.outputs[0], vector

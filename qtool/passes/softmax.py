@@ -1,0 +1,28 @@
+"""Unwrapping a Softmax that the opset converter put between Flatten and Reshape for want of a rank."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from qtool.graph.edit import Editor
+from qtool.graph.query import attribute, op_of, producer, rank_of, sole_reader
+from qtool.passes.pattern import Edit
+
+
+def match(softmax: ir.Node) -> Edit | None:
+    if op_of(softmax) not in ("Softmax", "LogSoftmax") or attribute(softmax, "axis", -1) not in (-1, 1):
+        return None
+    flatten, reshape = producer(softmax.inputs[0], "Flatten"), sole_reader(softmax.outputs[0], "Reshape")
+    shape = producer(reshape.inputs[1], "Shape") if reshape else None
+    if not (flatten and reshape and shape) or shape.inputs[0] is not (x := flatten.inputs[0]):
+        return None
+    last_axis = (-1,) if (rank := rank_of(x)) is None else (-1, rank - 1)
+    if attribute(shape, "start", 0) or attribute(shape, "end") is not None:
+        return None
+
+    def edit(editor: Editor) -> None:
+        softmax.attributes["axis"] = ir.AttrInt64("axis", -1)
+        editor.set_input(softmax, 0, x)
+        editor.replace(reshape.outputs[0], softmax.outputs[0])
+
+    return edit if attribute(flatten, "axis", 1) in last_axis else None

@@ -1,0 +1,69 @@
+"""A plan in the making: the steps so far, and which tensors they have put in 8 bits."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+
+from qtool.config.schema import (
+    FLOAT,
+    Choices,
+)
+from qtool.graph.query import name_of
+from qtool.plan.node_info import NodeInfo
+from qtool.plan.sharing import SharedRanges, ValueRange
+from qtool.plan.types import Form, NodePlan
+
+MASKED = "a mask value such as -inf passes through it, and must not enter a range"
+UNMEASURED = "the calibration has no range for it"
+
+
+class PlanBuilder:
+    def __init__(self, info: Mapping[str, NodeInfo], choices: Choices, spans: Mapping[str, ValueRange]) -> None:
+        self.info, self.choices, self.spans, self.groups = info, choices, spans, SharedRanges(spans)
+        self.nodes: dict[str, NodePlan] = {}
+        self.int8_only: set[str] = set()  # tensors that exist only in 8 bits
+        self.layer_inputs: set[str] = set()  # float tensors that a layer quantizes for itself
+        self.unclamped: set[str] = set()
+
+    def planned(self, info: NodeInfo, form: Form, rule: str, reason: str, **more: object) -> NodePlan:
+        fused = form in (Form.QDQ, Form.CLAMP, Form.LSTM) and info.rule.kernels
+        kernels = info.rule.kernels if fused else (info.node.op_type,)
+        choice = self.choices.of(name_of(info.node))
+        if choice.reason and choice.path == rule:
+            reason = choice.reason
+        planned = NodePlan(form, rule, reason, kernels, choice, info.family, info.layer, joins=info.rule.joins)
+        return dataclasses.replace(planned, **more) if more else planned  # type: ignore[arg-type]
+
+    def in_float(self, info: NodeInfo, rule: str, reason: str) -> NodePlan:
+        return self.planned(info, Form.FLOAT, rule, reason)
+
+    def is_measured(self, tensors: Iterable[str]) -> bool:
+        """Calibration follows the plan without guards, which can have left in float what this one would not."""
+        return not self.spans or all(tensor in self.spans for tensor in tensors)
+
+    def range_obstacle(self, tensors: list[str]) -> str:
+        if not self.is_measured(tensors):
+            return UNMEASURED
+        spans = [self.groups.span(tensor) for tensor in tensors]
+        if not all(span.reached for span in spans):
+            return "no calibration feed reaches it"
+        return MASKED if any(span.masked for span in spans) else ""
+
+    def written(self, info: NodeInfo) -> str:
+        """The tensor whose range the node's output takes: its own, or that of the Relu or Clip after it."""
+        absorbs = info.clamp is not None and self.choices.of(name_of(info.clamp)).path != FLOAT
+        return name_of(info.clamp.outputs[0]) if info.clamp and absorbs else info.outputs[0]
+
+    def write(self, info: NodeInfo, planned: NodePlan) -> None:
+        """Give the node's outputs observers, where they have none yet."""
+        if (written := self.written(info)) != info.outputs[0]:
+            self.groups.observe(written, planned.choice)
+            self.groups.follow(info.outputs[0], written)
+            self.unclamped.add(info.outputs[0])
+        for output in info.outputs:
+            self.groups.observe(output, planned.choice)
+        self.int8_only.update(info.outputs)
+
+    def is_quantized(self, tensor: str) -> bool:
+        return tensor in self.int8_only or tensor in self.layer_inputs

@@ -1,0 +1,147 @@
+"""What the rule table says of each node, before any choice or range has a say. Found once, used for many plans."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.config.schema import FLOAT, OBSERVE, Config, Rule
+from qtool.graph.query import (
+    attribute,
+    constant,
+    constant_at,
+    input_at,
+    is_constant,
+    is_float,
+    name_of,
+    op_of,
+    producer,
+    sole_reader,
+)
+from qtool.plan.families import find_families
+from qtool.plan.layers import find_layer
+from qtool.plan.types import Layer
+from qtool.runtime.probe import lacks_uint8_kernel
+
+
+@dataclass(frozen=True)
+class ConstantOperand:
+    """A constant that a node reads as data, and its extremes."""
+
+    position: int
+    low: float
+    high: float
+    scalar: bool
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    node: ir.Node
+    rule: Rule
+    family: str
+    layer: Layer | None
+    activations: Mapping[int, str]
+    constants: tuple[ConstantOperand, ...]
+    outputs: tuple[str, ...]  # the float ones that something reads
+    direct: bool
+    clamp: ir.Node | None  # the Relu or Clip that alone reads the output
+    obstacle: str  # why no choice can put the node on an int8 kernel, if so
+
+
+def describe_nodes(model: ir.Model, config: Config) -> dict[str, NodeInfo]:
+    families = find_families(model, config.classes)
+    nodes = model.graph.all_nodes()
+    return {name_of(node): _facts(node, config.rules, families.get(name_of(node), "")) for node in nodes}
+
+
+def clamp_bounds(node: ir.Node) -> tuple[float, float] | None:
+    """The bounds of a Relu or Clip, if they are constant."""
+    if op_of(node) == "Relu":
+        return 0.0, np.inf
+    given = [input_at(node, position) for position in (1, 2)]
+    if not all(value is None or is_constant(value) for value in given):
+        return None
+    low, high = (constant(value) for value in given)
+    return -np.inf if low is None else float(low.item()), np.inf if high is None else float(high.item())
+
+
+def fill_of(value: ir.Value | None) -> float | None:
+    """The one value in a tensor that a ConstantOfShape makes."""
+    if (node := producer(value, "ConstantOfShape")) is None:
+        return None
+    fill = attribute(node, "value")
+    return 0.0 if fill is None else float(fill.numpy().item())
+
+
+def _facts(node: ir.Node, rules: Mapping[str, Rule], family: str) -> NodeInfo:
+    rule = rules.get(op_of(node), Rule())
+    layer = find_layer(node, rule)
+    positions = range(len(node.inputs)) if isinstance(rule.inputs, str) else rule.inputs
+    activations, constants = {}, []
+    for position in positions if op_of(node) in rules else ():
+        value = input_at(node, position)
+        if value is None or (layer and position in rule.weights) or not is_float(value):
+            continue
+        if (array := constant(value)) is not None:
+            low, high = (float(array.min()), float(array.max())) if array.size else (0.0, 0.0)
+            constants.append(ConstantOperand(position, low, high, array.size == 1))
+        elif (fill := fill_of(value)) is not None and len(positions) > 1 and rule.path != OBSERVE:
+            constants.append(ConstantOperand(position, fill, fill, False))
+        else:
+            activations[position] = name_of(value)
+    used = [value for value in node.outputs if value.uses() or value.is_graph_output()]
+    outputs = tuple(name_of(value) for value in used if is_float(value))
+    # The runtime drops Q and DQ around a node only if all of its outputs go through a Q.
+    direct = len(outputs) < len(node.outputs) or (rule.direct is not False and _has(node, rule.direct))
+    reader = sole_reader(node.outputs[0]) if len(node.outputs) == 1 else None
+    clamp = reader if reader and reader.inputs[0] is node.outputs[0] and _is_absorbable(reader, rules) else None
+    obstacle = _obstacle(node, rule, op_of(node) in rules, layer, outputs)
+    if layer and not all(np.isfinite(constant_at(node, weight.position)).all() for weight in layer.weights):
+        layer, obstacle = None, "its weights hold infinity or NaN"
+    return NodeInfo(node, rule, family, layer, activations, tuple(constants), outputs, direct, clamp, obstacle)
+
+
+def _is_absorbable(node: ir.Node, rules: Mapping[str, Rule]) -> bool:
+    rule = rules.get(op_of(node), Rule())
+    return rule.clamps and not _obstacle(node, rule, True, None, (name_of(node.outputs[0]),))
+
+
+def _obstacle(node: ir.Node, rule: Rule, has_row: bool, layer: Layer | None, outputs: tuple[str, ...]) -> str:
+    op = op_of(node)
+    if op in ("QuantizeLinear", "DequantizeLinear") or producer(input_at(node, 1), "DequantizeLinear"):
+        return "it was quantized already, and is left as it is"
+    if not outputs:
+        types = {value.dtype for value in node.outputs}
+        if None in types and has_row:
+            return "the type of its output is unknown"
+        if has_row or not types & {None, ir.DataType.FLOAT}:
+            return "only float32 is quantized" if ir.DataType.DOUBLE in types else "integer or shape arithmetic"
+    if not has_row:
+        return f"the rule table has no row for {op}"
+    if rule.path == FLOAT:
+        return f"the rule table leaves {op} in float"
+    if lacks_uint8_kernel(op):
+        return f"this onnxruntime has no 8-bit {op}"
+    for refused in rule.unless:
+        if _has(node, refused):
+            return f"the int8 kernel cannot run it with this {' and '.join(refused)}"
+    if rule.clamps and clamp_bounds(node) is None:
+        return "its bounds are not constant"
+    if rule.weights and not layer and rule.layout not in ("table", "matrix"):
+        return "its weights or its bias are not constant"
+    if not layer and op == "Gemm" and (input_at(node, 2) is not None or any(map(is_constant, node.inputs))):
+        return "the int8 kernel needs constant weights on the right, and a constant bias"
+    return ""
+
+
+def _has(node: ir.Node, attributes: bool | Mapping[str, Any]) -> bool:
+    """Whether the node has these attribute values; "*" stands for any."""
+    if isinstance(attributes, bool):
+        return attributes
+    return all(
+        name in node.attributes and wanted in ("*", attribute(node, name)) for name, wanted in attributes.items()
+    )

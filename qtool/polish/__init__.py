@@ -1,1 +1,0 @@
-"""Exact rewrites for the convolutions that stayed float. They come last, because only then is it known which did."""

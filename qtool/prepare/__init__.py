@@ -1,1 +1,0 @@
-"""A model in, an equal float model out: tidy, and in the form that onnxruntime runs fastest."""

@@ -1,0 +1,1 @@
+"""Reports as terminal text, Markdown and HTML. Nothing here measures anything."""

@@ -1,0 +1,67 @@
+"""A report's headline figures in words, shared by the terminal, Markdown and HTML."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from qtool.analysis.report import Comparison, Latency, OutputError, Report
+from qtool.analysis.wording import amount, counted, in_decibels, milliseconds, percent
+
+_SHAPES = {"data": "on the data", "synthetic": "on made-up input", "declared": "by declared shapes"}
+
+
+def title_of(report: Report) -> str:
+    return Path(report.path).name
+
+
+def subtitle_of(report: Report) -> str:
+    size = amount(report.size_bytes, "B")
+    if report.calibration:
+        return f"calibration file, {size}"
+    if report.comparison:
+        size += f" ({report.size_bytes / report.comparison.reference_size_bytes:.0%} of the reference)"
+    by_qtool = f' by qtool "{Path(report.config).name}"' if report.kind == "quantized" and report.config else ""
+    return f"{'float model' if report.kind == 'float' else 'quantized'}{by_qtool}, {size}"
+
+
+def facts_of(report: Report) -> Iterator[tuple[str, str]]:
+    """Label and text of each figure that is not a table's row."""
+    if found := report.calibration:
+        yield "Model", f"{found.model} (fingerprint {found.fingerprint[:12]})"
+        yield "Feeds", f"{found.feeds:,}"
+        return
+    work = f"{amount(report.multiply_adds)} multiply-adds {_SHAPES[report.shapes or 'declared']}"
+    if report.planned_int8_percent is not None:
+        yield "Work", f"{work}, {counted(len(report.nodes), 'node')} once prepared"
+        share = percent(report.planned_int8_percent, 100)
+        yield "Preview", f'config "{Path(report.config or "").name}" would put {share} of them on int8 kernels'
+    else:
+        yield "int8", f"{percent(report.int8_percent, 100)} of {work}"
+    if report.comparison:
+        yield from _measured(report.comparison)
+
+
+def _measured(comparison: Comparison) -> Iterator[tuple[str, str]]:
+    latency = comparison.latency
+    times = f"{milliseconds(latency.reference_ms.median)} -> {milliseconds(latency.model_ms.median)}"
+    spread = f"{latency.speedup.low:.2f}-{latency.speedup.high:.2f}"
+    yield "Speed", f"{comparison.speedup:.2f}x ({spread}), {times}; {machine_of(latency)}"
+    if found := comparison.accuracy:
+        yield "Accuracy", f"{found.reference:.2f}% -> {found.model:.2f}% on {counted(found.labels, 'label')}"
+
+
+def machine_of(latency: Latency) -> str:
+    threads = counted(latency.threads, "thread") if latency.threads else "all cores"
+    return f"{threads}, {' '.join(latency.int8_features) or 'no int8 features'}"
+
+
+def fidelity_of(output: OutputError) -> str:
+    parts = [in_decibels(output.sqnr_db)]
+    if output.cosine is not None:
+        parts.append(f"cosine {output.cosine:.4f}")
+    if output.max_error is not None:
+        parts.append(f"max error {output.max_error:.2g}")
+    if output.agreement is not None:
+        parts.append(f"top-1 {percent(output.agreement, 100)}")
+    return ", ".join(parts)

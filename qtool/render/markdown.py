@@ -1,0 +1,69 @@
+"""A report as GitHub-flavoured Markdown, for a CI job summary."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from qtool.analysis.report import Finding, Report
+from qtool.analysis.wording import visible
+from qtool.render.headlines import facts_of, subtitle_of, title_of
+from qtool.render.tables import Table, detail_tables, gate_table, item_table, tensor_table
+
+_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~#$!]")
+# GitHub makes links of these even when they are escaped; in a code span it does not.
+_LINKED = re.compile(r"(\S*(?:://|www\.|@)\S*)", re.IGNORECASE)
+_NAMED_NODES = 3
+_FOLDED_ROWS = 40
+
+
+def render_markdown(report: Report, *, with_nodes: bool = False) -> str:
+    blocks = [f"## qtool inspect: {_code(title_of(report))}", _text(subtitle_of(report))]
+    if report.gates:
+        blocks += ["### Gates " + ("passed" if report.passed else "MISSED"), _table(gate_table(report))]
+    blocks += ["### Findings", "\n".join(map(_finding, report.findings)) or "None."]
+    blocks += ["### Figures", "\n".join(f"- **{label}**: {_text(text)}" for label, text in facts_of(report))]
+    for index, table in enumerate(detail_tables(report)):
+        blocks += [f"### {table.title}", _table(table)] if report.comparison and not index else _folded(table)
+    if with_nodes:
+        blocks += _folded(item_table(report), most=None)
+    elif report.calibration:
+        blocks += _folded(tensor_table(report, marked_first=True))
+    return "\n\n".join(blocks) + "\n"
+
+
+def _text(text: str) -> str:
+    parts = _LINKED.split(visible(text))
+    return "".join(_code(part) if index % 2 else _SPECIAL.sub(r"\\\g<0>", part) for index, part in enumerate(parts))
+
+
+def _code(name: str) -> str:
+    """A code span that no name can leave. A pipe would end a table's cell, and is spelled out."""
+    name = visible(name).replace("|", r"\x7c")
+    longest = max(map(len, re.findall("`+", name)), default=0)
+    fence, pad = "`" * (longest + 1), " " * bool(longest)
+    return f"{fence}{pad}{name}{pad}{fence}" if name else ""
+
+
+def _finding(finding: Finding) -> str:
+    lines = [f"- **{finding.severity.capitalize()}: {_text(finding.title)}**"]
+    lines += [f"  - Cause: {_text(finding.cause)}", f"  - Remedy: {_text(finding.remedy)}"]
+    if finding.nodes:
+        more = f" and {extra:,} more" if (extra := len(finding.nodes) - _NAMED_NODES) > 0 else ""
+        lines.append(f"  - At: {', '.join(map(_code, finding.nodes[:_NAMED_NODES]))}{more}")
+    return "\n".join(lines)
+
+
+def _table(table: Table, most: int | None = None) -> str:
+    def lines() -> Iterator[list[str]]:
+        yield list(table.headings)
+        yield ["--:" if kind == "number" else "---" for kind in table.kinds]
+        for row in table.rows[:most]:
+            yield [_code(cell) if kind == "name" else _text(cell) for cell, kind in zip(row, table.kinds, strict=True)]
+
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines()) if table.rows else "None."
+
+
+def _folded(table: Table, most: int | None = _FOLDED_ROWS) -> list[str]:
+    cut = f" (first {most} of {len(table.rows):,})" if most and len(table.rows) > most else ""
+    return [f"<details><summary>{table.title}{cut}</summary>", _table(table, most), "</details>"]

@@ -1,0 +1,157 @@
+"""A report's tables as rows of text, shared by the terminal, Markdown and HTML."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+from qtool.analysis.gates import figure_of, limit_of
+from qtool.analysis.report import UNDECIDED, Group, Report
+from qtool.analysis.wording import amount, in_decibels, interval, percent
+
+T = TypeVar("T")
+Kind = Literal["name", "word", "number", "prose"]  # a name comes from the model, and keeps its end when cut
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headings: tuple[str, ...]
+    kinds: tuple[Kind, ...]
+    rows: tuple[tuple[str, ...], ...]
+
+
+def _table(title: str, items: Iterable[T], *columns: tuple[str, Kind, Callable[[T], str]]) -> Table:
+    """A column with nothing in it is left out."""
+    items = list(items)
+    filled = [(heading, kind, cells) for heading, kind, cell in columns if any(cells := [*map(cell, items)])]
+    rows = zip(*(cells for _, _, cells in filled), strict=True)
+    return Table(title, tuple(column[0] for column in filled), tuple(column[1] for column in filled), tuple(rows))
+
+
+def _number(value: float | None, form: str) -> str:
+    return format(value, form) if value is not None else ""
+
+
+def gate_table(report: Report) -> Table:
+    return _table(
+        "Gates",
+        report.gates,
+        ("Gate", "word", lambda gate: f"--{gate.name}"),
+        ("Result", "word", lambda gate: "passed" if gate.passed else "MISSED"),
+        ("Measured", "number", figure_of),
+        ("Limit", "number", limit_of),
+        ("Output", "name", lambda gate: gate.output or ""),
+    )
+
+
+def output_table(report: Report) -> Table:
+    return _table(
+        f"Outputs, over {report.comparison.feeds if report.comparison else 0:,} feeds",
+        report.outputs,
+        ("Output", "name", lambda output: output.name),
+        ("SQNR", "number", lambda output: in_decibels(output.sqnr_db)),
+        ("Cosine", "number", lambda output: _number(output.cosine, ".5f")),
+        ("Largest error", "number", lambda output: _number(output.max_error, ".3g")),
+        ("Top-1 agreement", "number", lambda o: "" if o.agreement is None else percent(o.agreement, 100)),
+    )
+
+
+def layer_table(report: Report) -> Table:
+    return _table(
+        "Layers that add most error",
+        report.comparison.worst_layers if report.comparison else (),
+        ("Node", "name", lambda layer: layer.node),
+        ("Op", "word", lambda layer: layer.op),
+        ("Before", "number", lambda layer: in_decibels(layer.input_sqnr_db)),
+        ("After", "number", lambda layer: in_decibels(layer.sqnr_db)),
+        ("Range", "number", lambda layer: interval(layer.range) if layer.range else "float"),
+    )
+
+
+def kernel_table(report: Report) -> Table:
+    if not report.comparison:
+        return _table(
+            "Kernels that run",
+            report.kernels,
+            ("Kernel", "word", lambda kernel: kernel.kernel),
+            ("Nodes", "number", lambda kernel: f"{kernel.count:,}"),
+            ("Works on", "word", lambda kernel: "8 bits" if kernel.int8 else ""),
+        )
+    total = sum(time.ms for time in report.comparison.kernel_times)
+    return _table(
+        "Time by kernel, per feed",
+        report.comparison.kernel_times,
+        ("Kernel", "word", lambda time: time.kernel),
+        ("Calls", "number", lambda time: f"{time.calls:g}" if time.calls else ""),
+        ("ms", "number", lambda time: f"{time.ms:.3f}" if time.calls else ""),
+        ("Share", "number", lambda time: percent(time.ms, total) if time.calls else ""),
+        ("Ref. calls", "number", lambda time: f"{time.reference_calls:g}" if time.reference_calls else ""),
+        ("Ref. ms", "number", lambda time: f"{time.reference_ms:.3f}" if time.reference_calls else ""),
+    )
+
+
+def _group_table(title: str, heading: str, groups: tuple[Group, ...], report: Report) -> Table:
+    total, ruled = sum(group.multiply_adds for group in report.operators), report.config is not None
+    return _table(
+        title,
+        groups,
+        (heading, "word", lambda group: group.name),
+        ("int8", "number", lambda group: f"{group.int8_nodes}/{group.nodes}"),
+        ("Work", "number", lambda group: percent(group.multiply_adds, total) if group.multiply_adds else ""),
+        ("Weights", "number", lambda group: amount(group.weight_bytes, "B") if group.weight_bytes >= 1000 else ""),
+        ("Rule", "word", lambda group: ", ".join(group.rules[:2]) if ruled else ""),
+        ("Reason", "prose", lambda group: group.reason if ruled else ""),
+    )
+
+
+def operator_table(report: Report) -> Table:
+    return _group_table("By operator", "Op", report.operators, report)
+
+
+def family_table(report: Report) -> Table:
+    return _group_table("By module family", "Family", report.families, report)
+
+
+def node_table(report: Report) -> Table:
+    previewed = report.is_preview
+    return _table(
+        "Nodes",
+        report.nodes,
+        ("Node", "name", lambda row: row.name),
+        ("Op", "word", lambda row: row.op),
+        ("Would run as", "word", lambda row: (row.planned_kernel or "") if previewed else ""),
+        ("Kernel", "word", lambda row: "" if previewed else row.kernel),
+        ("int8", "word", lambda row: "yes" if row.state(planned=previewed) == "int8" else "no"),
+        ("Work", "number", lambda row: amount(row.multiply_adds) if row.multiply_adds else ""),
+        ("Weights", "number", lambda row: amount(row.weight_bytes, "B") if row.weight_bytes >= 1000 else ""),
+        ("ms", "number", lambda row: _number(row.ms, ".3f")),
+        ("Family", "word", lambda row: row.family),
+        ("Rule", "word", lambda row: row.rule if report.config is not None else ""),
+        ("Findings", "word", lambda row: " ".join(row.findings)),
+        ("Reason", "prose", lambda row: row.reason if row.rule not in UNDECIDED or row.findings else ""),
+    )
+
+
+def tensor_table(report: Report, *, marked_first: bool = False) -> Table:
+    tensors = report.calibration.tensors if report.calibration else ()
+    return _table(
+        "Ranges",
+        sorted(tensors, key=lambda tensor: marked_first and not (tensor.outliers or tensor.masked)),
+        ("Tensor", "name", lambda tensor: tensor.name),
+        ("Seen", "number", lambda tensor: interval(tensor.seen)),
+        ("Chosen", "number", lambda tensor: interval(tensor.chosen)),
+        ("Marks", "word", lambda tensor: " ".join(["outliers"] * tensor.outliers + ["mask"] * tensor.masked)),
+    )
+
+
+def detail_tables(report: Report) -> list[Table]:
+    """The tables between the findings and the node table that have any rows."""
+    makers = (output_table, layer_table, kernel_table, family_table, operator_table)
+    return [table for make in makers if (table := make(report)).rows]
+
+
+def item_table(report: Report) -> Table:
+    """The long table: a model's nodes, or a calibration file's tensors."""
+    return tensor_table(report) if report.calibration else node_table(report)

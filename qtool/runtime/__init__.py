@@ -1,0 +1,1 @@
+"""Sessions, tracing, timing and optimized graphs: all that touches onnxruntime."""

@@ -1,0 +1,29 @@
+"""Asking the installed onnxruntime for the 8-bit kernels that its older releases lack."""
+
+from __future__ import annotations
+
+import functools
+
+import onnx
+import onnx_ir as ir
+
+from qtool.runtime.session import RuntimeRefusal, Session, unoptimized
+
+_CALLS = {
+    "Max": "Max(x, x)",
+    "Min": "Min(x, x)",
+    "DepthToSpace": "DepthToSpace <blocksize = 2> (x)",
+    "SpaceToDepth": "SpaceToDepth <blocksize = 2> (x)",
+}
+
+
+@functools.cache
+def lacks_uint8_kernel(op: str) -> bool:
+    if op not in _CALLS:
+        return False
+    text = f'<ir_version: 8, opset_import: ["": 13]> probe (uint8[1,4,2,2] x) => (uint8[] y) {{ y = {_CALLS[op]} }}'
+    try:
+        Session(ir.serde.deserialize_model(onnx.parser.parse_model(text)), 1, unoptimized)
+    except RuntimeRefusal:
+        return True
+    return False

@@ -1,0 +1,106 @@
+"""Running a model on onnxruntime's CPU provider, with the options that a user gets by default."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+from google.protobuf.message import DecodeError
+
+from qtool.feeds import Feed, Outputs
+from qtool.files import cause_of
+from qtool.runtime.scratch import no_room, on_disk, scratch_folder
+
+Configure = Callable[[ort.SessionOptions], None]
+
+_FATAL_ONLY = 4
+_PROBE_BYTES = 64 << 10
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
+    r"|\S*/onnxruntime/\S+:\d+ (?:[^(]*\(.*?\)(?: const)? )?"
+)
+
+
+class RuntimeRefusal(Exception):
+    """onnxruntime could not load or run a model. Whose fault that is depends on who made the model."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(" ".join(_NOISE.sub("", str(error)).split())[:400].rstrip(". "))
+
+
+class Session:
+    """A loaded model. `threads` of 0 leaves the count to onnxruntime."""
+
+    def __init__(self, model: ir.Model | Path, threads: int = 0, configure: Configure | None = None) -> None:
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = _FATAL_ONLY
+        if configure:
+            configure(options)
+        with on_disk(model) as path:
+            try:
+                self.runtime = ort.InferenceSession(
+                    str(path), options, providers=["CPUExecutionProvider"], enable_fallback=False
+                )
+            except Exception as error:  # onnxruntime's errors share no narrower base class
+                raise RuntimeRefusal(error) from error
+        self.output_names: list[str] = [output.name for output in self.runtime.get_outputs()]
+
+    def run(self, feed: Feed) -> Outputs:
+        try:
+            return dict(zip(self.output_names, self.runtime.run(None, feed), strict=True))
+        except Exception as error:
+            raise RuntimeRefusal(error) from error
+
+
+def run_stream(
+    run: Callable[[Feed], Outputs], feeds: Iterable[Feed], state: Mapping[str, str]
+) -> Iterator[tuple[Feed, Outputs]]:
+    """Run feeds in order, carrying `state` (output to input) into those that lack it. Yields each whole feed."""
+    carried: Feed = {}
+    for partial in feeds:
+        feed = carried | partial
+        outputs = run(feed)
+        carried = {target: outputs[source] for source, target in state.items()}
+        yield feed, outputs
+
+
+def unoptimized(options: ort.SessionOptions) -> None:
+    """For a session that runs once: take the graph as it is written."""
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.enable_cpu_mem_arena = False
+
+
+def open_optimized(model: ir.Model | Path, threads: int = 0) -> tuple[Session, onnx.GraphProto]:
+    """A default session, and the graph that it really runs, without the content of its large weights."""
+    with scratch_folder() as folder:
+        path = folder / "optimized.onnx"
+
+        def keep_graph(options: ort.SessionOptions) -> None:
+            options.optimized_model_filepath = str(path)
+            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+
+        try:
+            session = Session(model, threads, keep_graph)
+            optimized = onnx.load(path, load_external_data=False)
+        except (RuntimeRefusal, DecodeError, OSError) as error:
+            _check_room(path)
+            raise error if isinstance(error, RuntimeRefusal) else no_room(error) from None
+        if not optimized.opset_import:  # it is written after the graph
+            raise no_room("the disk is full")
+        return session, optimized.graph
+
+
+def _check_room(path: Path) -> None:
+    """onnxruntime does not say why a write failed, so try to add to what it wrote."""
+    try:
+        for written in (path, path.with_name("weights")):
+            with written.open("ab") as file:
+                file.write(bytes(_PROBE_BYTES))
+    except OSError as error:
+        raise no_room(cause_of(error)) from error

@@ -1,0 +1,32 @@
+"""Timing sessions against each other. They take turns, so that a busy machine slows them all alike."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from qtool.feeds import Feed
+from qtool.runtime.session import Session
+
+_TURN_SECONDS = 0.02
+
+
+def alternate(sessions: Sequence[Session], feeds: Sequence[Feed], seconds: float, rounds: int = 9) -> np.ndarray:
+    """Milliseconds per feed, as [round, session]: `rounds` of them, or as few as 3 when `seconds` run out."""
+    deadline = time.perf_counter() + seconds
+    times: list[list[float]] = []
+    while len(times) < rounds and (len(times) < 3 or time.perf_counter() < deadline):
+        times.append([_turn(session, feeds) for session in sessions])
+    return np.array(times)
+
+
+def _turn(session: Session, feeds: Sequence[Feed]) -> float:
+    session.run(feeds[0])  # brings its weights back into the cache, and outlasts the other's spinning threads
+    start, done = time.perf_counter(), 0
+    while not done or time.perf_counter() - start < _TURN_SECONDS:
+        for feed in feeds:
+            session.run(feed)
+        done += len(feeds)
+    return 1000 * (time.perf_counter() - start) / done

@@ -1,0 +1,124 @@
+"""Seeing the tensors inside a model, those in If, Loop and Scan bodies included.
+
+onnxruntime shows only a main graph's outputs. So each body is run again as a model of its own, on the values
+that its node was given.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from qtool.feeds import Feed, Outputs
+from qtool.graph.query import attribute, bodies, captured, constant, defined_in, is_constant, name_of, op_of
+from qtool.runtime.session import Session
+
+Visit = Callable[[str, np.ndarray], None]
+_CONTROL_FLOW = ("If", "Loop", "Scan")
+
+
+class Tracer:
+    """Runs a model, and shows the wanted tensors to a visitor: once each time that they are computed."""
+
+    def __init__(self, model: ir.Model, wanted: Collection[str], threads: int = 0) -> None:
+        self._model, self._wanted, self._threads = model, frozenset(wanted), threads
+        self._sessions: dict[ir.Graph, tuple[Session, list[ir.Node]]] = {}
+        self._captured = {body: captured(body) for body in model.graph.subgraphs()}
+
+    def run(self, feed: Feed, visit: Visit) -> Outputs:
+        graph = self._model.graph
+        return dict(zip(map(name_of, graph.outputs), self._run_graph(graph, feed, {}, visit), strict=True))
+
+    def _run_graph(self, graph: ir.Graph, own: Outputs, outer: Outputs, visit: Visit) -> list[Any]:
+        feed = {name: np.asarray(v) if isinstance(v, np.generic) else v for name, v in (outer | own).items()}
+        if graph not in self._sessions:
+            self._sessions[graph] = self._open(graph, feed)
+        session, control_nodes = self._sessions[graph]
+        values = feed | session.run(feed)
+        for name, array in values.items():
+            if name in self._wanted and name not in outer and isinstance(array, np.ndarray):
+                visit(name, array)
+        for node in control_nodes:
+            inputs = [values.get(name_of(v)) if v and not is_constant(v) else constant(v) for v in node.inputs]
+            self._replay(node, inputs, values, visit)
+        return [values[name_of(value)] for value in graph.outputs]
+
+    def _replay(self, node: ir.Node, inputs: list[Any], values: Outputs, visit: Visit) -> None:
+        def call(body: ir.Graph, arguments: list[Any]) -> list[Any]:
+            outer = {name_of(v): values[name_of(v)] for v in self._captured[body] if not is_constant(v)}
+            return self._run_graph(body, dict(zip(map(name_of, body.inputs), arguments, strict=True)), outer, visit)
+
+        if node.op_type == "If":
+            call(attribute(node, "then_branch" if inputs[0].item() else "else_branch"), [])
+        elif node.op_type == "Loop":
+            limit, condition, *state = inputs
+            going = np.array(True) if condition is None else condition
+            for step in itertools.count() if limit is None else range(int(limit.item())):
+                if not going.item():
+                    break
+                going, *results = call(attribute(node, "body"), [np.array(step, np.int64), going, *state])
+                state = results[: len(state)]
+        else:
+            count = attribute(node, "num_scan_inputs")
+            state, scanned = inputs[:-count], inputs[-count:]
+            axes = attribute(node, "scan_input_axes", [0] * count)
+            backwards = attribute(node, "scan_input_directions", [0] * count)
+            rows = [np.moveaxis(x, a, 0)[:: -1 if b else 1] for x, a, b in zip(scanned, axes, backwards, strict=True)]
+            for items in zip(*rows, strict=True):
+                state = call(attribute(node, "body"), [*state, *items])[: len(state)]
+
+    def _holds_wanted(self, node: ir.Node) -> bool:
+        graphs = (graph for body in bodies(node) for graph in (body, *body.subgraphs()))
+        return any(name_of(value) in self._wanted for graph in graphs for value in defined_in(graph))
+
+    def _open(self, graph: ir.Graph, feed: Outputs) -> tuple[Session, list[ir.Node]]:
+        control_nodes = [node for node in graph if op_of(node) in _CONTROL_FLOW and self._holds_wanted(node)]
+        shown = set(self._wanted)
+        for node in control_nodes:
+            shown.update(name_of(value) for value in node.inputs if value is not None)
+            shown.update(name_of(value) for body in bodies(node) for value in self._captured[body])
+        copy = self._standalone(graph, feed) if graph in self._captured else graph.clone()
+        copy.outputs.extend(v for node in copy for v in node.outputs if v.name in shown and not v.is_graph_output())
+        model = ir.Model(copy, ir_version=self._model.ir_version, functions=list(self._model.functions.values()))
+        return Session(model, self._threads, _without_arena if shown else None), control_nodes
+
+    def _standalone(self, body: ir.Graph, feed: Outputs) -> ir.Graph:
+        outer = self._captured[body]
+        copy = ir.GraphView(
+            [*body.inputs, *(value for value in outer if not is_constant(value))],
+            body.outputs,
+            nodes=body,
+            initializers=[*body.initializers.values(), *(value for value in outer if is_constant(value))],
+            opset_imports=self._model.opset_imports,
+            name="body",
+        ).clone()
+        for value in copy.inputs:
+            given = feed[name_of(value)]
+            if isinstance(given, np.ndarray):
+                value.type, value.shape = ir.TensorType(ir.DataType.from_numpy(given.dtype)), None
+        return copy
+
+
+def trace_shapes(model: ir.Model, feeds: list[Feed], threads: int = 0) -> dict[str, tuple[tuple[int, ...], float]]:
+    """Each computed tensor's last shape, and how many of its elements are computed per feed, on average."""
+    names = {name_of(value) for graph in model.graphs() for value in defined_in(graph)} - {""}
+    tracer = Tracer(model, names, threads)
+    seen: dict[str, tuple[tuple[int, ...], float]] = {}
+
+    def note(name: str, array: np.ndarray) -> None:
+        seen[name] = array.shape, seen.get(name, ((), 0.0))[1] + array.size / len(feeds)
+
+    for feed in feeds:
+        tracer.run(feed, note)
+    return seen
+
+
+def _without_arena(options: ort.SessionOptions) -> None:
+    # An arena keeps its high-water mark for every shape that it meets, and idle threads would slow the visitor.
+    options.enable_cpu_mem_arena = False
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")

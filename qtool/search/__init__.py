@@ -1,0 +1,1 @@
+"""Choosing a format for each layer, so that the model is fastest while every goal holds."""

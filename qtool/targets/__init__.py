@@ -1,0 +1,1 @@
+"""CPU classes: what each kernel and each conversion takes."""

@@ -1,0 +1,71 @@
+"""The exact rewrites for convolutions that stay float."""
+
+from unittest import mock
+
+import onnx_ir as ir
+import pytest
+from nets import Net, open_session
+from written import override, quantized, sqnr
+
+from qtool.passes.after_quantization import polish
+
+
+def squeeze_and_excite(net, channels=24):
+    """Ends with a residual Add, pooling and a product."""
+    stem = net.Relu(net.conv(net.input(("batch", 16, "height", "width")), None, 16, channels))
+    x = net.Conv(stem, net.random(channels, 1, 3, 3), net.random(channels), group=channels, pads=[1] * 4)
+    gate = net.Sigmoid(net.Conv(net.GlobalAveragePool(x), net.kernel(channels, channels, 1)))
+    x = net.Add(net.conv(net.Mul(x, gate), None, channels, channels), stem)
+    return net.MatMul(net.Flatten(net.GlobalAveragePool(x)), net.matrix(channels, 4))
+
+
+def polished(model, skip=()):
+    with mock.patch("qtool.passes.align_channels.channel_block", return_value=16):
+        result = polish(ir.from_proto(model), skip)
+    return result and ir.to_proto(result)
+
+
+def assert_equal_outputs(net, model, other):
+    for feed in net.feeds(3):
+        assert sqnr(open_session(model).run(None, feed), open_session(other).run(None, feed)) > 100
+
+
+def test_channels_are_padded_to_whole_blocks():
+    net = Net()
+    model = net.model(squeeze_and_excite(net))
+    wide = polished(model)
+    assert [a.i for node in wide.graph.node for a in node.attribute if a.name == "group"] == [32]
+    assert_equal_outputs(net, model, wide)
+
+
+@pytest.mark.parametrize("leak", ["output", "softmax", "concat"])
+def test_channels_that_anything_else_can_see_are_left_alone(leak):
+    net = Net()
+    x = net.conv(net.input(), None, 16, 24)
+    seen = {"output": lambda: x, "softmax": lambda: net.Softmax(x, axis=1), "concat": lambda: net.Concat(x, x, axis=1)}
+    assert polished(net.model(net.conv(x, None, 24, 16), seen[leak]())) is None
+
+
+def test_a_residual_add_of_dynamic_size_gets_its_shapes_declared():
+    net = Net()
+    model = net.model(squeeze_and_excite(net, 32))
+    declared = polished(model)
+    first, second = (value.type for value in declared.graph.value_info if value.type.tensor_type.shape.dim[0].dim_param)
+    assert first == second
+    assert_equal_outputs(net, model, declared)
+
+
+def test_an_add_of_tensors_that_may_differ_in_size_does_not():
+    net = Net()
+    x = net.input(("batch", 16, "height", "width"))
+    strided = net.Conv(x, net.kernel(), strides=[4, 4], pads=[1] * 4)
+    assert polished(net.model(net.Relu(net.Add(net.conv(x), strided)))) is None
+
+
+def test_the_default_preset_polishes_what_it_leaves_in_float():
+    net = Net()
+    with mock.patch("qtool.passes.align_channels.channel_block", return_value=16):
+        out = quantized(net, squeeze_and_excite(net), config=override(op="Conv", path="float"))
+    assert any(node.op_type == "Pad" for node in out.proto.graph.node)
+    assert "Pad" not in out.running_ops
+    assert out.sqnr > 100
