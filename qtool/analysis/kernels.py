@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from qtool.analysis.matching import CONVERSIONS, PATTERNS, Pairing, is_layer, kind_of, pair_graphs
 from qtool.graph.query import RANDOM_OPS, bodies, is_constant, name_of
-from qtool.ops.work import Sizes, multiply_adds
+from qtool.ops.sizes import Sizes
+from qtool.ops.work import multiply_adds
 
 _EIGHT_BITS = (onnx.TensorProto.UINT8, onnx.TensorProto.INT8)
 INTEGER_KERNELS = {

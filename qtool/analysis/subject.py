@@ -18,7 +18,8 @@ from qtool.analysis.matching import is_layer
 from qtool.errors import InputError
 from qtool.feeds import Feed, synthetic_feed, synthetic_feed_fits
 from qtool.graph.query import input_at, input_specs, shape_of
-from qtool.ops.work import Sizes, multiply_adds
+from qtool.ops.sizes import Sizes
+from qtool.ops.work import multiply_adds
 from qtool.runtime.session import RuntimeRefusal, Session, open_optimized
 from qtool.runtime.trace import trace_shapes
 

@@ -9,7 +9,8 @@ import numpy as np
 from qtool.analysis.kernels import kernels_by_node
 from qtool.calibration.statistics import Calibration
 from qtool.graph.load import ModelFile
-from qtool.ops.work import Sizes, multiply_adds
+from qtool.ops.sizes import Sizes
+from qtool.ops.work import multiply_adds
 from qtool.passes.pipeline import FloatModels, made_up_feeds, needs_stand_in
 from qtool.plan.types import Form
 from qtool.runtime.session import Session, open_optimized, run_stream

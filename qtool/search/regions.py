@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from qtool.graph.query import is_constant, is_float, name_of, op_of
 from qtool.numerics.cut import cheapest_side
-from qtool.ops.work import Sizes
+from qtool.ops.sizes import Sizes
 from qtool.plan.node_info import NodeInfo
 from qtool.plan.types import Form, NodePlan, Plan
 from qtool.targets import costs

@@ -11,7 +11,8 @@ from qtool.calibration.statistics import Calibration
 from qtool.config.schema import Choices, Config
 from qtool.feeds import Feed
 from qtool.numerics.fidelity import EXACT_DB, decibels, noise_ratio
-from qtool.ops.work import Sizes, multiply_adds
+from qtool.ops.sizes import Sizes
+from qtool.ops.work import multiply_adds
 from qtool.parameters.activations import ActivationData
 from qtool.passes.after_quantization import polish
 from qtool.plan.node_info import NodeInfo

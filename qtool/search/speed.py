@@ -8,7 +8,7 @@ import numpy as np
 
 from qtool.config.schema import FLOAT, Choice, Choices
 from qtool.feeds import Feed
-from qtool.ops.work import Sizes
+from qtool.ops.sizes import Sizes
 from qtool.progress import track
 from qtool.runtime.session import Session
 from qtool.runtime.timing import alternate

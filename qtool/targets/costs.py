@@ -11,7 +11,8 @@ import math
 import onnx_ir as ir
 
 from qtool.graph.query import attribute, op_of
-from qtool.ops.work import Sizes, multiply_adds
+from qtool.ops.sizes import Sizes
+from qtool.ops.work import multiply_adds
 from qtool.plan.types import Layer
 
 # Per element of a pass over a tensor.

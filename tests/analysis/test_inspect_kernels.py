@@ -6,7 +6,7 @@ from inspect_models import codes, qdq, random, write
 
 from qtool.analysis.kernels import FOLDED, REMOVED, Kernel, int8_share, kernels_by_node
 from qtool.graph.load import load_model
-from qtool.ops.work import Sizes
+from qtool.ops.sizes import Sizes
 from qtool.runtime.session import open_optimized
 from qtool.runtime.trace import trace_shapes
 

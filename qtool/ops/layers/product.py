@@ -1,0 +1,54 @@
+"""Matrix products. With a constant matrix on the right, a product is a layer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import ClassVar
+
+import onnx_ir as ir
+
+from qtool.graph.query import attribute, is_constant, name_of, other_operand, shape_of, sole_reader
+from qtool.numerics.layouts import Layout
+from qtool.ops.layer import Layer, LayerKind, with_bias_input, with_input
+from qtool.ops.sizes import Sizes
+from qtool.ops.spec import RUNTIME_DOMAIN, OpSpec
+
+PRODUCT = "matrix"
+_RUNTIME_PRODUCTS = ("FusedMatMul", "FusedGemm", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "MatMulNBits")
+
+
+class Product(LayerKind):
+    name = PRODUCT
+    needs_weights = False
+    operators: ClassVar[Mapping[str, OpSpec]] = {
+        "MatMul": OpSpec(layer=name, unfused_bias=True),
+        "Gemm": OpSpec(layer=name, has_bias_input=True),
+        "MatMulInteger": OpSpec(layer=name),
+        "QLinearMatMul": OpSpec(layer=name, weight=3),
+        f"{RUNTIME_DOMAIN}.QGemm": OpSpec(layer=name, weight=3),
+        **{f"{RUNTIME_DOMAIN}.{op}": OpSpec(layer=PRODUCT) for op in _RUNTIME_PRODUCTS},
+    }
+
+    def layout(self, node: ir.Node, shape: tuple[int, ...]) -> Layout | None:
+        order = (0, 1) if attribute(node, "transB", 0) else (1, 0)
+        return Layout(shape, order, paired=True) if len(shape) == 2 else None
+
+    def describe(self, node: ir.Node, spec: OpSpec, layer: Layer) -> Layer | None:
+        fed = with_input(node, layer, channel_axis=-1)
+        if fed is None or attribute(node, "transA", 0) or attribute(node, "alpha", 1) != 1:
+            return None
+        if not spec.unfused_bias:
+            return with_bias_input(node, fed)
+        add = sole_reader(node.outputs[0], "Add")
+        addend = other_operand(add, node.outputs[0]) if add else None
+        if add and is_constant(addend) and shape_of(addend) == (fed.weights[0].layout.channels,):
+            return replace(fed, output=name_of(add.outputs[0]), bias=(name_of(add), add.inputs.index(addend)))
+        return fed
+
+    def multiply_adds(self, node: ir.Node, spec: OpSpec, sizes: Sizes) -> float:
+        left = sizes.shape(node.inputs[0])
+        return sizes.elements(node.outputs[0]) * left[-2 if attribute(node, "transA", 0) and len(left) > 1 else -1]
+
+
+KIND = Product()
