@@ -6,9 +6,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from qtool.api.settings import load_config
 from qtool.api.stages import calibrate_model, first_feed, load_float_model, open_feeds, prepare_model
 from qtool.calibration.file import write_calibration
-from qtool.config.read import read_config
 from qtool.data.options import DataOptions
 from qtool.data.source import Data
 from qtool.files import check_output
@@ -40,7 +40,7 @@ def calibrate(
 
     Raises InputError for anything wrong with the model, the data, the config or the output path.
     """
-    target, settings = Path(output), read_config(config)
+    target, settings = Path(output), load_config(config)
     check_output(target, (Path(model), *settings.files))  # at once, and again when all inputs are known
     source = load_float_model(Path(model))
     feeds = open_feeds(source, data, data_options)

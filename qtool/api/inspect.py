@@ -17,9 +17,9 @@ from qtool.analysis.ranges import calibration_report
 from qtool.analysis.report import Report
 from qtool.analysis.subject import measure_work, open_subject
 from qtool.api.preview import preview
+from qtool.api.settings import load_config
 from qtool.api.stages import open_feeds
 from qtool.calibration.file import is_calibration
-from qtool.config.read import read_config
 from qtool.data.labels import read_labels
 from qtool.data.options import DataOptions
 from qtool.data.source import Data
@@ -75,7 +75,7 @@ def inspect(
     if labels is not None and reference is None:
         raise InputError("--labels", "compares the accuracy of two models", "add --reference FLOAT_MODEL and --data")
 
-    config_files = () if config is None else read_config(os.fspath(config)).files
+    config_files = () if config is None else load_config(os.fspath(config)).files
     source = load_model(path)
     decisions = stored_decisions(source.model.metadata_props, path)
     quantized = decisions is not None or is_quantized(source.model)

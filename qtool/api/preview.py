@@ -6,8 +6,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from qtool.api.settings import load_config
 from qtool.api.stages import prepare_model
-from qtool.config.read import read_config
 from qtool.decisions import Decisions
 from qtool.graph.load import ModelFile
 from qtool.plan.planner import make_plan
@@ -15,6 +15,6 @@ from qtool.plan.planner import make_plan
 
 def preview(source: ModelFile, config: str | Path = "full") -> tuple[ir.Model, Decisions]:
     """The prepared model, and a decision for each of its nodes."""
-    settings = read_config(config)
+    settings = load_config(config)
     prepared = prepare_model(source, settings, None, threads=1)
     return prepared.model, make_plan(prepared.info, prepared.choices).decisions(settings.preset)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from qtool.api.settings import load_config
 from qtool.api.stages import (
     PreparedModel,
     calibrate_model,
@@ -23,7 +24,6 @@ from qtool.calibration.file import read_calibration
 from qtool.calibration.fit import check_channels, check_feeds, check_origin
 from qtool.calibration.reservoir import content_rank
 from qtool.calibration.statistics import Calibration
-from qtool.config.read import read_config
 from qtool.config.schema import Config
 from qtool.config.write import config_text
 from qtool.data.options import DataOptions
@@ -90,7 +90,7 @@ def quantize(
     """
     target = Path(output)
     files = [Path(file) for file in ([calibration] if isinstance(calibration, str | os.PathLike) else calibration)]
-    settings = read_config(config, [exclude] if isinstance(exclude, str) else exclude, min_sqnr)
+    settings = load_config(config, [exclude] if isinstance(exclude, str) else exclude, min_sqnr)
     if data is not None and files:
         raise InputError("--data and --calibration", "both were given", "give one of them")
     if data is None and data_options:

@@ -7,32 +7,28 @@ import functools
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from qtool.config.schema import (
-    DECIBELS,
     FAMILIES,
     FILL,
-    FLAG,
     FLOAT,
     FORMAT_VERSION,
     PROPAGATE,
     SHARE,
-    TABLE,
-    TEXT,
     Choice,
     Config,
-    Kind,
     Override,
     Rule,
-    kinds_of,
-    list_of,
-    one_of,
+    Table,
+    setting_fields,
 )
+from qtool.config.validation import check_table, field_types
 from qtool.errors import InputError, nearest
 from qtool.files import read_text
 from qtool.limits import MAX_CONFIG_BYTES, MAX_NESTING
-from qtool.passes.pipeline import REWRITE_NAMES
 from qtool.runtime.operators import known_operators
 
 PRESETS = ("default", "full", "portable", "dynamic")
@@ -41,52 +37,63 @@ PATTERN_KEYS = ("name", "op", "class")
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package when installed from a wheel, beside it in a checkout.
 _FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-_TOP_LEVEL = {
-    "version": Kind("a whole number", lambda value: type(value) is int and value > 0),
-    "extends": TEXT,
-    "min_sqnr": DECIBELS,
-    "prepare": TABLE,
-    "search": TABLE,
-    "layers": TABLE,
-    "classes": TABLE,
-    "rules": TABLE,
-    "override": dataclasses.replace(list_of(TABLE), wording="written [[override]], with two brackets"),
+_SETTINGS = setting_fields()
+_STRUCTURE = {
+    "version": Annotated[int, Meta(gt=0)],
+    "extends": str,
+    **dict.fromkeys(["layers", "classes", "rules", *filter(None, _SETTINGS)], Table),
+    "override": Annotated[list[Table], Meta(description="written [[override]], with two brackets")],
 }
-_LAYER_KEYS = {name: kind for name, kind in kinds_of(Choice).items() if name not in ("path", "reason")}
+_LAYER_KEYS = {name: kind for name, kind in field_types(Choice).items() if name not in ("path", "reason")}
+_BaseClass = Annotated[str, Meta(description='a base class, after a class name in quotes: "my_net.Memory" = "LSTM"')]
+
+SettingTypes = Mapping[str, Any]
 
 
-def read_config(name: str | Path, exclude: Iterable[str] = (), min_sqnr: float | None = None) -> Config:
-    """The preset or file of that name. Flags win over it."""
-    config = _read(name, Path(), ())
+def read_config(
+    name: str | Path,
+    exclude: Iterable[str] = (),
+    min_sqnr: float | None = None,
+    *,
+    narrowed: SettingTypes | None = None,
+    **flags: Any,
+) -> Config:
+    """The preset or file of that name. Flags win over it: they are settings by field name, and None is no flag.
+
+    `narrowed` gives stricter types for the settings whose values only the layers above this one know.
+    """
+    types = {**field_types(Config), **(narrowed or {})}
+    config = _read(name, Path(), (), types)
     _check_classes(config.classes, name)
     excluded = [Override({"name": p}, Choice(FLOAT, f"excluded by --exclude '{p}'"), "--exclude") for p in exclude]
     config = dataclasses.replace(config, overrides=(*config.overrides, *excluded))
-    if min_sqnr is None:
-        return config
-    _check({"min_sqnr": min_sqnr}, _TOP_LEVEL, "--min-sqnr", "")
-    return dataclasses.replace(config, min_sqnr=min_sqnr)
+    for key, value in {"min_sqnr": min_sqnr, **flags}.items():
+        if value is not None:
+            config = _with_settings(config, check_table({key: value}, types, "--" + key.replace("_", "-")))
+    return config
 
 
 @functools.cache
 def rule_table() -> Config:
-    path = _FOLDER / "rules.toml"
-    return _extend(Config("", {}, {}), _parse(path), path)
+    path, types = _FOLDER / "rules.toml", field_types(Config)
+    return _extend(Config("", {}, {}), _parse(path, types), path, types)
 
 
-def _read(name: str | Path, folder: Path, chain: tuple[Path, ...]) -> Config:
+def _read(name: str | Path, folder: Path, chain: tuple[Path, ...], types: SettingTypes) -> Config:
     if isinstance(name, str) and name in PRESETS:
         path = _FOLDER / f"{name}.toml"
-        document = _parse(path)
-        base = _read(document["extends"], folder, chain) if "extends" in document else rule_table()
-        return dataclasses.replace(_extend(base, document, path), preset=name)
+        document = _parse(path, types)
+        base = _read(document["extends"], folder, chain, types) if "extends" in document else rule_table()
+        return dataclasses.replace(_extend(base, document, path, types), preset=name)
     path = folder / name
     if not _is_file(path):
         subject = f"{chain[-1]}: extends '{name}'" if chain else f"--config '{name}'"
         raise InputError(subject, "is neither a preset nor a file", nearest(str(name), PRESETS))
     if len(chain) > MAX_NESTING or any(path.samefile(earlier) for earlier in chain):
         raise InputError(path, "extends itself, or too long a chain", "let the last file extend a preset")
-    document = _parse(path)
-    config = _extend(_read(document.get("extends", "default"), path.parent, (*chain, path)), document, path)
+    document = _parse(path, types)
+    base = _read(document.get("extends", "default"), path.parent, (*chain, path), types)
+    config = _extend(base, document, path, types)
     return dataclasses.replace(config, files=(*config.files, path))
 
 
@@ -97,54 +104,42 @@ def _is_file(path: Path) -> bool:
         return False
 
 
-def _parse(path: Path) -> dict[str, Any]:
+def _parse(path: Path, types: SettingTypes) -> dict[str, Any]:
     try:
         document = tomllib.loads(read_text(path, MAX_CONFIG_BYTES))
     except (ValueError, RecursionError) as error:
         raise InputError(path, f"is not valid TOML ({error})", "correct it there") from error
     if isinstance(version := document.get("version"), int) and version > FORMAT_VERSION:
         raise InputError(path, f"has format version {version}, and this qtool reads {FORMAT_VERSION}", "upgrade qtool")
-    return _check(document, _TOP_LEVEL, path, "")
+    return check_table(document, _STRUCTURE | {key: types[name] for key, name in _SETTINGS[""].items()}, path)
 
 
-def _check(table: Mapping[str, Any], kinds: Mapping[str, Kind], path: object, where: str) -> dict[str, Any]:
-    """The table with its lists frozen, if it has only known keys and fitting values."""
-    for key, value in table.items():
-        if key not in kinds:
-            raise InputError(path, f"unknown key '{key}'{where}", nearest(key, kinds))
-        kind = kinds[key]
-        if not kind.accepts(value):
-            remedy = f"it must be {kind.wording}"
-            wrong = [word for word in (value if isinstance(value, list) else [value]) if word not in kind.words]
-            if kind.words and wrong and isinstance(wrong[0], str):
-                remedy = nearest(wrong[0], kind.words, remedy)
-            raise InputError(path, f"'{key}'{where} is {str(value)[:60]!r}", remedy)
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in table.items()}
+def _extend(base: Config, document: Table, path: Path, types: SettingTypes) -> Config:
+    def section(name: str, keys: Mapping[str, Any]) -> dict[str, Any]:
+        return check_table(document.get(name, {}), keys, path, f" in [{name}]")
 
-
-def _extend(base: Config, document: Mapping[str, Any], path: Path) -> Config:
-    def section(name: str, kinds: Mapping[str, Kind]) -> dict[str, Any]:
-        return _check(document.get(name, {}), kinds, path, f" in [{name}]")
-
-    search = section("search", {"speed": FLAG, "fidelity": FLAG})
-    quoted = dataclasses.replace(TEXT, wording='a base class, after a class name in quotes: "my_net.Memory" = "LSTM"')
-    rows = section("rules", dict.fromkeys(known_operators(), TABLE))
+    for title, names in _SETTINGS.items():
+        table = section(title, {key: types[name] for key, name in names.items()}) if title else document
+        base = _with_settings(base, {name: table[key] for key, name in names.items() if key in table})
+    rows = section("rules", dict.fromkeys(known_operators(), Table))
     overrides = [_override(table, path, number) for number, table in enumerate(document.get("override", ()), 1)]
     return dataclasses.replace(
         base,
         rules={**base.rules, **{op: _rule(base.rules.get(op), row, path, op) for op, row in rows.items()}},
-        classes={**base.classes, **section("classes", dict.fromkeys(document.get("classes", {}), quoted))},
+        classes={**base.classes, **section("classes", dict.fromkeys(document.get("classes", {}), _BaseClass))},
         layers=Choice(**section("layers", _LAYER_KEYS)).over(base.layers),
         overrides=(*base.overrides, *overrides),
-        skip=section("prepare", {"skip": list_of(one_of(*REWRITE_NAMES))}).get("skip", base.skip),
-        search_speed=search.get("speed", base.search_speed),
-        search_fidelity=search.get("fidelity", base.search_fidelity),
-        min_sqnr=document.get("min_sqnr", base.min_sqnr),
     )
 
 
-def _rule(base: Rule | None, row: Mapping[str, Any], path: Path, op: str) -> Rule:
-    rule = dataclasses.replace(base or Rule(), **_check(row, kinds_of(Rule), path, f" in [rules.{op}]"))
+def _with_settings(base: Config, settings: Table) -> Config:
+    """A table adds to the one that it is laid over. Any other value takes the old one's place."""
+    tables = {name: {**(getattr(base, name) or {}), **new} for name, new in settings.items() if isinstance(new, dict)}
+    return dataclasses.replace(base, **{**settings, **tables})
+
+
+def _rule(base: Rule | None, row: Table, path: Path, op: str) -> Rule:
+    rule = dataclasses.replace(base or Rule(), **check_table(row, field_types(Rule), path, f" in [rules.{op}]"))
     if base is None and "path" not in row:
         raise InputError(path, f"the new row [rules.{op}] has no path", 'add one, such as path = "share"')
     if bool(rule.weights) != bool(rule.layout):
@@ -157,9 +152,9 @@ def _rule(base: Rule | None, row: Mapping[str, Any], path: Path, op: str) -> Rul
     return rule
 
 
-def _override(table: Mapping[str, Any], path: Path, number: int) -> Override:
+def _override(table: Table, path: Path, number: int) -> Override:
     where = f"[[override]] {number}"
-    keys = _check(table, kinds_of(Choice) | dict.fromkeys(PATTERN_KEYS, TEXT), path, f" in {where}")
+    keys = check_table(table, {**field_types(Choice), **dict.fromkeys(PATTERN_KEYS, str)}, path, f" in {where}")
     patterns = {key: keys.pop(key) for key in PATTERN_KEYS if key in keys}
     if not patterns:
         raise InputError(path, f"{where} matches by nothing", "give it a name, an op or a class")

@@ -1,12 +1,16 @@
-"""A config as plain data. Each field says what a file may put there, so that reading needs no code per key."""
+"""A config as plain data. A field's annotation says what a file may put there, so a new key is one new field."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from qtool.config.validation import between, one_of
 
 FORMAT_VERSION = 1
 
@@ -18,106 +22,81 @@ METHODS = ("mse", "cautious", "minmax", "percentile", "entropy")
 LAYOUTS = ("conv", "matrix", "recurrent", "transposed-conv", "table")
 AUTO = "auto"
 
-
-@dataclass(frozen=True)
-class Kind:
-    """The values that a key takes."""
-
-    wording: str
-    accepts: Callable[[Any], bool]
-    words: tuple[str, ...] = ()
-
-    def __or__(self, other: Kind) -> Kind:
-        wording = f"{self.wording} or {other.wording}"
-        return Kind(wording, lambda value: self.accepts(value) or other.accepts(value), self.words + other.words)
-
-
-def one_of(*words: str) -> Kind:
-    return Kind(" or ".join(f'"{word}"' for word in words), lambda value: value in words, words)
-
-
-def between(low: float, high: float) -> Kind:
-    return Kind(f"a number from {low:g} to {high:g}", lambda v: type(v) in (int, float) and low <= v <= high)
-
-
-def list_of(kind: Kind) -> Kind:
-    wording = f"a list in which each entry is {kind.wording}"
-    return Kind(wording, lambda value: isinstance(value, list) and all(map(kind.accepts, value)), kind.words)
-
-
-FLAG = Kind("true or false", lambda value: isinstance(value, bool))
-TEXT = Kind("a string", lambda value: isinstance(value, str))
-TABLE = Kind("a table", lambda value: isinstance(value, dict))
-POSITIONS = list_of(Kind("an input's position, from 0", lambda value: type(value) is int and value >= 0))
-DECIBELS = between(-1000, 1000)
-_AUTO = one_of(AUTO)
-
-
-def _key(kind: Kind, default: Any = None) -> Any:
-    return field(default=default, metadata={"kind": kind})
-
-
-def kinds_of(schema: type) -> dict[str, Kind]:
-    return {entry.name: entry.metadata["kind"] for entry in dataclasses.fields(schema)}
+Auto = Annotated[str, one_of(AUTO)]
+Decibels = Annotated[float, between(-1000, 1000)]
+Positions = tuple[Annotated[int, Meta(ge=0, description="an input's position, from 0")], ...]
+Table = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Rule:
     """A row of the rule table."""
 
-    path: str = _key(one_of(*PATHS), FLOAT)
-    inputs: tuple[int, ...] | str = _key(POSITIONS | one_of("all"), (0,))
-    weights: tuple[int, ...] = _key(POSITIONS, ())
-    layout: str = _key(one_of(*LAYOUTS), "")
-    kernels: tuple[str, ...] = _key(list_of(TEXT), ())
-    float_output: bool = _key(FLAG, False)
-    with_scalar: str = _key(one_of(SHARE, PROPAGATE), PROPAGATE)
-    joins: bool = _key(FLAG, False)
-    clamps: bool = _key(FLAG, False)
-    discards: str = _key(one_of("low", "high"), "")
-    direct: bool | Mapping[str, Any] = _key(FLAG | TABLE, False)
-    unless: tuple[Mapping[str, Any], ...] = _key(list_of(TABLE), ())
-    max_narrowing: float = _key(between(0, 1e9), 0)
+    path: Annotated[str, one_of(*PATHS)] = FLOAT
+    inputs: Positions | Annotated[str, one_of("all")] = (0,)
+    weights: Positions = ()
+    layout: Annotated[str, one_of(*LAYOUTS)] = ""
+    kernels: tuple[str, ...] = ()
+    float_output: bool = False
+    with_scalar: Annotated[str, one_of(SHARE, PROPAGATE)] = PROPAGATE
+    joins: bool = False
+    clamps: bool = False
+    discards: Annotated[str, one_of("low", "high")] = ""
+    direct: bool | Table = False
+    unless: tuple[Table, ...] = ()
+    max_narrowing: Annotated[float, between(0, 1e9)] = 0
 
 
 @dataclass(frozen=True)
 class Choice:
     """How to treat a node, where its row leaves room. None leaves a matter to whatever this choice is laid over."""
 
-    path: str | None = _key(one_of(*PATHS))
-    reason: str | None = _key(TEXT)
-    method: str | None = _key(one_of(*METHODS) | _AUTO)
-    percentile: float | None = _key(between(50, 100))
-    ranges: str | None = _key(one_of("static", "dynamic") | _AUTO)
-    per_row: bool | str | None = _key(FLAG | _AUTO)
-    smoothing: float | str | None = _key(between(0, 1) | _AUTO)
-    equalize: bool | str | None = _key(FLAG | _AUTO)
-    rounding: str | None = _key(one_of("nearest", "compensated") | _AUTO)
-    store: bool | str | None = _key(FLAG | _AUTO)
+    path: Annotated[str, one_of(*PATHS)] | None = None
+    reason: str | None = None
+    method: Annotated[str, one_of(*METHODS, AUTO)] | None = None
+    percentile: Annotated[float, between(50, 100)] | None = None
+    ranges: Annotated[str, one_of("static", "dynamic", AUTO)] | None = None
+    per_row: bool | Auto | None = None
+    smoothing: Annotated[float, between(0, 1)] | Auto | None = None
+    equalize: bool | Auto | None = None
+    rounding: Annotated[str, one_of("nearest", "compensated", AUTO)] | None = None
+    store: bool | Auto | None = None
 
     def stated(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def over(self, other: Choice) -> Choice:
-        return Choice(**(other.stated() | self.stated()))
+        # The search does this for each node of each trial, and a frozen class's constructor is slow.
+        merged = object.__new__(Choice)
+        vars(merged).update(vars(other) | self.stated())
+        return merged
 
 
 @dataclass(frozen=True)
 class Choices:
-    """A choice for all nodes, and what differs from it for some."""
+    """A choice for all nodes, and what differs from it for some. `nodes` must not change once it is given."""
 
     common: Choice
     nodes: Mapping[str, Choice] = field(default_factory=dict)
+    _merged: dict[str, Choice] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def of(self, node: str) -> Choice:
-        return self.nodes[node].over(self.common) if node in self.nodes else self.common
+        if node not in self.nodes:
+            return self.common
+        if node not in self._merged:
+            self._merged[node] = self.nodes[node].over(self.common)
+        return self._merged[node]
 
     def with_common(self, choice: Choice) -> Choices:
         return Choices(choice.over(self.common), self.nodes)
 
     def with_nodes(self, changes: Mapping[str, Choice]) -> Choices:
-        changed = {name: choice.over(self.nodes.get(name, Choice())) for name, choice in changes.items()}
-        return Choices(self.common, {**self.nodes, **changed})
+        changed = {name: new.over(self.nodes[name]) if name in self.nodes else new for name, new in changes.items()}
+        result = Choices(self.common, {**self.nodes, **changed})
+        result._merged.update(self._merged)
+        for name in changed:
+            result._merged.pop(name, None)
+        return result
 
 
 @dataclass(frozen=True)
@@ -129,6 +108,11 @@ class Override:
     origin: str
 
 
+def setting(default: Any = None, *, section: str = "", key: str = "") -> Any:
+    """A field of Config that a file sets: at its top level or in a section, by the field's name or by `key`."""
+    return field(default_factory=lambda: default, metadata={"section": section, "key": key})
+
+
 @dataclass(frozen=True)
 class Config:
     preset: str
@@ -136,8 +120,17 @@ class Config:
     classes: Mapping[str, str]
     layers: Choice = Choice()
     overrides: tuple[Override, ...] = ()
-    skip: tuple[str, ...] = ()
-    search_speed: bool = False
-    search_fidelity: bool = False
-    min_sqnr: float | None = None
+    skip: tuple[str, ...] = setting((), section="prepare")
+    search_speed: bool = setting(False, section="search", key="speed")
+    search_fidelity: bool = setting(False, section="search", key="fidelity")
+    min_sqnr: Decibels | None = setting()
     files: tuple[Path, ...] = ()
+
+
+def setting_fields() -> dict[str, dict[str, str]]:
+    """The names of Config's settings, by section and key. The top level is the section "", and comes first."""
+    sections: dict[str, dict[str, str]] = {"": {}}
+    for entry in dataclasses.fields(Config):
+        if entry.metadata:
+            sections.setdefault(entry.metadata["section"], {})[entry.metadata["key"] or entry.name] = entry.name
+    return sections

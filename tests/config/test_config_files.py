@@ -3,6 +3,7 @@
 import pytest
 
 from qtool import InputError
+from qtool.api.settings import load_config
 from qtool.config.read import PRESETS, read_config
 
 
@@ -40,7 +41,7 @@ from qtool.config.read import PRESETS, read_config
 def test_a_fault_is_named_with_its_remedy(tmp_path, text, message):
     (tmp_path / "config.toml").write_text(text)
     with pytest.raises(InputError, match=message):
-        read_config(tmp_path / "config.toml")
+        load_config(tmp_path / "config.toml")
 
 
 @pytest.mark.parametrize("name", PRESETS)

@@ -1,0 +1,20 @@
+"""Loading a config for a verb."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+from qtool.config.read import read_config
+from qtool.config.schema import Config
+from qtool.config.validation import one_of
+from qtool.passes.pipeline import REWRITE_NAMES
+
+# The settings whose words belong to folders that `config` may not import.
+_NARROWED = {"skip": tuple[Annotated[str, one_of(*REWRITE_NAMES)], ...]}
+
+
+def load_config(name: str | Path, exclude: Iterable[str] = (), min_sqnr: float | None = None, **flags: Any) -> Config:
+    """As `read_config`, with every name in the config checked."""
+    return read_config(name, exclude, min_sqnr, narrowed=_NARROWED, **flags)
