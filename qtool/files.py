@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import logging
 import os
 import secrets
 import stat
@@ -14,16 +14,34 @@ from typing import BinaryIO
 
 from qtool.errors import InputError
 
-_BYTE_ORDER_MARKS = ((codecs.BOM_UTF8, "utf-8-sig"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
+logger = logging.getLogger(__name__)
+
+_LFS_POINTER = b"version https://git-lfs"
+_SAVE_AS_UTF8 = "check that it is the right file, and save it as UTF-8"
 
 
 def cause_of(error: OSError) -> str:
     return (error.strerror or str(error)).lower()
 
 
-def encoding_of(head: bytes) -> str:
-    """The encoding that a text file's first bytes announce."""
-    return next((name for mark, name in _BYTE_ORDER_MARKS if head.startswith(mark)), "utf-8")
+def encoding_of(sample: bytes, path: Path) -> str:
+    """The encoding of some whole lines of a text file. One that is not Unicode is a guess, and a warning says so."""
+    if b"\0" not in sample:
+        with suppress(UnicodeDecodeError):
+            sample.decode()
+            return "utf-8"
+    import charset_normalizer
+
+    matches = charset_normalizer.from_bytes(sample, preemptive_behaviour=False)
+    best = matches.best()
+    if best is None or "\0" in str(best):
+        raise InputError(path, "is not a text file", _SAVE_AS_UTF8)
+    # A few accents suit dozens of code pages equally well, and this one is by far the commonest.
+    is_western = any("cp1252" in match.could_be_from_charset for match in matches)
+    encoding = "cp1252" if is_western and b"\0" not in sample else best.encoding
+    if not encoding.startswith("utf"):
+        logger.warning("%s is not UTF-8, and is read as %s; save it as UTF-8 if that is wrong", path, encoding)
+    return encoding
 
 
 def read_text(path: Path, limit: int) -> str:
@@ -35,12 +53,23 @@ def read_text(path: Path, limit: int) -> str:
         raise InputError(path, f"cannot be read ({cause_of(error)})", "check the path") from error
     if len(raw) > limit:
         raise InputError(path, f"is larger than the limit of {limit >> 20} MB", "check that it is the right file")
-    try:
-        text = raw.decode(encoding_of(raw))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(path, f"line {line} is not UTF-8 text", "save the file as UTF-8") from error
+    text = raw.decode(encoding_of(raw, path)).removeprefix("\ufeff")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[BinaryIO]:
+    """A data file, open for reading. Failing to read it is the user's to fix."""
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(path, "is not a regular file", "save the data in a file, as it is read more than once")
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise InputError(path, "is a Git LFS pointer, not the data", "run 'git lfs pull'")
+            file.seek(0)
+            yield file
+    except OSError as error:
+        raise InputError(path, f"cannot be read ({cause_of(error)})", "check the path and the file") from error
 
 
 def read_head(path: Path, size: int, remedy: str) -> bytes:
@@ -52,7 +81,7 @@ def read_head(path: Path, size: int, remedy: str) -> bytes:
             head = file.read(size)
     except OSError as error:
         raise InputError(path, f"cannot be read ({cause_of(error)})", remedy) from error
-    if head.startswith(b"version https://git-lfs"):
+    if head.startswith(_LFS_POINTER):
         raise InputError(path, "is a Git LFS pointer, not the file itself", "run `git lfs pull`")
     return head
 

@@ -1,1 +1,1 @@
-"""Data as people have it, turned into feeds: one reader per format. `source.open_data` is the way in."""
+"""Data as people have it, turned into feeds in one pass: find, decode, batch, conform. See `source.open_data`."""

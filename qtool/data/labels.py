@@ -9,10 +9,10 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from qtool.data.delimited import Row, Table
-from qtool.data.npy import open_arrays
-from qtool.data.numbers import parse_number
-from qtool.data.table import LABEL_NAMES
+from qtool.data.decoding.delimited import Row, Table
+from qtool.data.decoding.npy import open_arrays
+from qtool.data.decoding.numbers import parse_number
+from qtool.data.readers.tables import LABEL_NAMES
 from qtool.errors import InputError
 from qtool.feeds import Feeds
 

@@ -72,3 +72,18 @@ def check_size(shape: Sequence[int], item_bytes: int, where: object) -> None:
     if math.prod(shape) * item_bytes > MAX_FEED_BYTES:
         fact = f"an array of shape {show(shape)} is past the limit of {MAX_FEED_BYTES >> 30} GB for one feed"
         raise InputError(where, fact, "use smaller feeds")
+
+
+def fixed_batch(specs: Sequence[InputSpec]) -> int | None:
+    """The batch size that the first of these inputs with any axes insists on."""
+    return next((fixed_size(spec, batch_axis(spec)) for spec in specs if spec.shape), None)
+
+
+def wrong_shape(shape: Shape, spec: InputSpec, where: object) -> InputError:
+    remedy = "save arrays of the model's shape"
+    if len(shape) >= 3 and spec.shape and len(spec.shape) == 4:
+        if shape[-1] == spec.shape[1] != shape[-3]:
+            remedy = "move the channels in front of height and width"
+        elif shape[-3] == spec.shape[3] != shape[-1]:
+            remedy = "move the channels behind height and width"
+    return InputError(where, f"'{spec.name}' has shape {show(shape)}, and the model takes {show(spec.shape)}", remedy)

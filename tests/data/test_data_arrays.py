@@ -149,6 +149,11 @@ def test_wrong_arrays_are_refused(tmp_path, arrays, message):
     assert "d.npz" in refusal
 
 
+def test_a_bad_value_in_a_batch_names_its_own_sample(tmp_path):
+    path = save(tmp_path / "d.npy", np.where(ramp(4, 3) == 7, np.nan, 0))
+    assert "index 2: 'x' holds NaN at [0, 1]" in ROWS.refusal(path, "--batch-size", 4)
+
+
 class Trap:
     def __init__(self, path):
         self.path = str(path)
@@ -175,7 +180,7 @@ def test_limits(tmp_path, monkeypatch):
     path = save(tmp_path / "d.npz", x=np.zeros((1000, 3)))
     monkeypatch.setattr("qtool.data.shapes.MAX_FEED_BYTES", 1000)
     assert "for one feed" in ROWS.refusal(path, "--file-holds", "feed")
-    monkeypatch.setattr("qtool.data.npy.MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr("qtool.data.decoding.npy.MAX_UNPACKED_BYTES", 1000)
     assert "unpacks to more than" in ROWS.refusal(path)
 
 

@@ -5,6 +5,7 @@ import pytest
 from data_support import Model, write
 from numpy.testing import assert_allclose
 
+GUID_TAIL = bytes.fromhex("000000001000800000aa00389b71")
 WHOLE = Model("float[batch,samples] x")
 
 
@@ -15,7 +16,7 @@ def tone(rate, hertz=440, seconds=0.05):
 def wav(path, raw, rate=16000, bits=32, encoding=3, channels=1, extensible=False):
     frame = channels * bits // 8
     layout = struct.pack("<HHIIHH", 0xFFFE if extensible else encoding, channels, rate, rate * frame, frame, bits)
-    layout += struct.pack("<HHIH14x", 22, bits, 0, encoding) * extensible
+    layout += (struct.pack("<HHIH", 22, bits, 0, encoding) + GUID_TAIL) * extensible
     raw = raw if isinstance(raw, bytes) else np.asarray(raw, "<f4").tobytes()
     chunks = ((b"LIST", b"odd"), (b"fmt ", layout), (b"data", raw))
     body = b"".join(name + struct.pack("<I", len(data)) + data + b"\0" * (len(data) % 2) for name, data in chunks)
@@ -54,6 +55,22 @@ def test_resampling_keeps_the_tone_and_drops_what_would_alias(tmp_path, rate):
     assert_allclose(WHOLE.values(path, "--sample-rate", 16000, "--window", 100).ravel(), values[0], atol=1e-6)
 
 
+@pytest.mark.parametrize("length", [0, 0x7FFFF000, 0xFFFFFFFF])
+def test_a_recorder_may_leave_the_length_unwritten(tmp_path, length):
+    path = wav(tmp_path / "a.wav", [0.5, -0.25])
+    write(path, path.read_bytes().replace(b"data\x08\0\0\0", b"data" + struct.pack("<I", length)))
+    assert WHOLE.values(path).tolist() == [[0.5, -0.25]]
+
+
+@pytest.mark.parametrize("hop", [30_000, 150_000])
+def test_windows_of_a_long_recording_are_cut_from_the_whole(tmp_path, hop):
+    sound = np.random.default_rng(0).uniform(-1, 1, 310_000).astype(np.float32)
+    windows = WHOLE.values(wav(tmp_path / "a.wav", sound), "--window", 70_000, "--hop", hop)
+    padded = np.pad(sound, (0, 70_000))
+    assert len(windows) == 1 + -(-240_000 // hop)
+    assert all((window == padded[number * hop :][:70_000]).all() for number, window in enumerate(windows))
+
+
 def test_each_file_is_a_stream_of_windows(tmp_path):
     for name in "ab":
         wav(tmp_path / f"{name}.wav", np.arange(1, 9) / 8, 8000)
@@ -81,7 +98,7 @@ def test_refusals(tmp_path):
     assert "--window" in WHOLE.refusal(path, "--hop", 5)
     assert "spectrogram" in Model("float[batch,80,3000] x").refusal(path)
     assert "cut short" in WHOLE.refusal(write(path, path.read_bytes()[:-9]))
-    assert "not a WAV file" in WHOLE.refusal(write(path, "ID3"))
+    assert "is broken" in WHOLE.refusal(write(path, "ID3"))
     assert "no sound" in WHOLE.refusal(wav(path, b""))
     assert "encoding" in WHOLE.refusal(wav(path, b"1234", encoding=0x55))
     assert "NaN" in WHOLE.refusal(wav(path, [0, np.nan]))

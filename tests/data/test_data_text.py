@@ -88,6 +88,28 @@ def test_a_model_of_strings_needs_no_tokenizer(tmp_path):
     assert Model("string[batch] x").values(write(tmp_path / "a.txt", "a b\nc\n")).tolist() == ["a b", "c"]
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Köln, café", "cp1252"),
+        ("Köln, café", "utf-16-le"),
+        ("Köln, café", "utf-16-be"),
+        ("很好", "utf-16"),
+        ("±±± \x1b[0m ¿", "utf-8"),
+        ("これはとても良い映画でした。", "cp932"),
+    ],
+)
+def test_encodings(tmp_path, text, encoding):
+    model = Model("string[batch] x")
+    assert model.values(write(tmp_path / "a.txt", text.encode(encoding))).tolist() == [text]
+    assert ("is not UTF-8" in model.messages) == encoding.startswith("cp")
+
+
+def test_an_accent_late_in_a_large_file_tells_the_encoding(tmp_path):
+    path = write(tmp_path / "a.txt", ((" " * 999 + "\n") * 1100 + "Köln, café\n").encode("cp1252"))
+    assert Model("string[batch] x").values(path).tolist() == ["Köln, café"]
+
+
 def test_refusals(tmp_path, tokenizer, monkeypatch):
     path = write(tmp_path / "a.jsonl", '{"text": "good"}\n')
     assert "pass --tokenizer" in BERT.refusal(path)

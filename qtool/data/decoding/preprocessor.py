@@ -7,9 +7,9 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from qtool.data.decoding.pixels import Preprocessing
+from qtool.data.decoding.settings_file import read_settings
 from qtool.data.options import INTERPOLATIONS
-from qtool.data.pixels import Preprocessing
-from qtool.data.settings_file import read_settings
 from qtool.errors import InputError
 
 _CONVNEXT_WARPS_FROM = 384

@@ -16,9 +16,9 @@ from typing import IO
 
 import numpy as np
 
-from qtool.data.discover import opened
 from qtool.data.shapes import Shape, check_size
 from qtool.errors import InputError
+from qtool.files import opened
 from qtool.limits import MAX_UNPACKED_BYTES
 
 _DAMAGE = (

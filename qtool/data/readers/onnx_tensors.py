@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,11 +13,12 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from qtool.data.arrays import Bundle, read_bundles
-from qtool.data.discover import opened
-from qtool.data.items import Items, Request
+from qtool.data.decoding.bundles import Bundle, read_bundles
+from qtool.data.items import Items, Reader
+from qtool.data.request import Request
 from qtool.data.shapes import check_size
 from qtool.errors import InputError
+from qtool.files import opened
 
 
 def read_test_data_sets(root: Path, files: Sequence[Path], request: Request) -> Items:
@@ -48,3 +50,12 @@ def _load(path: Path) -> tuple[str, np.ndarray]:
         return str(tensor.name), onnx.numpy_helper.to_array(tensor)
     except (DecodeError, ValueError, TypeError, KeyError, OverflowError) as error:
         raise InputError(path, "is damaged or is not an ONNX tensor", remedy) from error
+
+
+ONNX_TENSORS = Reader(
+    "ONNX tensors",
+    read_test_data_sets,
+    (".pb",),
+    ("file_holds",),
+    is_data=lambda path: bool(re.fullmatch("input_[0-9]+", path.stem, re.IGNORECASE)),
+)

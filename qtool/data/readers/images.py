@@ -11,19 +11,23 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from qtool.data.discover import opened
-from qtool.data.items import CUSTOM_READER, Item, Items, Request, counted, log
+from qtool.data.decoding.pixels import Preprocessing
+from qtool.data.decoding.preprocessor import read_preprocessor
+from qtool.data.items import Item, Items, Reader, counted, log
 from qtool.data.options import DataOptions, flag_of
-from qtool.data.pixels import Preprocessing
-from qtool.data.preprocessor import read_preprocessor
+from qtool.data.request import CUSTOM_READER, Request
 from qtool.data.shapes import show
 from qtool.errors import InputError
 from qtool.feeds import InputSpec
+from qtool.files import opened
 from qtool.limits import MAX_IMAGE_PIXELS
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 # Not all that Pillow knows: some of its other decoders start outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM", "TGA")
+_PHOTO_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".avif", ".jp2")
+_SCALING_OPTIONS = ("mean", "std", "pixel_max")
+_STEP_OPTIONS = ("resize", "interpolation", "bgr")
 _LARGEST_UNRESIZED = 2_100_000  # pixels; a camera's photo at full size would exhaust memory in most models
 
 
@@ -100,8 +104,8 @@ def _arranged(pixels: np.ndarray, axes: str) -> np.ndarray:
 def _preprocessing(spec: InputSpec, declared: dict[str, int], channels: int, options: DataOptions) -> Preprocessing:
     """The preprocessor file, overridden by the flags, at the model's size."""
     steps = read_preprocessor(options.preprocessor) if options.preprocessor else Preprocessing()
-    scaling = [name for name in options.given() if name in ("mean", "std", "pixel_max")]
-    flags = [name for name in options.given() if name in ("resize", "interpolation", "bgr")]
+    scaling = [name for name in options.given() if name in _SCALING_OPTIONS]
+    flags = [name for name in options.given() if name in _STEP_OPTIONS]
     steps = replace(steps, **{name: getattr(options, name) for name in (*scaling, *flags)})
     if options.resize or options.crop_fraction:
         steps = replace(steps, kept=(options.crop_fraction or 1, options.crop_fraction or 1))
@@ -162,3 +166,12 @@ def _decode(path: Path, mode: str) -> Image.Image:
             white = 65535 if is_sixteen_bit else 1 if image.mode == "F" and levels.max() <= 1 else 255
             image = Image.fromarray(np.clip(np.rint(levels * (255 / white)), 0, 255).astype(np.uint8))
         return image.convert(mode)
+
+
+IMAGES = Reader(
+    "images",
+    read_images,
+    (*_PHOTO_SUFFIXES, ".png", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".tga"),
+    ("preprocessor", "image_size", "crop_fraction", "layout", *_SCALING_OPTIONS, *_STEP_OPTIONS),
+    signatures=(b"\x89PNG", b"\xff\xd8\xff"),
+)

@@ -18,13 +18,12 @@ from typing import Any
 
 import numpy as np
 
-from qtool.data.arrays import Bundle, read_bundles
-from qtool.data.conform import match_names
-from qtool.data.discover import opened
-from qtool.data.items import Items, Request, log
-from qtool.data.npy import StoredArray
+from qtool.data.decoding.bundles import Bundle, match_names, read_bundles
+from qtool.data.decoding.npy import StoredArray
+from qtool.data.items import Items, log
+from qtool.data.request import Request
 from qtool.errors import InputError, nearest
-from qtool.files import cause_of
+from qtool.files import cause_of, opened
 from qtool.limits import MAX_GENERATED_FEEDS, MAX_UNPACKED_BYTES
 from qtool.progress import track
 

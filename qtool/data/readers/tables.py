@@ -10,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from qtool.data.delimited import Row, Table
-from qtool.data.items import Item, Items, Request, counted
-from qtool.data.lines import at_positions
-from qtool.data.numbers import is_missing, parse_number
+from qtool.data.decoding.delimited import Row, Table
+from qtool.data.decoding.lines import TEXT_SUFFIXES, at_positions
+from qtool.data.decoding.numbers import is_missing, parse_number
+from qtool.data.items import Item, Items, Reader, counted
+from qtool.data.request import Request
 from qtool.data.shapes import batch_axis, show
 from qtool.errors import InputError
 from qtool.feeds import InputSpec
@@ -196,3 +197,6 @@ def _shaped(values: np.ndarray, spec: InputSpec) -> np.ndarray:
         shape = [values.size]
     sample = values.reshape(shape)
     return sample if spec.shape == () or _is_bare_vector(spec) else np.expand_dims(sample, batch_axis(spec))
+
+
+TABLES = Reader("tables", read_tables, TEXT_SUFFIXES, ("columns", "decimal", "window", "hop"), annotates=True)

@@ -7,10 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from qtool.data.audio import RATE_NAME
-from qtool.data.items import Item, Items, Request, log
+from qtool.data.items import Item, Items, log
+from qtool.data.readers.audio import RATE_NAME
+from qtool.data.request import Request
 from qtool.data.shapes import batch_axis, check_size, show
 from qtool.feeds import InputSpec, synthetic_feed
+
+RANDOM_OPTIONS = ("image_size", "max_length")
 
 _FEEDS = 8
 _IMAGE_SIDE = 224

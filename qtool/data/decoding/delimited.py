@@ -10,14 +10,14 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from qtool.data.lines import TextFile
-from qtool.data.numbers import is_missing, is_number
+from qtool.data.decoding.lines import TextFile
+from qtool.data.decoding.numbers import is_missing, is_number
 from qtool.errors import InputError, nearest
 from qtool.limits import MAX_LINE_CHARACTERS
 
 _SAMPLED_ROWS = 200
 _MOST_TITLE_ROWS = 20
-_DELIMITERS = "\t;|,"  # the comma is last because it also turns up inside numbers and sentences
+_SAMPLED_CHARACTERS = 100_000
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 _SPACES = " "
 _NO_DELIMITER = "\x1f"
@@ -124,18 +124,23 @@ class Table:
         return len(tabs) > 1 or rows == tabs.total()
 
     def _detect_delimiter(self, decimal: str | None) -> str:
-        shares = {}
-        for delimiter in _DELIMITERS:
-            rows = list(itertools.islice(self._split(delimiter), _SAMPLED_ROWS))
-            if rows and (width := _usual_width(rows)) > 1:
-                shares[delimiter] = sum(len(row.cells) == width for row in rows) / len(rows)
-        lines = [line for line in itertools.islice(self._text, _SAMPLED_ROWS) if line.strip()]
-        if lines and len(words := lines[-1].split()) > 1 and all(is_number(word) and word[-1] != "," for word in words):
-            return "\t" if "\t" in shares else _SPACES
-        if decimal == "comma" and not any('"' in line for line in lines):
-            shares.pop(",", None)
-        good_enough = 0.8 * max(shares.values(), default=0)
-        return next((delimiter for delimiter, share in shares.items() if share >= good_enough), _NO_DELIMITER)
+        import clevercsv
+
+        lines = list(itertools.islice(self._text, _SAMPLED_ROWS))
+        filled = [line for line in lines if line.strip()]
+        if 2 * sum("\t" in line for line in filled) >= max(len(filled), 1):
+            return "\t"
+        words = filled[-1].split() if filled else []
+        if len(words) > 1 and all(is_number(word) and word[-1] != "," for word in words):
+            return _SPACES
+        commas_are_marks = decimal == "comma" and not any('"' in line for line in lines)
+        # A title above a blank line has punctuation of its own.
+        start = max((index for index, line in enumerate(lines[:-3][:_MOST_TITLE_ROWS]) if not line.strip()), default=0)
+        sample = "".join(lines[start:])[:_SAMPLED_CHARACTERS]
+        dialect = clevercsv.Detector().detect(sample, delimiters=list(";|" if commas_are_marks else ";|,"))
+        delimiter = (dialect and dialect.delimiter) or (_NO_DELIMITER if commas_are_marks else ",")
+        rows = list(itertools.islice(self._split(delimiter), _SAMPLED_ROWS))
+        return delimiter if rows and _usual_width(rows) > 1 else _NO_DELIMITER
 
     def _find_start(self, sample: Sequence[Row], width: int, known: set[str]) -> tuple[Row | None, int]:
         """The header, if there is one, and the index of the first row of data."""

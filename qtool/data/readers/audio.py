@@ -11,12 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from qtool.data.discover import opened
-from qtool.data.items import CUSTOM_READER, Item, Items, Request, counted, log
+from qtool.data.decoding.settings_file import read_settings
+from qtool.data.decoding.sound import RATES, Recording, open_recording
+from qtool.data.items import Item, Items, Reader, counted, log
 from qtool.data.options import DataOptions
-from qtool.data.settings_file import read_settings
+from qtool.data.request import CUSTOM_READER, Request
 from qtool.data.shapes import show
-from qtool.data.wav import Wav, open_wav
 from qtool.errors import InputError
 from qtool.feeds import Feed, InputSpec
 
@@ -24,7 +24,6 @@ RATE_NAME = re.compile(r"sr|fs|(sample|sampling)_?rate", re.IGNORECASE)
 
 _LENGTH_NAME = re.compile(r".*len(gth)?s?", re.IGNORECASE)
 _LONG_SECONDS = 60
-_HIGHEST_RATE = 1_000_000
 
 
 def read_audio(root: Path, files: Sequence[Path], request: Request) -> Items:
@@ -33,11 +32,11 @@ def read_audio(root: Path, files: Sequence[Path], request: Request) -> Items:
     others = [other for other in request.wanted if other is not spec and _companion(other, 1, 1) is not None]
     request.refuse_unfilled([spec.name, *(other.name for other in others)], root, "audio")
     declared = {axis: size for axis, size in zip(axes, spec.shape or (), strict=False) if isinstance(size, int)}
-    wavs = [open_wav(path) for path in files]
-    rate, normalizes = _rate_and_normalizing(wavs, options)
+    recordings = [open_recording(path) for path in files]
+    rate, normalizes = _rate_and_normalizing(recordings, options)
     window = _window(spec, declared.get("t"), options)
     hop = options.hop or window or 1
-    lengths = [wav.length_at(rate) for wav in wavs]
+    lengths = [recording.length_at(rate) for recording in recordings]
     counts = [1 + math.ceil(max(0, length - window) / hop) if window else 1 for length in lengths]
     offsets = [0, *itertools.accumulate(counts)]
     channels = declared.get("c", 1)
@@ -48,14 +47,13 @@ def read_audio(root: Path, files: Sequence[Path], request: Request) -> Items:
 
     def read(positions: Sequence[int]) -> Iterator[Item]:
         for number, own in itertools.groupby(positions, lambda position: bisect.bisect(offsets, position) - 1):
-            with opened(files[number]) as file:
-                for position in own:
-                    start = (position - offsets[number]) * hop
-                    sound = wavs[number].read(file, start, window or lengths[number], rate)
-                    arrays: Feed = {spec.name: _arranged(_levels(sound, channels, normalizes, spec), axes)}
-                    for other in others:
-                        arrays[other.name] = np.asarray(_companion(other, len(sound), rate))
-                    yield Item(f"{files[number]}, at {start / rate:.2f} s" if window else str(files[number]), arrays)
+            starts = [(position - offsets[number]) * hop for position in own]
+            sounds = recordings[number].stretches(starts, window or lengths[number], rate)
+            for start, sound in zip(starts, sounds, strict=True):
+                arrays: Feed = {spec.name: _arranged(_levels(sound, channels, normalizes, spec), axes)}
+                for other in others:
+                    arrays[other.name] = np.asarray(_companion(other, len(sound), rate))
+                yield Item(f"{files[number]}, at {start / rate:.2f} s" if window else str(files[number]), arrays)
 
     steps = [f"{rate} Hz", "mono" if channels == 1 else "stereo"]
     steps.append(f"windows of {window} every {hop} samples" if window else "each file whole")
@@ -99,20 +97,22 @@ def _companion(spec: InputSpec, length: int, rate: int) -> np.ndarray | None:
     return np.ones((1, length), np.int8) if spec.name == "attention_mask" else None
 
 
-def _rate_and_normalizing(wavs: Sequence[Wav], options: DataOptions) -> tuple[int, bool]:
+def _rate_and_normalizing(recordings: Sequence[Recording], options: DataOptions) -> tuple[int, bool]:
     rate, normalizes = options.sample_rate, False
     if options.preprocessor:
         path, config = read_settings(options.preprocessor, "preprocessor_config.json")
         if not isinstance(config.get("sampling_rate"), int) or config["sampling_rate"] < 1:
             raise InputError(path, "gives no sampling_rate", "give an audio model's file, or use --sample-rate")
         rate, normalizes = rate or config["sampling_rate"], bool(config.get("do_normalize"))
-    if rate and not 100 <= rate <= _HIGHEST_RATE:
+    if rate and rate not in RATES:
         subject = "--sample-rate" if options.sample_rate else options.preprocessor
         raise InputError(subject, f"{rate} Hz is not a rate for sound", "give it in Hz, such as 16000")
-    if not rate and (odd := next((wav for wav in wavs if wav.rate != wavs[0].rate), None)):
-        fact = f"is at {odd.rate} Hz, and {wavs[0].path.name} at {wavs[0].rate} Hz"
+    if not rate and (
+        odd := next((recording for recording in recordings if recording.rate != recordings[0].rate), None)
+    ):
+        fact = f"is at {odd.rate} Hz, and {recordings[0].path.name} at {recordings[0].rate} Hz"
         raise InputError(odd.path, fact, "pass the model's rate as --sample-rate")
-    return rate or wavs[0].rate, normalizes
+    return rate or recordings[0].rate, normalizes
 
 
 def _window(spec: InputSpec, fixed: int | None, options: DataOptions) -> int | None:
@@ -136,3 +136,6 @@ def _levels(sound: np.ndarray, channels: int, normalizes: bool, spec: InputSpec)
 
 def _arranged(sound: np.ndarray, axes: str) -> np.ndarray:
     return {"t": sound[:, 0], "nt": sound.T[:1], "nct": sound.T[np.newaxis], "ntc": sound[np.newaxis]}[axes]
+
+
+AUDIO = Reader("audio", read_audio, (".wav", ".wave"), ("preprocessor", "sample_rate", "window", "hop"))

@@ -6,9 +6,17 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from qtool.data.conform import wrong_shape
-from qtool.data.items import Request
-from qtool.data.shapes import Shape, as_batch_of_one, batch_axis, first_axis_in_doubt, fits, is_batch_name, show
+from qtool.data.request import Request
+from qtool.data.shapes import (
+    Shape,
+    as_batch_of_one,
+    batch_axis,
+    first_axis_in_doubt,
+    fits,
+    is_batch_name,
+    show,
+    wrong_shape,
+)
 from qtool.errors import InputError
 from qtool.feeds import InputSpec
 

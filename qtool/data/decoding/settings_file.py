@@ -7,9 +7,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from qtool.data.discover import opened
 from qtool.errors import InputError
-from qtool.files import read_text
+from qtool.files import opened, read_text
 from qtool.limits import MAX_SETTINGS_BYTES
 
 

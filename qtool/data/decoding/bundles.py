@@ -1,24 +1,22 @@
-"""Named arrays as data, from .npy and .npz files or from another reader."""
+"""Sets of named arrays as items, whether they come from files or from Python."""
 
 from __future__ import annotations
 
 import bisect
-import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qtool.data.conform import match_names
-from qtool.data.items import Item, Items, Request, counted, log
-from qtool.data.npy import open_arrays
-from qtool.data.reading import Reading, choose_reading, read_as
+from qtool.data.decoding.array_layout import Reading, choose_reading, read_as
+from qtool.data.items import Item, Items, counted, log
+from qtool.data.request import Request
 from qtool.data.shapes import Shape
-from qtool.errors import InputError
+from qtool.errors import InputError, nearest
 
 
 @dataclass(frozen=True)
@@ -36,27 +34,6 @@ class _Surveyed:
     keys: Mapping[str, str]
     shapes: Mapping[str, Shape]
     reading: Reading
-
-
-def read_array_files(root: Path, files: Sequence[Path], request: Request) -> Items:
-    if bundles := _one_file_per_input(files, request):
-        return read_bundles(bundles, request, "file set", alone=len(bundles) == 1)
-    bundles = [Bundle(str(path), functools.partial(open_arrays, path), path.parent) for path in files]
-    return read_bundles(bundles, request, "file", alone=not root.is_dir(), files=files)
-
-
-def _one_file_per_input(files: Sequence[Path], request: Request) -> list[Bundle]:
-    """For a model with several inputs: folders in which each .npy file is named after an input."""
-    if len(request.wanted) < 2 or not {spec.name for spec in request.wanted} <= {path.stem for path in files}:
-        return []
-
-    @contextmanager
-    def open_all(paths: list[Path]) -> Iterator[dict[str, Any]]:
-        with ExitStack() as stack:
-            yield {path.stem: next(iter(stack.enter_context(open_arrays(path)).values())) for path in paths}
-
-    folders = itertools.groupby(files, lambda path: path.parent)
-    return [Bundle(str(folder), functools.partial(open_all, list(paths))) for folder, paths in folders]
 
 
 def read_bundles(
@@ -136,3 +113,24 @@ def _streams(parts: Sequence[_Surveyed]) -> list[int]:
             lengths.append(0)
         lengths[-1] += part.reading.count
     return lengths
+
+
+def match_names(keys: Collection[str], request: Request, where: object) -> dict[str, str]:
+    """For each input that the data supplies, the key of its array. numpy's arr_0, arr_1 go by position."""
+    wanted = [spec.name for spec in request.wanted]
+    usable = [spec.name for spec in request.inputs if spec.name in wanted or spec.name not in request.options.fill]
+    if set(keys) == {f"arr_{index}" for index in range(len(keys))} and not set(keys) & set(usable):
+        for names in (wanted, usable):
+            if len(names) == len(keys):
+                return {name: f"arr_{index}" for index, name in enumerate(names)}
+        fact = f"holds {len(keys)} unnamed array(s), and the model takes {len(wanted)} ({', '.join(wanted)})"
+        raise InputError(where, fact, "name them after the inputs, as in np.savez(file, name=array); see also --fill")
+    for name in wanted:
+        if name not in keys:
+            spare = [key for key in keys if key not in usable]
+            remedy = f"add it, or pass --fill {name}=VALUE or --state OUTPUT={name}"
+            if spare:
+                guess = nearest(name, spare, f"'{spare[0]}'").removeprefix("did you mean ").removesuffix("?")
+                remedy = f"rename {guess} to '{name}' if that is the one, or add it"
+            raise InputError(where, f"has no array for the input '{name}' (it has {', '.join(keys)})", remedy)
+    return {name: name for name in (*wanted, *usable) if name in keys}

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from qtool.data.items import Item, Items, Request, counted
-from qtool.data.lines import at_positions
-from qtool.data.sentences import Sentence, Sentences
+from qtool.data.decoding.lines import TEXT_SUFFIXES, at_positions
+from qtool.data.decoding.sentences import JSON_SUFFIXES, Sentence, Sentences
+from qtool.data.decoding.tokenizer import Tokenizer
+from qtool.data.items import Item, Items, Reader, counted
+from qtool.data.request import Request
 from qtool.data.shapes import batch_axis, check_size, fixed_size, show
-from qtool.data.tokenizer import Tokenizer
 from qtool.errors import InputError
 from qtool.feeds import Feed, InputSpec
 
@@ -123,3 +124,21 @@ class _Strings:
     def encode(self, sentence: Sentence) -> Feed:
         rank = 1 if self.lead.shape is None else len(self.lead.shape)
         return {self.lead.name: np.full([1] * rank, " ".join(sentence.texts), object)}
+
+
+def _is_text(path: Path, request: Request) -> bool:
+    wanted = request.wanted
+    takes_tokens = any(spec.name in ("input_ids", "attention_mask") for spec in wanted)
+    takes_strings = len(wanted) == 1 and wanted[0].dtype.kind == "O"
+    return bool(request.options.tokenizer) or takes_tokens or takes_strings or path.suffix.lower() in JSON_SUFFIXES
+
+
+TEXT = Reader(
+    "text",
+    read_texts,
+    (*TEXT_SUFFIXES, *JSON_SUFFIXES),
+    ("tokenizer", "max_length", "columns"),
+    claims=_is_text,
+    is_data=lambda path: path.suffix.lower() != ".json",  # in a folder, those are settings
+    annotates=True,
+)

@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qtool.data.delimited import Table
-from qtool.data.lines import TextFile
+from qtool.data.decoding.delimited import Table
+from qtool.data.decoding.lines import TextFile
 from qtool.errors import InputError, nearest
+
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 _USUAL_FIELDS = (
     *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2"), ("text1", "text2")),
@@ -32,7 +34,7 @@ class Sentences:
             raise InputError("--columns", f"names {len(columns)} columns of text", "name one, or two for pairs")
         self._path, self._fields = path, tuple(columns)
         suffix = path.suffix.lower()
-        if suffix in (".json", ".jsonl", ".ndjson"):
+        if suffix in JSON_SUFFIXES:
             self._text, self._read = TextFile(path), self._from_json
         elif suffix in (".csv", ".tsv", ".tab") or columns:
             self._table = Table(path, [*columns, *(name for names in _USUAL_FIELDS for name in names)])

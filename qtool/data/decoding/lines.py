@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from qtool.data.discover import opened
-from qtool.data.items import log
 from qtool.errors import InputError
-from qtool.files import encoding_of
+from qtool.files import encoding_of, opened
 from qtool.limits import MAX_LINE_CHARACTERS
 
 T = TypeVar("T")
+
+TEXT_SUFFIXES = (".txt", ".text", ".csv", ".tsv", ".tab", ".dat")
+
+_STRETCH_BYTES = 1 << 20
 
 
 class TextFile:
@@ -23,7 +24,7 @@ class TextFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._encoding = _detect_encoding(path)
+        self._encoding = encoding_of(_telling_lines(path), path)
 
     def __iter__(self) -> Iterator[str]:
         with opened(self.path) as file, io.TextIOWrapper(file, self._encoding, errors="replace") as text:
@@ -35,24 +36,15 @@ class TextFile:
                 yield line.lstrip("\ufeff").rstrip("\x1a")
 
 
-def _detect_encoding(path: Path) -> str:
+def _telling_lines(path: Path) -> bytes:
+    """The first stretch of the file that is not plain ASCII, which reads the same in every encoding."""
     with opened(path) as file:
-        head = file.read(4096)
-        if (announced := encoding_of(head)) == "utf-16":
-            return announced
-        if b"\0" in head:
-            for encoding, high_bytes in (("utf-16-le", head[1::2]), ("utf-16-be", head[::2])):
-                if high_bytes.count(0) > 0.9 * len(high_bytes) and head.count(0) < 0.6 * len(head):
-                    return encoding
-            raise InputError(path, "is not a text file", "check that it is the right file, and save it as UTF-8")
-        decoder = codecs.getincrementaldecoder("utf-8")()
-        try:
-            for chunk in itertools.chain([head], iter(lambda: file.read(1 << 20), b""), [b""]):
-                decoder.decode(chunk, final=not chunk)
-        except UnicodeDecodeError:
-            log.warning("%s is not UTF-8, and is read as Windows-1252; save it as UTF-8 if that is wrong", path)
-            return "cp1252"
-    return announced
+        while stretch := file.read(_STRETCH_BYTES) + file.readline(_STRETCH_BYTES):
+            if b"\0" in stretch:
+                return stretch + file.read(len(stretch) % 2)  # UTF-16 has two bytes to a line break
+            if not stretch.isascii():
+                return stretch
+    return b""
 
 
 def at_positions(items: Iterable[T], positions: Sequence[int]) -> Iterator[T]:

@@ -1,0 +1,97 @@
+"""Sound files, read a stretch at a time and at any sample rate."""
+
+from __future__ import annotations
+
+import io
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qtool.data.shapes import check_size
+from qtool.errors import InputError
+from qtool.files import opened
+
+RATES = range(100, 1_000_001)
+
+_BLOCK_FRAMES = 1 << 16
+_UNKNOWN_LENGTHS = (0x7FFFFFFF, 0x7FFFF000, 0xFFFFFFFF)  # as written by programs that record to a pipe
+_REPLACE = "remove or replace it"
+
+
+@dataclass(frozen=True)
+class Recording:
+    path: Path
+    channels: int
+    rate: int
+    frames: int
+
+    def length_at(self, rate: int) -> int:
+        return math.ceil(self.frames * rate / self.rate)
+
+    def stretches(self, starts: Sequence[int], length: int, rate: int) -> Iterator[np.ndarray]:
+        """`length` x channels in -1..1 from each of the ascending starts, at `rate`. Silence follows the end."""
+        check_size((length, self.channels), 4, self.path)
+        blocks = self._blocks(rate)
+        held: list[np.ndarray] = []
+        end = 0
+        for start in starts:
+            while end < start + length and (block := next(blocks, None)) is not None:
+                end += len(block)
+                held = [*held, block] if end > start else []
+            sound = np.zeros((length, self.channels), np.float32)
+            if end > start:
+                held = [(np.concatenate(held) if len(held) > 1 else held[0])[start - end :]]
+                sound[: end - start] = held[0][:length]
+            yield sound
+
+    def _blocks(self, rate: int) -> Iterator[np.ndarray]:
+        """In order and without seeking, which is not exact in compressed formats."""
+        import soxr
+
+        resampler = soxr.ResampleStream(self.rate, rate, self.channels) if rate != self.rate else None
+        with _sound_file(self.path) as file:
+            is_last = False
+            while not is_last:
+                block = file.read(_BLOCK_FRAMES, "float32", always_2d=True)
+                is_last = len(block) < _BLOCK_FRAMES
+                yield resampler.resample_chunk(block, last=is_last) if resampler else block
+
+
+def open_recording(path: Path) -> Recording:
+    with _sound_file(path) as file:
+        sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
+        if sizes and int(sizes[1]) not in _UNKNOWN_LENGTHS:
+            raise InputError(
+                path, f"is cut short: it has {int(sizes[2]):,} of {int(sizes[1]):,} bytes", "copy it again"
+            )
+        if file.samplerate not in RATES:
+            raise InputError(path, f"is a broken sound file, at {file.samplerate} Hz", _REPLACE)
+        if not file.frames:
+            raise InputError(path, "holds no sound", _REPLACE)
+        return Recording(path, file.channels, file.samplerate, file.frames)
+
+
+@contextmanager
+def _sound_file(path: Path) -> Iterator[Any]:
+    import soundfile
+
+    with opened(path) as stored:
+        try:
+            with soundfile.SoundFile(path) as file:
+                is_unfinished = not file.frames and "\ndata : 0\n" in file.extra_info
+                if not is_unfinished:
+                    yield file
+                    return
+            # A recorder that was stopped left the length at 0, which libsndfile believes.
+            content = stored.read().replace(b"data\0\0\0\0", b"data\xff\xff\xff\xff", 1)
+            with soundfile.SoundFile(io.BytesIO(content)) as file:
+                yield file
+        except soundfile.LibsndfileError as error:
+            fact = f"is broken, or in an encoding that qtool does not read ({error.error_string.rstrip('.')})"
+            raise InputError(path, fact, "convert it to 16-bit PCM WAV") from error

@@ -1,0 +1,39 @@
+""".npy and .npz files as data."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from qtool.data.decoding.bundles import Bundle, read_bundles
+from qtool.data.decoding.npy import open_arrays
+from qtool.data.items import Items, Reader
+from qtool.data.request import Request
+
+
+def read_array_files(root: Path, files: Sequence[Path], request: Request) -> Items:
+    if bundles := _one_file_per_input(files, request):
+        return read_bundles(bundles, request, "file set", alone=len(bundles) == 1)
+    bundles = [Bundle(str(path), functools.partial(open_arrays, path), path.parent) for path in files]
+    return read_bundles(bundles, request, "file", alone=not root.is_dir(), files=files)
+
+
+def _one_file_per_input(files: Sequence[Path], request: Request) -> list[Bundle]:
+    """For a model with several inputs: folders in which each .npy file is named after an input."""
+    if len(request.wanted) < 2 or not {spec.name for spec in request.wanted} <= {path.stem for path in files}:
+        return []
+
+    @contextmanager
+    def open_all(paths: list[Path]) -> Iterator[dict[str, Any]]:
+        with ExitStack() as stack:
+            yield {path.stem: next(iter(stack.enter_context(open_arrays(path)).values())) for path in paths}
+
+    folders = itertools.groupby(files, lambda path: path.parent)
+    return [Bundle(str(folder), functools.partial(open_all, list(paths))) for folder, paths in folders]
+
+
+ARRAYS = Reader("arrays", read_array_files, (".npy", ".npz"), ("file_holds",), signatures=(b"\x93NUMPY",))
