@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
+
+import msgspec
 
 from qtool.errors import InputError
 from qtool.version import __version__
@@ -25,6 +27,27 @@ class Decision:
     family: str = ""
 
 
+@dataclass(frozen=True, kw_only=True)
+class _DecisionGroup(Decision):
+    nodes: list[str]
+
+    def decision(self) -> Decision:
+        return Decision(**{name: value for name, value in vars(self).items() if name != "nodes"})
+
+
+class _DecisionsHeader(msgspec.Struct):
+    """What every format has, so that a newer entry is told from a damaged one."""
+
+    format: int
+    qtool: str
+
+
+class _DecisionsDocument(_DecisionsHeader):
+    config: str
+    groups: list[_DecisionGroup]
+    rescaled: dict[str, int] = msgspec.field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class Decisions:
     """`rescaled` names the tensors whose channels differ from the float model's by a gain each, with that axis."""
@@ -38,9 +61,9 @@ class Decisions:
         alike = defaultdict(list)
         for name, decision in self.nodes.items():
             alike[decision].append(name)
-        groups = [asdict(decision) | {"nodes": names} for decision, names in alike.items()]
-        document = {"format": FORMAT_VERSION, "qtool": self.written_by, "config": self.config, "groups": groups}
-        return json.dumps(document | {"rescaled": dict(self.rescaled)}, separators=(",", ":"))
+        groups = [_DecisionGroup(**vars(decision), nodes=names) for decision, names in alike.items()]
+        document = _DecisionsDocument(FORMAT_VERSION, self.written_by, self.config, groups, dict(self.rescaled))
+        return json.dumps(msgspec.to_builtins(document), separators=(",", ":"))
 
 
 def stored_decisions(metadata: Mapping[str, str], subject: object) -> Decisions | None:
@@ -48,16 +71,14 @@ def stored_decisions(metadata: Mapping[str, str], subject: object) -> Decisions 
     if METADATA_KEY not in metadata:
         return None
     try:
-        document = json.loads(metadata[METADATA_KEY])
-        if document["format"] > FORMAT_VERSION:
-            fact = f"was written by qtool {document['qtool']}, whose decisions this version cannot read"
+        content = json.loads(metadata[METADATA_KEY])
+        if (header := msgspec.convert(content, _DecisionsHeader)).format > FORMAT_VERSION:
+            fact = f"was written by qtool {header.qtool}, whose decisions this version cannot read"
             raise InputError(subject, fact, "upgrade qtool")
-        nodes = {
-            str(name): Decision(str(g["rule"]), str(g["reason"]), bool(g["int8"]), str(g["kernel"]), str(g["family"]))
-            for g in document["groups"]
-            for name in g["nodes"]
-        }
-        rescaled = {name: int(axis) for name, axis in dict(document.get("rescaled", {})).items()}
-        return Decisions(str(document["config"]), nodes, rescaled, str(document["qtool"]))
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+        document = msgspec.convert(content, _DecisionsDocument)
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise InputError(subject, f"its '{METADATA_KEY}' metadata is damaged", "quantize the model again") from error
+    nodes: dict[str, Decision] = {}
+    for group in document.groups:
+        nodes |= dict.fromkeys(group.nodes, group.decision())
+    return Decisions(document.config, nodes, document.rescaled, document.qtool)

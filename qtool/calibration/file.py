@@ -6,10 +6,11 @@ import json
 import math
 import zipfile
 from pathlib import Path
-from typing import Any
 
+import msgspec
 import numpy as np
 
+from qtool.calibration.manifest import Manifest, ManifestHeader, StoredArray, StoredChannels, StoredTensor
 from qtool.calibration.statistics import Calibration, ChannelStatistics, TensorStatistics
 from qtool.errors import InputError
 from qtool.feeds import Feed
@@ -37,41 +38,42 @@ def is_calibration(path: Path) -> bool:
 def write_calibration(calibration: Calibration, path: Path) -> None:
     blob = bytearray()
 
-    def put(array: np.ndarray) -> dict[str, Any]:
+    def put(array: np.ndarray) -> StoredArray:
         if array.dtype == object:
-            return {"strings": [str(item) for item in array.ravel()], "shape": array.shape}
-        dtype = array.dtype.newbyteorder("<")
-        entry = {"dtype": dtype.str, "shape": array.shape, "offset": len(blob)}
+            return StoredArray(strings=[str(item) for item in array.ravel()], shape=array.shape)
+        dtype, offset = array.dtype.newbyteorder("<"), len(blob)
         blob.extend(array.astype(dtype).tobytes())
-        return entry
+        return StoredArray(dtype=dtype.str, shape=array.shape, offset=offset)
 
-    def tensor(statistics: TensorStatistics) -> dict[str, Any]:
-        return {
-            "count": statistics.count,
-            "extremes": [statistics.least, statistics.greatest] if statistics.least <= statistics.greatest else None,
-            "non_finite": statistics.non_finite,
-            "bins": put(statistics.histogram.bins),
-            "counts": put(statistics.histogram.counts),
-            "channels": {
-                axis: {"count": channels.count} | {name: put(getattr(channels, name)) for name in _CHANNEL_FIELDS}
+    def tensor(statistics: TensorStatistics) -> StoredTensor:
+        return StoredTensor(
+            count=statistics.count,
+            extremes=(statistics.least, statistics.greatest) if statistics.least <= statistics.greatest else None,
+            non_finite=statistics.non_finite,
+            bins=put(statistics.histogram.bins),
+            counts=put(statistics.histogram.counts),
+            channels={
+                axis: StoredChannels(channels.count, *(put(getattr(channels, name)) for name in _CHANNEL_FIELDS))
                 for axis, channels in statistics.channels.items()
             },
-        }
+        )
 
-    manifest = {
-        "format": FORMAT_VERSION,
-        "qtool": __version__,
-        "model": calibration.model_name,
-        "fingerprint": calibration.fingerprint,
-        "feeds": calibration.feed_count,
-        "state": dict(calibration.state),
-        "skipped_rewrites": calibration.skipped_rewrites,
-        "tensors": {name: tensor(statistics) for name, statistics in calibration.tensors.items()},
-        "held_out": [{name: put(array) for name, array in feed.items()} for feed in calibration.held_out],
-        "samples": [{name: put(array) for name, array in feed.items()} for feed in calibration.samples],
-    }
+    manifest = Manifest(
+        format=FORMAT_VERSION,
+        qtool=__version__,
+        model=calibration.model_name,
+        fingerprint=calibration.fingerprint,
+        feeds=calibration.feed_count,
+        state=dict(calibration.state),
+        skipped_rewrites=calibration.skipped_rewrites,
+        tensors={name: tensor(statistics) for name, statistics in calibration.tensors.items()},
+        held_out=[{name: put(array) for name, array in feed.items()} for feed in calibration.held_out],
+        samples=[{name: put(array) for name, array in feed.items()} for feed in calibration.samples],
+    )
+    # Through `json`, both ways: unlike msgspec's own coder, it takes a file name that is not valid UTF-8.
+    text = json.dumps(msgspec.to_builtins(manifest))
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, content in ((_MANIFEST, json.dumps(manifest).encode()), (_ARRAYS, blob)):
+        for name, content in ((_MANIFEST, text.encode()), (_ARRAYS, blob)):
             # A ZipInfo of our own has a fixed date, so equal calibrations are equal files.
             archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, compresslevel=1)
 
@@ -82,14 +84,15 @@ def read_calibration(path: Path) -> Calibration:
         raise InputError(path, "is not a calibration file", _GIVE_CALIBRATION)
     try:
         with zipfile.ZipFile(path) as archive:
-            manifest = json.loads(_unpack(archive, _MANIFEST, MAX_CALIBRATION_BYTES // 16, path))
-            if manifest["format"] > FORMAT_VERSION:
-                fact = f"was written by qtool {manifest.get('qtool')} in format {manifest['format']}, which is newer"
+            document = json.loads(_unpack(archive, _MANIFEST, MAX_CALIBRATION_BYTES // 16, path))
+            if (header := msgspec.convert(document, ManifestHeader)).format > FORMAT_VERSION:
+                fact = f"was written by qtool {header.qtool} in format {header.format}, which is newer"
                 raise InputError(path, fact, "upgrade qtool, or calibrate again with this version")
+            manifest = msgspec.convert(document, Manifest, str_keys=True)
             return _Reader(_unpack(archive, _ARRAYS, MAX_CALIBRATION_BYTES, path)).calibration(manifest)
     except (InputError, MemoryError):
         raise
-    except Exception as error:  # zipfile, zlib, json and numpy each have their own
+    except Exception as error:  # zipfile, zlib, json, msgspec and numpy each have their own
         raise InputError(path, f"is damaged ({str(error)[:100]})", _CALIBRATE_AGAIN) from error
 
 
@@ -105,53 +108,50 @@ class _Reader:
     def __init__(self, blob: bytes) -> None:
         self._blob = blob
 
-    def calibration(self, manifest: dict[str, Any]) -> Calibration:
-        if not manifest["samples"] or int(manifest["feeds"]) < 1:
-            raise ValueError("it keeps no feeds")
+    def calibration(self, manifest: Manifest) -> Calibration:
         return Calibration(
-            str(manifest["model"]),
-            str(manifest["fingerprint"]),
-            int(manifest["feeds"]),
-            {name: self._tensor(entry) for name, entry in manifest["tensors"].items()},
-            tuple(map(self._feed, manifest["held_out"])),
-            tuple(map(self._feed, manifest["samples"])),
-            {output: str(target) for output, target in manifest["state"].items()},
-            tuple(map(str, manifest["skipped_rewrites"])),
+            manifest.model,
+            manifest.fingerprint,
+            manifest.feeds,
+            {name: self._tensor(entry) for name, entry in manifest.tensors.items()},
+            tuple(map(self._feed, manifest.held_out)),
+            tuple(map(self._feed, manifest.samples)),
+            manifest.state,
+            manifest.skipped_rewrites,
         )
 
-    def _feed(self, entry: dict[str, Any]) -> Feed:
+    def _feed(self, entry: dict[str, StoredArray]) -> Feed:
         return {name: self._array(array) for name, array in entry.items()}
 
-    def _array(self, entry: dict[str, Any]) -> np.ndarray:
-        if "strings" in entry:
-            return np.array([str(item) for item in entry["strings"]], object).reshape(entry["shape"])
-        dtype = np.dtype(entry["dtype"])
-        if dtype.kind not in "fiubU":
-            raise ValueError(f"it holds an array of type {dtype}")
-        if min(entry["shape"], default=0) < 0:
-            raise ValueError("an array's shape is malformed")
-        flat = np.frombuffer(self._blob, dtype, math.prod(entry["shape"]), entry["offset"])
-        return flat.reshape(entry["shape"]).copy()
+    def _array(self, entry: StoredArray) -> np.ndarray:
+        if entry.strings is not None:
+            return np.array(entry.strings, object).reshape(entry.shape)
+        if entry.dtype is None or entry.offset is None:
+            raise ValueError("an array has no type or no place")
+        return np.frombuffer(self._blob, entry.dtype, math.prod(entry.shape), entry.offset).reshape(entry.shape).copy()
 
-    def _tensor(self, entry: dict[str, Any]) -> TensorStatistics:
-        bins, counts = self._array(entry["bins"]), self._array(entry["counts"])
+    def _tensor(self, entry: StoredTensor) -> TensorStatistics:
+        statistics = TensorStatistics(entry.count, non_finite=entry.non_finite, histogram=self._histogram(entry))
+        if entry.extremes is not None:
+            statistics.least, statistics.greatest = entry.extremes
+            if statistics.least > statistics.greatest:
+                raise ValueError("a range is malformed")
+        statistics.channels = {axis: self._channels(part, entry.non_finite) for axis, part in entry.channels.items()}
+        return statistics
+
+    def _histogram(self, entry: StoredTensor) -> Histogram:
+        bins, counts = self._array(entry.bins), self._array(entry.counts)
         if (bins.dtype, counts.dtype) != (np.uint16, np.int64) or bins.shape != (counts.size,) or (counts <= 0).any():
             raise ValueError("a histogram is malformed")
-        statistics = TensorStatistics(int(entry["count"]), histogram=Histogram(bins, counts.ravel()))
-        statistics.non_finite = bool(entry["non_finite"])
-        if statistics.count < 0 or bool(statistics.count) != bool(bins.size) or (np.diff(bins.astype(int)) <= 0).any():
+        if bool(entry.count) != bool(bins.size) or (np.diff(bins.astype(int)) <= 0).any():
             raise ValueError("a histogram is malformed")
-        if entry["extremes"] is not None:
-            statistics.least, statistics.greatest = map(float, entry["extremes"])
-            if not -3.5e38 < statistics.least <= statistics.greatest < 3.5e38:
-                raise ValueError("a range is malformed")
-        for axis, channels in entry["channels"].items():
-            low, high, runner_up, total, squares = arrays = [self._array(channels[name]) for name in _CHANNEL_FIELDS]
-            if any(array.shape != (low.size,) or array.dtype.kind != "f" for array in arrays) or channels["count"] < 1:
-                raise ValueError("a tensor's channels are malformed")
-            sound = np.isfinite([low, high, runner_up]).all() and (low <= high).all() and (squares >= 0).all()
-            if not (sound or statistics.non_finite):
-                raise ValueError("a tensor's channels are malformed")
-            count = int(channels["count"])
-            statistics.channels[int(axis)] = ChannelStatistics(low, high, runner_up, total, squares, count)
-        return statistics
+        return Histogram(bins, counts.ravel())
+
+    def _channels(self, entry: StoredChannels, non_finite: bool) -> ChannelStatistics:
+        low, high, runner_up, total, squares = arrays = [self._array(getattr(entry, name)) for name in _CHANNEL_FIELDS]
+        if any(array.shape != (low.size,) or array.dtype.kind != "f" for array in arrays):
+            raise ValueError("a tensor's channels are malformed")
+        sound = np.isfinite([low, high, runner_up]).all() and (low <= high).all() and (squares >= 0).all()
+        if not (sound or non_finite):
+            raise ValueError("a tensor's channels are malformed")
+        return ChannelStatistics(low, high, runner_up, total, squares, entry.count)
