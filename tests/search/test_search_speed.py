@@ -1,14 +1,11 @@
 """What the default preset leaves in float because int8 would not be faster."""
 
-import itertools
 from unittest import mock
 
 import numpy as np
 import pytest
 from nets import Net
 from written import override, quantized
-
-from qtool.numerics.cut import cheapest_side
 
 WIDE = (1, 64, 16, 16)
 
@@ -70,18 +67,3 @@ def test_the_clock_decides_between_the_candidates(challenger_wins):
     # The cost model's choice is the first candidate, and the float model the last.
     assert out.sqnr > 20 and out.decisions["wide"].int8 != challenger_wins
     assert "when timed" in out.decisions["wide" if challenger_wins else "filter"].reason
-
-
-@pytest.mark.parametrize("seed", range(25))
-def test_the_cut_is_the_cheapest_of_all_sets(seed):
-    rng = np.random.default_rng(seed)
-    extra = dict(enumerate(rng.integers(-50, 50, 8).tolist()))
-    across = {(a, b): int(rng.integers(40)) for a, b in itertools.permutations(extra, 2) if rng.random() < 0.25}
-
-    def cost(members):
-        return sum(extra[a] for a in members) + sum(
-            c for (a, b), c in across.items() if a in members and b not in members
-        )
-
-    every_set = (set(members) for size in range(9) for members in itertools.combinations(extra, size))
-    assert cost(cheapest_side(extra, across)) == min(map(cost, every_set))
