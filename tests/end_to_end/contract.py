@@ -1,0 +1,122 @@
+"""What the installed qtool offers its users, as one fact a line.
+
+Run this file with a release's Python to get that release's contract: `python contract.py > stored/contract-X.txt`.
+"""
+
+import contextlib
+import dataclasses
+import inspect
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import click
+import numpy as np
+from click.testing import CliRunner
+
+import qtool
+from qtool.cli import main
+
+STORED = Path(__file__).resolve().with_name("stored")
+QUANTIZE = "quantize float.onnx --data feeds.npy --config format-1.toml -o out.onnx"
+COMPARE = "inspect format-1.onnx --reference float.onnx --data feeds.npy --labels labels.txt"
+RUNS = {
+    "calibrate": "calibrate float.onnx --data feeds.npy -o out.calibration",
+    "quantize": QUANTIZE,
+    "quantize-below-floor": f"{QUANTIZE} --min-sqnr 150",
+    "inspect-float": "inspect lstm.onnx",
+    "inspect-calibration": "inspect format-1.calibration",
+    "inspect-comparison": f"{COMPARE} --min-int8 1 --min-sqnr 1 --min-speedup 0 --min-agreement 1",
+    "inspect-missed-gate": "inspect format-1.onnx --min-int8 100",
+    "bad-input": "inspect absent.onnx",
+    "bad-usage": "quantize float.onnx",
+    "interrupted": "calibrate float.onnx --data interrupt.py:feeds -o out.calibration",
+}
+JSON_TYPES = {bool: "flag", int: "number", float: "number", str: "text", list: "list", dict: "object"}
+
+
+def command_line():
+    for name, command in {"qtool": main, **main.commands}.items():
+        arguments = [parameter.name for parameter in command.params if isinstance(parameter, click.Argument)]
+        yield f"command {name} takes {len(arguments)} arguments"
+        for option in (parameter for parameter in command.params if isinstance(parameter, click.Option)):
+            for flag in option.opts:
+                yield f"flag {name} {flag} {'stands alone' if option.is_flag else 'takes a value'}"
+                if option.multiple:
+                    yield f"flag {name} {flag} repeats"
+                yield from (f"flag {name} {flag} takes {word}" for word in getattr(option.type, "choices", ()))
+
+
+def python_names():
+    for name in qtool.__all__:
+        item = getattr(qtool, name)
+        yield f"python qtool.{name}"
+        if inspect.isfunction(item) or dataclasses.is_dataclass(item):
+            for place, parameter in enumerate(inspect.signature(item).parameters.values()):
+                yield f"python qtool.{name}({parameter.name}=)"
+                if parameter.default is not parameter.empty:
+                    yield f"python qtool.{name}({parameter.name}=) is optional"
+                if inspect.isfunction(item) and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+                    yield f"python qtool.{name}({parameter.name}=) is in place {place}"
+    yield from (f"python qtool.InputError.{name}" for name in vars(qtool.InputError("subject", "fact", "remedy")))
+
+
+def runs():
+    """Exit codes and JSON keys. Like `results`, it needs the working directory that `lay_out` makes."""
+    for name, command in RUNS.items():
+        result = _invoke(command)
+        yield f"exit {name} {result.exit_code}"
+        if result.stdout:
+            yield from _keys(f"json {command.split()[0]} ", json.loads(result.stdout))
+    with mock.patch("json.dumps", side_effect=RuntimeError):
+        yield f"exit fault {_invoke(RUNS['calibrate']).exit_code}"
+
+
+def results():
+    common = {"data": "feeds.npy", "threads": 1}
+    yield from _fields("result calibrate()", qtool.calibrate("float.onnx", output="out.calibration", **common))
+    yield from _fields("result quantize()", qtool.quantize("float.onnx", "out.onnx", config="format-1.toml", **common))
+    compared = qtool.inspect("format-1.onnx", reference="float.onnx", labels="labels.txt", min_sqnr=1, **common)
+    for report in (compared, qtool.inspect("lstm.onnx", threads=1), qtool.inspect("format-1.calibration")):
+        yield from _fields("result inspect()", report)
+
+
+def _invoke(command):
+    return CliRunner().invoke(main, f"{command} --json --threads 1")
+
+
+def _keys(place, value):
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield f"{place}.{key}" + ("" if item is None else f" is a {JSON_TYPES[type(item)]}")
+            yield from _keys(f"{place}.{key}", item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _keys(f"{place}[]", item)
+
+
+def _fields(place, value):
+    if dataclasses.is_dataclass(value):
+        for name in (name for name in dir(value) if not name.startswith("_")):
+            yield f"{place}.{name}"
+            yield from _fields(f"{place}.{name}", getattr(value, name))
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _fields(f"{place}[]", item)
+
+
+def lay_out():
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+    shutil.copy(STORED.parents[1] / "fixtures" / "memory.dynamo.onnx", "lstm.onnx")
+    Path("labels.txt").write_text("0\n" * len(np.load("feeds.npy")))
+    Path("interrupt.py").write_text("def feeds():\n    raise KeyboardInterrupt\n")
+
+
+SURVEYS = {("command", "flag"): command_line, ("python",): python_names, ("exit", "json"): runs, ("result",): results}
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        lay_out()
+        print("\n".join(sorted({fact for survey in SURVEYS.values() for fact in survey()})))
