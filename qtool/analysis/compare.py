@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from qtool.analysis.kernels import Step
+from qtool.analysis.inspected import InspectedModel, blamed_on, normalize
+from qtool.analysis.kernels import OptimizedNode
 from qtool.analysis.layers import compare_layers
 from qtool.analysis.outputs import AccuracyMeter, OutputMeter
 from qtool.analysis.report import Accuracy, Comparison, LayerError, OutputError
 from qtool.analysis.speed import kernel_times, measure_latency, profile
-from qtool.analysis.subject import Subject, blamed_on, normalize
 from qtool.errors import InputError
 from qtool.feeds import Feed, Feeds, Outputs
 from qtool.graph.load import ModelFile
@@ -43,10 +43,10 @@ def check_interface(model: ir.Model, reference: ModelFile) -> None:
             raise InputError(reference.path, fact, "give --reference the float model that was quantized")
 
 
-def first_feeds(subject: Subject, feeds: Feeds) -> list[Feed]:
+def first_feeds(inspected: InspectedModel, feeds: Feeds) -> list[Feed]:
     """A few whole feeds, their state included, that the model is known to run on."""
-    with blamed_on(subject.path, f"run it on {feeds.source}", _CHECK_DATA):
-        stream = run_stream(subject.session.run, itertools.islice(feeds, _TIMED_FEEDS), feeds.state)
+    with blamed_on(inspected.path, f"run it on {feeds.source}", _CHECK_DATA):
+        stream = run_stream(inspected.session.run, itertools.islice(feeds, _TIMED_FEEDS), feeds.state)
         found = [feed for feed, _ in stream]
     if not found:
         raise InputError(feeds.source, "holds no feeds", "give data with at least one sample")
@@ -54,23 +54,23 @@ def first_feeds(subject: Subject, feeds: Feeds) -> list[Feed]:
 
 
 def compare(
-    subject: Subject,
+    inspected: InspectedModel,
     reference: ModelFile,
     feeds: Feeds,
     timed: list[Feed],
     labels: np.ndarray | None,
     rescaled: Mapping[str, int],
-) -> tuple[Comparison, dict[Step, float]]:
+) -> tuple[Comparison, dict[OptimizedNode, float]]:
     """The comparison, and the milliseconds that each of the model's steps takes."""
     with blamed_on(reference.path, "load it", "give --reference the float model that was quantized"):
-        session = Session(reference.path, subject.threads)
-    count, outputs, accuracy = _compare_outputs(subject, session, reference.path, feeds, labels)
+        session = Session(reference.path, inspected.threads)
+    count, outputs, accuracy = _compare_outputs(inspected, session, reference.path, feeds, labels)
     with blamed_on(reference.path, f"run it on {feeds.source}", _CHECK_DATA):
         logger.info("Timing both models")
-        latency = measure_latency(session, subject.session, timed, subject.threads)
+        latency = measure_latency(session, inspected.session, timed, inspected.threads)
         del session
-        before = profile(reference.path, timed, subject.threads, latency.reference_ms.median)
-        after = profile(subject.runnable, timed, subject.threads, latency.model_ms.median)
+        before = profile(reference.path, timed, inspected.threads, latency.reference_ms.median)
+        after = profile(inspected.runnable, timed, inspected.threads, latency.model_ms.median)
     comparison = Comparison(
         str(reference.path),
         reference.size,
@@ -80,16 +80,16 @@ def compare(
         latency.speedup.median,
         latency,
         kernel_times(before, after),
-        *_compare_layers(subject, reference.model, feeds, rescaled),
+        *_compare_layers(inspected, reference.model, feeds, rescaled),
     )
-    return comparison, {step: after.node_ms.get(step.node.name, 0.0) for step in subject.execution.steps}
+    return comparison, {step: after.node_ms.get(step.node.name, 0.0) for step in inspected.execution.nodes}
 
 
 def _compare_outputs(
-    subject: Subject, reference: Session, reference_path: Path, feeds: Feeds, labels: np.ndarray | None
+    inspected: InspectedModel, reference: Session, reference_path: Path, feeds: Feeds, labels: np.ndarray | None
 ) -> tuple[int, tuple[OutputError, ...], Accuracy | None]:
     # State goes last: the first output is taken as the model's answer.
-    meters = [OutputMeter(name) for name in sorted(output_names(subject.model), key=lambda name: name in feeds.state)]
+    meters = [OutputMeter(name) for name in sorted(output_names(inspected.model), key=lambda name: name in feeds.state)]
     scorer = None if labels is None else AccuracyMeter(meters[0].name, labels)
     current: list[Feed] = []
 
@@ -99,7 +99,7 @@ def _compare_outputs(
             for _, outputs in run_stream(session.run, (current[0] for _ in itertools.count()), feeds.state):
                 yield outputs
 
-    streams = stream(reference, reference_path), stream(subject.session, subject.path)
+    streams = stream(reference, reference_path), stream(inspected.session, inspected.path)
     count = 0
     for feed in track(feeds, "Comparing outputs", feeds.count):
         current[:], count = [feed], count + 1
@@ -112,12 +112,14 @@ def _compare_outputs(
 
 
 def _compare_layers(
-    subject: Subject, reference: ir.Model, feeds: Feeds, rescaled: Mapping[str, int]
+    inspected: InspectedModel, reference: ir.Model, feeds: Feeds, rescaled: Mapping[str, int]
 ) -> tuple[tuple[LayerError, ...], tuple[LayerError, ...]]:
     logger.info("Comparing layers")
     normalize(reference)
     try:
-        return compare_layers(subject, reference, lambda: itertools.islice(feeds, _LAYER_FEEDS), feeds.state, rescaled)
+        return compare_layers(
+            inspected, reference, lambda: itertools.islice(feeds, _LAYER_FEEDS), feeds.state, rescaled
+        )
     except RuntimeRefusal as refusal:
         logger.warning("the layers could not be compared: %s", refusal)
         return (), ()

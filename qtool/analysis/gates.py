@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from qtool.analysis.report import Comparison, Gate
-from qtool.analysis.subject import Work
+from qtool.analysis.work import Work
 from qtool.errors import InputError
 
 
@@ -57,23 +57,3 @@ class Limits:
 
 def _gate(name: str, limit: float, value: float, unit: str, output: str | None = None) -> Gate:
     return Gate(name, limit, value, unit, value >= limit, output)
-
-
-def figure_of(gate: Gate) -> str:
-    """The measured value, with as many digits as it takes to show which side of the limit it is on."""
-    shortest = 2 if gate.unit == "x" else 1
-    digits = next((n for n in range(shortest, 12) if (round(gate.value, n) >= gate.limit) == gate.passed), 12)
-    return _with_unit(f"{gate.value:.{digits}f}", gate)
-
-
-def limit_of(gate: Gate) -> str:
-    return _with_unit(f"{gate.limit:.12g}", gate)
-
-
-def verdict(gate: Gate) -> str:
-    where = f" on {gate.output}" if gate.output is not None else ""
-    return f"--{gate.name}: {figure_of(gate)} {'meets' if gate.passed else 'is below'} {limit_of(gate)}{where}"
-
-
-def _with_unit(number: str, gate: Gate) -> str:
-    return f"{number} dB" if gate.unit == "dB" else number + gate.unit

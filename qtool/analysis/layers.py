@@ -15,13 +15,17 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from qtool.analysis.matching import CONVERSIONS
-from qtool.analysis.quantized import Grid, output_grid, quantizer
+from qtool.analysis.inspected import InspectedModel
+from qtool.analysis.quantized import TensorScale, output_scale, quantizer
 from qtool.analysis.report import Distribution, LayerError
-from qtool.analysis.subject import Subject
 from qtool.feeds import Feed
 from qtool.graph.query import bodies, captured, defined_in, input_at, name_of, sole_reader
 from qtool.numerics.fidelity import EXACT_DB, ErrorMeter, noise_ratio
+from qtool.ops.kernels import (
+    CLAMPS,
+    DEQUANTIZE,
+)
+from qtool.ops.table import spec_of
 from qtool.plan.plateaus import WHOLE_LINE, useful_range
 from qtool.runtime.session import run_stream
 from qtool.runtime.trace import Tracer
@@ -31,7 +35,6 @@ _BINS = 64
 _MASK = np.float32(-1e8)  # a lower value only stands for "never", and its size would hide every error beside it
 _UNSCALED = np.float32(1)
 _HARMLESS_NOISE = 0.003  # ranks layers by loss in SQNR, discounting what is lost while it is still above 25 dB
-_MOVES_DATA = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Expand", "Shape", "Constant"}
 
 Read = Callable[[], Iterable[Feed]]
 Trace = Mapping[str, list[np.ndarray]]
@@ -44,7 +47,7 @@ class _Probe:
     node: ir.Node
     value: ir.Value
     tensor: str
-    grid: Grid | None
+    params: TensorScale | None
     error: ErrorMeter = field(default_factory=ErrorMeter)
     low: float = math.inf
     high: float = -math.inf
@@ -55,9 +58,9 @@ class _Probe:
         """The tensor as it should be in the model and as it is, both in float."""
         for reference, found in zip(wanted[self.tensor], got[name_of(self.value)], strict=False):
             if reference.dtype.kind == "f" and reference.shape == found.shape:
-                if self.grid:
+                if self.params:
                     with np.errstate(all="ignore"):
-                        found = (found.astype(np.float32) - self.grid.zero) * np.float32(self.grid.scale)
+                        found = (found.astype(np.float32) - self.params.zero) * np.float32(self.params.scale)
                 yield self.aim(reference), found.clip(*self.useful)
 
     def aim(self, reference: np.ndarray) -> np.ndarray:
@@ -74,15 +77,15 @@ class _Probe:
 
 
 def compare_layers(
-    subject: Subject, reference: ir.Model, read: Read, state: Mapping[str, str], rescaled: Mapping[str, int]
+    inspected: InspectedModel, reference: ir.Model, read: Read, state: Mapping[str, str], rescaled: Mapping[str, int]
 ) -> tuple[tuple[LayerError, ...], tuple[LayerError, ...]]:
     """Every compared tensor in graph order, and those where most error enters, with histograms."""
     tensors = {name_of(value): value for graph in reference.graphs() for value in defined_in(graph)}
-    probes = list(_probes(subject, tensors))
+    probes = list(_probes(inspected, tensors))
     if not probes:
         return (), ()
-    before = Tracer(reference, {probe.tensor for probe in probes}, subject.threads)
-    after = Tracer(subject.model, {name_of(probe.value) for probe in probes}, subject.threads)
+    before = Tracer(reference, {probe.tensor for probe in probes}, inspected.threads)
+    after = Tracer(inspected.model, {name_of(probe.value) for probe in probes}, inspected.threads)
 
     def both() -> Iterator[tuple[Trace, Trace]]:
         return zip(_traces(before, read, state), _traces(after, read, state), strict=True)
@@ -93,7 +96,7 @@ def compare_layers(
             for pair in probe.pairs(*traces):
                 probe.add(*pair)
     compared = {probe.value: probe for probe in probes if probe.error.signal}
-    layers = _along_the_graph(subject.model, compared)
+    layers = _along_the_graph(inspected.model, compared)
     worst = sorted((value for value in layers if _loss(layers[value]) > 1.001), key=lambda v: -_loss(layers[v]))[
         :_WORST
     ]
@@ -120,29 +123,34 @@ def _real(array: np.ndarray) -> np.ndarray:
     return (array > _MASK) & np.isfinite(array)
 
 
-def _probes(subject: Subject, in_reference: Mapping[str, ir.Value]) -> Iterator[_Probe]:
-    execution = subject.execution
-    surviving = {name for step in execution.steps for name in step.node.output}
-    for node in subject.model.graph.all_nodes():
-        if node in subject.constants or not node.outputs or node not in execution.step_of:
+def _probes(inspected: InspectedModel, in_reference: Mapping[str, ir.Value]) -> Iterator[_Probe]:
+    execution = inspected.execution
+    surviving = {name for step in execution.nodes for name in step.node.output}
+    for node in inspected.model.graph.all_nodes():
+        if node in inspected.constants or not node.outputs or node not in execution.optimized_of:
             continue
-        value, owner = node.outputs[0], execution.step_of[node].origin or node
-        if grid := output_grid(node):
+        value, owner = node.outputs[0], execution.optimized_of[node].origin or node
+        if params := output_scale(node):
             source = input_at(node, 0) if quantizer(node) else None
-            restored = [r.outputs[0] for r in value.consumers() if r.op_type == "DequantizeLinear"]
+            restored = [r.outputs[0] for r in value.consumers() if r.op_type == DEQUANTIZE]
             # A graph output's name goes to the DQ; onnxruntime's QLinear form adds a suffix to the float name.
             names = [name_of(v) for v in (source, *restored) if v] + [name_of(value).removesuffix("_quantized")]
             if owner is node and source is not None:
                 owner = source.producer() or node
             if tensor := next((name for name in names if name in in_reference), None):
                 # A range that starts at zero may stand in for the Relu that the reference has next.
-                clamp = sole_reader(in_reference[tensor], "Relu", "Clip") if grid.range[0] >= 0 else None
+                clamp = sole_reader(in_reference[tensor], *CLAMPS) if params.range[0] >= 0 else None
                 compared = clamp.outputs[0] if clamp else in_reference[tensor]
-                yield _Probe(owner, value, name_of(compared), grid, useful=useful_range(compared))
-        elif value.name in in_reference and node.op_type not in (*CONVERSIONS, *_MOVES_DATA):
+                yield _Probe(owner, value, name_of(compared), params, useful=useful_range(compared))
+        elif value.name in in_reference and _computes(node):
             exists = value.name in surviving or value.is_graph_output()
             if exists and not (value.consumers() and all(map(quantizer, value.consumers()))):
                 yield _Probe(owner, value, name_of(value), None)
+
+
+def _computes(node: ir.Node) -> bool:
+    spec = spec_of(node)
+    return not (spec.converts or spec.moves_data or spec.reads_shape)
 
 
 def _traces(tracer: Tracer, read: Read, state: Mapping[str, str]) -> Iterator[Trace]:
@@ -163,13 +171,13 @@ def _along_the_graph(model: ir.Model, compared: Mapping[ir.Value, _Probe]) -> di
             for body in bodies(node):
                 walk(body)
                 inputs += [*captured(body), *body.outputs]
-            shape_only = node.op_type in ("Shape", "Size")
+            shape_only = spec_of(node).reads_shape
             incoming = EXACT_DB if shape_only else min((sqnr.get(v, EXACT_DB) for v in inputs), default=EXACT_DB)
             for value in node.outputs:
                 sqnr[value] = incoming
                 if probe := compared.get(value):
                     sqnr[value] = probe.error.sqnr_db
-                    ends = probe.grid.range if probe.grid and math.isfinite(probe.grid.scale) else None
+                    ends = probe.params.range if probe.params and math.isfinite(probe.params.scale) else None
                     owner = probe.node
                     layers[value] = LayerError(name_of(owner), owner.op_type, probe.tensor, sqnr[value], incoming, ends)
 
@@ -190,10 +198,13 @@ def _histograms(probes: list[_Probe], traces: Iterator[Trace]) -> list[Distribut
             for array in seen[probe.tensor]:
                 values = probe.aim(array)[_real(array)].astype(np.float64)
                 counts[index] += np.histogram(values, _BINS, ends[index])[0]
-                if probe.grid:
-                    (low, high), margin = probe.grid.range, min(probe.grid.scale / 2, (probe.high - probe.low) / _BINS)
+                if probe.params:
+                    (low, high), margin = (
+                        probe.params.range,
+                        min(probe.params.scale / 2, (probe.high - probe.low) / _BINS),
+                    )
                     clipped[index] += int(np.count_nonzero((values < low - margin) | (values > high + margin)))
     return [
-        Distribution(*pair, tuple(row.tolist()), 100 * outside / max(int(row.sum()), 1) if probe.grid else None)
+        Distribution(*pair, tuple(row.tolist()), 100 * outside / max(int(row.sum()), 1) if probe.params else None)
         for probe, pair, row, outside in zip(probes, ends, counts, clipped, strict=True)
     ]

@@ -1,4 +1,4 @@
-"""Pairing the nodes of onnxruntime's optimized graph with the nodes of the model that they came from.
+"""GraphPairing the nodes of onnxruntime's optimized graph with the nodes of the model that they came from.
 
 The optimizer keeps no record of this. It leaves clues, tried here from the surest to the weakest: a node's name,
 the name of its output, the name of its weight, and its place after nodes that are already paired.
@@ -15,40 +15,20 @@ import onnx
 import onnx_ir as ir
 
 from qtool.graph.query import attribute, input_at, is_constant, name_of, producer
+from qtool.ops.kernels import (
+    DEQUANTIZE,
+    QUANTIZE,
+    is_layer,
+    kernel_spec,
+)
+from qtool.ops.table import spec_of
 
-CONVERSIONS = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
-
-_PRODUCTS = {
-    "MatMul", "FusedMatMul", "MatMulInteger", "QLinearMatMul", "MatMulIntegerToFloat", "DynamicQuantizeMatMul",
-    "MatMulNBits", "Gemm", "FusedGemm", "QGemm",
-}  # fmt: skip
-_LAYERS = {"MatMul", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN"}
-# Kernels that replace a pattern of small nodes, and the operators at the heart of each.
-PATTERNS = {
-    "Gelu": {"Erf"},
-    "BiasGelu": {"Erf", "Gelu"},
-    "FastGelu": {"Tanh", "Gelu"},
-    "QuickGelu": {"Sigmoid"},
-    "LayerNormalization": {"Sqrt"},
-    "SimplifiedLayerNormalization": {"Sqrt"},
-    "SkipLayerNormalization": {"Sqrt", "LayerNormalization"},
-}
-_SYNONYMS = {"ConvInteger": "Conv", "DynamicQuantizeLSTM": "LSTM", "Upsample": "Resize"}
-_VARIANT = re.compile(r"^(?:QLinear|Nhwc|Fused)+")
 _DECORATION = re.compile(
     r"^(?:fused |(?:_inlfunc_|_if_(?:then|else)_branch_)+)|(?:_token_\d+|/duplicated|/\w+Fusion/?|(?:_bn)?_nchwc)+$"
 )
+_BRANCHES = ("then_branch", "else_branch")
 _INLINED = re.compile(r"(?:_if_(then_branch|else_branch)_)+")
 _REACH = 48  # nodes searched around a clue; the bound keeps the whole pairing linear
-
-
-def kind_of(op: str) -> str:
-    """What an operator computes, whatever its number format, layout or fused neighbours."""
-    return "MatMul" if op in _PRODUCTS else _SYNONYMS.get(op) or _VARIANT.sub("", op)
-
-
-def is_layer(op: str) -> bool:
-    return kind_of(op) in _LAYERS
 
 
 def every_node(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
@@ -60,7 +40,7 @@ def every_node(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 
 
 @dataclass(frozen=True)
-class Pairing:
+class GraphPairing:
     """One graph of the model beside its optimized form. `origins` has an entry, or None, for each optimized node."""
 
     nodes: list[ir.Node]
@@ -68,7 +48,7 @@ class Pairing:
     origins: list[ir.Node | None]
 
 
-def pair_graphs(graph: ir.Graph, optimized: onnx.GraphProto) -> Iterator[Pairing]:
+def pair_graphs(graph: ir.Graph, optimized: onnx.GraphProto) -> Iterator[GraphPairing]:
     """The pairing of a graph, then those of its subgraphs."""
     holders = [node for node in optimized.node if any(found.HasField("g") for found in node.attribute)]
     kept = {_plain(name) for node in holders for name in (node.name, *node.output)} - {""}
@@ -76,7 +56,7 @@ def pair_graphs(graph: ir.Graph, optimized: onnx.GraphProto) -> Iterator[Pairing
     inlined = {(found[1], _plain(name)) for name in names if (found := _INLINED.match(name))}
     nodes = list(_with_inlined_branches(graph, kept, inlined))
     origins = _Matcher(nodes, list(optimized.node)).solve()
-    yield Pairing(nodes, optimized, origins)
+    yield GraphPairing(nodes, optimized, origins)
     for kernel, origin in zip(optimized.node, origins, strict=True):
         for found in kernel.attribute:
             if origin is not None and found.HasField("g") and (body := attribute(origin, found.name)) is not None:
@@ -94,8 +74,8 @@ def _with_inlined_branches(graph: ir.Graph, kept: set[str], inlined: set[tuple[s
         return sum((branch, name) in inlined for node in body for name in (node.op_type, *map(name_of, node.outputs)))
 
     for node in graph:
-        if node.op_type == "If" and kept.isdisjoint([_plain(name_of(node)), *map(_plain, map(name_of, node.outputs))]):
-            branches = {branch: attribute(node, branch) for branch in ("then_branch", "else_branch")}
+        branches = {found.name: found.as_graph() for found in node.attributes.values() if found.name in _BRANCHES}
+        if branches and kept.isdisjoint([_plain(name_of(node)), *map(_plain, map(name_of, node.outputs))]):
             taken = max(branches, key=lambda branch: traces(branch, branches[branch]))
             yield from _with_inlined_branches(branches[taken], kept, inlined)
         yield node
@@ -186,7 +166,7 @@ class _Matcher:
         queue, seen = deque(starts), set[ir.Node]()
         while queue and len(seen) < _REACH:
             node = queue.popleft()
-            if node is not None and node not in seen and (node in self._free or node.op_type in CONVERSIONS):
+            if node is not None and node not in seen and (node in self._free or spec_of(node).converts):
                 seen.add(node)
                 yield node
                 if not is_layer(node.op_type):
@@ -194,7 +174,8 @@ class _Matcher:
 
 
 def _could_become(node: ir.Node, kernel: onnx.NodeProto) -> bool:
-    return kind_of(node.op_type) == kind_of(kernel.op_type) or node.op_type in PATTERNS.get(kernel.op_type, ())
+    spec = kernel_spec(kernel.op_type)
+    return kernel_spec(node.op_type).computes == spec.computes or node.op_type in spec.hearts
 
 
 def _readers(values: Iterable[ir.Value]) -> list[ir.Node]:
@@ -203,8 +184,8 @@ def _readers(values: Iterable[ir.Value]) -> list[ir.Node]:
 
 def _weight_names(node: ir.Node) -> Iterator[str]:
     if is_layer(node.op_type):
-        weight = input_at(node, 3 if node.op_type.startswith("QLinear") or node.op_type == "QGemm" else 1)
-        while step := producer(weight, "DequantizeLinear", "QuantizeLinear"):
+        weight = input_at(node, spec_of(node).weight)
+        while step := producer(weight, DEQUANTIZE, QUANTIZE):
             weight = input_at(step, 0)
         if weight is not None and is_constant(weight):
             yield name_of(weight)

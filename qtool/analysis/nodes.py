@@ -9,30 +9,33 @@ from fnmatch import fnmatchcase
 
 import onnx_ir as ir
 
-from qtool.analysis.findings.evidence import Evidence
+from qtool.analysis.inspected import InspectedModel
+from qtool.analysis.inspection import Inspection
 from qtool.analysis.kernels import FOLDED, Execution, Kernel
-from qtool.analysis.matching import CONVERSIONS, kind_of
-from qtool.analysis.report import ADDED, NO_RULE, Finding, Group, KernelCount, NodeRow, Report
-from qtool.analysis.subject import Subject
+from qtool.analysis.report import ADDED, NO_RULE, Finding, KernelCount, NodeGroup, NodeRow, Report
 from qtool.errors import InputError, nearest
 from qtool.graph.query import bodies, name_of
+from qtool.ops.kernels import (
+    kernel_spec,
+)
+from qtool.ops.table import spec_of
 
 
-def node_rows(evidence: Evidence, findings: Iterable[Finding]) -> tuple[NodeRow, ...]:
-    subject = evidence.subject
+def node_rows(inspection: Inspection, findings: Iterable[Finding]) -> tuple[NodeRow, ...]:
+    inspected = inspection.inspected
     flagged: dict[str, list[Finding]] = defaultdict(list)
     for finding in findings:
         for name in finding.nodes:
             flagged[name].append(finding)
-    holders = {inner: name_of(node) for node in subject.listed for body in bodies(node) for inner in body}
-    weights = _weight_bytes(subject)
-    times = {step.origin: ms for step, ms in evidence.step_ms.items()}
+    holders = {inner: name_of(node) for node in inspected.listed for body in bodies(node) for inner in body}
+    weights = _weight_bytes(inspected)
+    times = {step.origin: ms for step, ms in inspection.kernel_ms.items()}
     rows = []
-    for node in subject.listed:
-        name, kernel = name_of(node), subject.execution.kernels.get(node, FOLDED)
-        decision = evidence.decisions.get(name)
+    for node in inspected.listed:
+        name, kernel = name_of(node), inspected.execution.kernels.get(node, FOLDED)
+        decision = inspection.decisions.get(name)
         rule, reason = (
-            (decision.rule, decision.reason) if decision else _undecided(node, kernel, evidence, flagged[name])
+            (decision.rule, decision.reason) if decision else _undecided(node, kernel, inspection, flagged[name])
         )
         rows.append(
             NodeRow(
@@ -46,7 +49,7 @@ def node_rows(evidence: Evidence, findings: Iterable[Finding]) -> tuple[NodeRow,
                 planned_kernel=decision.kernel if decision else None,
                 family=decision.family if decision else "",
                 subgraph=holders.get(node, ""),
-                multiply_adds=round(evidence.work.by_node.get(node, 0)),
+                multiply_adds=round(inspection.work.by_node.get(node, 0)),
                 weight_bytes=weights.get(node, 0),
                 ms=times.get(node),
                 findings=tuple(dict.fromkeys(finding.code for finding in flagged[name])),
@@ -55,24 +58,26 @@ def node_rows(evidence: Evidence, findings: Iterable[Finding]) -> tuple[NodeRow,
     return tuple(rows)
 
 
-def _undecided(node: ir.Node, kernel: Kernel, evidence: Evidence, findings: list[Finding]) -> tuple[str, str]:
+def _undecided(node: ir.Node, kernel: Kernel, inspection: Inspection, findings: list[Finding]) -> tuple[str, str]:
     """The rule and reason of a node that qtool added, or of any node that another tool wrote."""
-    rule = ADDED if evidence.decisions and evidence.quantized else NO_RULE
-    step = evidence.subject.execution.step_of.get(node)
+    rule = ADDED if inspection.decisions and inspection.quantized else NO_RULE
+    step = inspection.inspected.execution.optimized_of.get(node)
     if cause := next((finding.cause for finding in findings if finding.code == "unfused"), None):
         return rule, cause
     if step is None:
         return rule, "computed once, at load" if kernel == FOLDED else "the runtime does without it"
     if step.origin is not node:
         return rule, f"fused into {kernel.op}"
-    if node.op_type in CONVERSIONS:
-        weight = node in evidence.subject.constants
+    if spec_of(node).converts:
+        weight = node in inspection.inspected.constants
         return rule, "converts a weight on every run" if weight else "converts between float and 8 bits"
     form = "an int8" if kernel.int8 else "a float or integer"
-    return rule, f"runs on {form} kernel" if kind_of(kernel.op) == kind_of(node.op_type) else f"fused into {kernel.op}"
+    return rule, f"runs on {form} kernel" if kernel_spec(kernel.op).computes == kernel_spec(
+        node.op_type
+    ).computes else f"fused into {kernel.op}"
 
 
-def _weight_bytes(subject: Subject) -> dict[ir.Node, int]:
+def _weight_bytes(inspected: InspectedModel) -> dict[ir.Node, int]:
     """Each stored tensor counts once, for the first node that uses it on an activation."""
     seen: set[ir.Value] = set()
 
@@ -80,36 +85,36 @@ def _weight_bytes(subject: Subject) -> dict[ir.Node, int]:
         pending = list(node.inputs)
         while pending:
             value = pending.pop()
-            if value is not None and value not in seen and subject.is_fixed(value):
+            if value is not None and value not in seen and inspected.is_fixed(value):
                 seen.add(value)
                 if value.const_value is not None:
                     yield 0 if value.const_value.dtype == ir.DataType.STRING else value.const_value.nbytes
                 elif maker := value.producer():
                     pending += maker.inputs
 
-    return {node: sum(stored(node)) for node in subject.model.graph.all_nodes() if node not in subject.constants}
+    return {node: sum(stored(node)) for node in inspected.model.graph.all_nodes() if node not in inspected.constants}
 
 
 def kernel_counts(execution: Execution) -> tuple[KernelCount, ...]:
-    counts = Counter(step.kernel for step in execution.steps)
+    counts = Counter(step.kernel for step in execution.nodes)
     return tuple(KernelCount(kernel.op, kernel.int8, count) for kernel, count in counts.most_common())
 
 
-def by_operator(rows: Iterable[NodeRow], *, planned: bool) -> tuple[Group, ...]:
+def by_operator(rows: Iterable[NodeRow], *, planned: bool) -> tuple[NodeGroup, ...]:
     running = (row for row in rows if row.state(planned=planned) != "absent")
     return _groups(running, lambda row: (row.op, row.rule, row.state(planned=planned)), planned)
 
 
-def by_family(rows: Iterable[NodeRow], *, planned: bool) -> tuple[Group, ...]:
+def by_family(rows: Iterable[NodeRow], *, planned: bool) -> tuple[NodeGroup, ...]:
     return _groups((row for row in rows if row.family), lambda row: (row.family,), planned)
 
 
-def _groups(rows: Iterable[NodeRow], key: Callable[[NodeRow], tuple], planned: bool) -> tuple[Group, ...]:
+def _groups(rows: Iterable[NodeRow], key: Callable[[NodeRow], tuple], planned: bool) -> tuple[NodeGroup, ...]:
     members: dict[tuple, list[NodeRow]] = defaultdict(list)
     for row in rows:
         members[key(row)].append(row)
     groups = (
-        Group(
+        NodeGroup(
             name,
             tuple(rule for rule, _ in Counter(row.rule for row in alike).most_common()),
             max(alike, key=lambda row: (row.multiply_adds, row.weight_bytes)).reason,
@@ -124,7 +129,7 @@ def _groups(rows: Iterable[NodeRow], key: Callable[[NodeRow], tuple], planned: b
 
 
 @dataclass(frozen=True)
-class Selection:
+class NodeFilter:
     """Filters for the node table, or for a calibration file's tensors. Globs of one kind are alternatives."""
 
     names: tuple[str, ...] = ()

@@ -7,20 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from qtool.analysis.kernels import INTEGER_KERNELS
-from qtool.analysis.matching import CONVERSIONS
 from qtool.graph.query import attribute, constant, input_at, is_constant, producer, scalar, shape_of
-
-# Position of the output's scale; its zero point follows.
-_OUTPUT_SCALE = {
-    "QuantizeLinear": 1, "QLinearConv": 6, "QLinearMatMul": 6, "QLinearAdd": 6, "QLinearMul": 6, "QGemm": 7,
-    "QLinearWhere": 7, "QLinearConcat": 0, "QLinearSigmoid": 3, "QLinearLeakyRelu": 3, "QLinearSoftmax": 3,
-    "QLinearAveragePool": 3, "QLinearGlobalAveragePool": 3,
-}  # fmt: skip
+from qtool.ops.kernels import (
+    DEQUANTIZE,
+    QUANTIZE,
+    kernel_spec,
+)
+from qtool.ops.spec import RUNTIME_DOMAIN, Movement
+from qtool.ops.table import spec_of, spec_of_kernel
 
 
 @dataclass(frozen=True)
-class Grid:
+class TensorScale:
     """The values that a tensor's codes can stand for."""
 
     scale: float
@@ -36,62 +34,61 @@ class Grid:
 def is_quantized(model: ir.Model) -> bool:
     graphs = [model.graph, *(function.graph for function in model.functions.values())]
     ops = {node.op_type for graph in graphs for node in graph.all_nodes()}
-    return any(op.startswith("QLinear") or op in {*CONVERSIONS, *INTEGER_KERNELS, "MatMulNBits"} for op in ops)
+    return any(spec_of_kernel(op).converts or kernel_spec(op).integer or kernel_spec(op).blocked for op in ops)
 
 
 def quantizer(node: ir.Node | None) -> bool:
-    return node is not None and node.op_type == "QuantizeLinear"
+    return node is not None and node.op_type == QUANTIZE
 
 
 def dequantizer_of(value: ir.Value | None) -> ir.Node | None:
-    return producer(value, "DequantizeLinear", "com.microsoft.DequantizeLinear")
+    return producer(value, DEQUANTIZE, f"{RUNTIME_DOMAIN}.{DEQUANTIZE}")
 
 
-def output_grid(node: ir.Node) -> Grid | None:
-    """The grid of a node that writes integer codes with one constant scale."""
-    return _grid_at(node, _OUTPUT_SCALE[node.op_type]) if node.op_type in _OUTPUT_SCALE else None
+def transposer_of(value: ir.Value | None) -> ir.Node | None:
+    node = None if value is None else value.producer()
+    return node if spec_of(node).movement is Movement.PERMUTES else None
 
 
-def conversion_grid(node: ir.Node) -> Grid | None:
-    """The grid of a Q or a DQ with one constant scale."""
-    return _grid_at(node, 1)
+def output_scale(node: ir.Node) -> TensorScale | None:
+    """The scale and zero point of a node that writes integer codes with one constant scale."""
+    position = kernel_spec(node.op_type).output_scale
+    return None if position is None else _scale_at(node, position)
 
 
-def _grid_at(node: ir.Node, position: int) -> Grid | None:
+def conversion_scale(node: ir.Node) -> TensorScale | None:
+    """The scale and zero point of a Q or a DQ with one constant scale."""
+    return _scale_at(node, 1)
+
+
+def _scale_at(node: ir.Node, position: int) -> TensorScale | None:
     scale, zero = scalar(_direct(input_at(node, position))), constant(_direct(input_at(node, position + 1)))
     if zero is None:
         zero = np.zeros((), ir.DataType(attribute(node, "output_dtype") or ir.DataType.UINT8).numpy())
     if scale is None or zero.size != 1 or zero.dtype.kind not in "iu":
         return None
-    return Grid(scale, int(zero.item()), zero.dtype)
+    return TensorScale(scale, int(zero.item()), zero.dtype)
 
 
 def _direct(value: ir.Value | None) -> ir.Value | None:
     """PyTorch's exporter passes constants through Identity and through Casts to the type that they have."""
-    while step := producer(value, "Identity", "Cast"):
-        source = input_at(step, 0)
-        if step.op_type == "Cast" and (source is None or source.dtype not in (None, attribute(step, "to"))):
+    while value is not None and (step := value.producer()):
+        spec, source = kernel_spec(step.op_type), input_at(step, 0)
+        if not (spec.vanishes or (spec.casts and source is not None and source.dtype in (None, attribute(step, "to")))):
             break
         value = source
     return value
 
 
-def weight_at(node: ir.Node) -> int:
-    """The position of a layer's weight among its inputs."""
-    if node.op_type.startswith("QLinear") or node.op_type == "QGemm":
-        return 3
-    return 1
-
-
 def weight_codes(value: ir.Value | None) -> np.ndarray | None:
     """The integer codes behind a weight, whether stored so or quantized by a Q on a float constant."""
     value = _direct(value)
-    if turn := producer(value, "Transpose"):
+    if turn := transposer_of(value):
         codes = weight_codes(input_at(turn, 0))
         return None if codes is None else codes.transpose(attribute(turn, "perm"))
     if dequantizer := dequantizer_of(value):
         return weight_codes(input_at(dequantizer, 0))
-    if step := producer(value, "QuantizeLinear"):
+    if step := producer(value, QUANTIZE):
         return _quantize_constant(step)
     array = constant(value)
     return array if array is not None and array.dtype.kind in "iu" else None

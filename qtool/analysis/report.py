@@ -60,7 +60,7 @@ class NodeRow:
 
 
 @dataclass(frozen=True)
-class Group:
+class NodeGroup:
     """The nodes of one operator and rule, or of one module family. `reason` is that of the heaviest."""
 
     name: str
@@ -195,8 +195,8 @@ class Report:
     findings: tuple[Finding, ...] = ()
     gates: tuple[Gate, ...] = ()
     kernels: tuple[KernelCount, ...] = ()
-    operators: tuple[Group, ...] = ()
-    families: tuple[Group, ...] = ()
+    operators: tuple[NodeGroup, ...] = ()
+    families: tuple[NodeGroup, ...] = ()
     nodes: tuple[NodeRow, ...] = ()
     comparison: Comparison | None = None
     calibration: CalibrationSummary | None = None

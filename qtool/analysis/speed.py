@@ -15,6 +15,9 @@ import onnxruntime as ort
 
 from qtool.analysis.report import KernelTime, Latency, Spread
 from qtool.feeds import Feed
+from qtool.ops.kernels import (
+    kernel_spec,
+)
 from qtool.runtime.cpu import cpu_name, int8_features
 from qtool.runtime.scratch import scratch_folder
 from qtool.runtime.session import Session
@@ -23,7 +26,6 @@ from qtool.runtime.timing import alternate
 _TIMING_SECONDS = 6.0
 _PROFILED_MS = 1000.0
 _PROFILED_PASSES = (3, 15)  # the fewest and the most passes over the feeds
-_CONTROL_FLOW = ("If", "Loop", "Scan")  # their time includes that of their bodies' nodes, which are listed too
 
 
 @dataclass
@@ -67,7 +69,8 @@ def profile(model: ir.Model | Path, feeds: list[Feed], threads: int, feed_ms: fl
         if op is None:
             runs += 1
         elif runs >= len(feeds):
-            micros[name, op][min(runs // len(feeds), passes) - 1] += 0 if op in _CONTROL_FLOW else duration
+            own = 0 if kernel_spec(op).holds_graphs else duration  # a body's nodes are listed too
+            micros[name, op][min(runs // len(feeds), passes) - 1] += own
             result.calls[op] += 1
     for (name, op), durations in micros.items():
         ms = float(np.median(durations)) / 1000 / len(feeds)

@@ -9,13 +9,14 @@ from pathlib import Path
 
 from qtool.analysis.compare import check_interface, compare, first_feeds
 from qtool.analysis.findings import find_all
-from qtool.analysis.findings.evidence import Evidence
 from qtool.analysis.gates import Limits
+from qtool.analysis.inspected import open_inspected
+from qtool.analysis.inspection import Inspection
 from qtool.analysis.nodes import by_family, by_operator, kernel_counts, node_rows
 from qtool.analysis.quantized import is_quantized
 from qtool.analysis.ranges import calibration_report
 from qtool.analysis.report import Report
-from qtool.analysis.subject import measure_work, open_subject
+from qtool.analysis.work import measure_work
 from qtool.api.preview import preview
 from qtool.api.settings import load_config
 from qtool.api.stages import open_feeds
@@ -93,17 +94,18 @@ def inspect(
     if original:
         check_constants(original)
 
-    subject = open_subject(source.model, path, threads)
-    few = first_feeds(subject, feeds) if feeds else []
-    work = measure_work(subject, few)
+    inspected = open_inspected(source.model, path, threads)
+    few = first_feeds(inspected, feeds) if feeds else []
+    work = measure_work(inspected, few)
     limits.check_work(work)
-    evidence = Evidence(subject, work, quantized, decisions.nodes if decisions else {})
+    inspection = Inspection(inspected, work, quantized, decisions.nodes if decisions else {})
     if original and feeds:
-        comparison, step_ms = compare(subject, original, feeds, few, classes, decisions.rescaled if decisions else {})
-        evidence = replace(evidence, comparison=comparison, step_ms=step_ms)
+        comparison, kernel_ms = compare(
+            inspected, original, feeds, few, classes, decisions.rescaled if decisions else {}
+        )
+        inspection = replace(inspection, comparison=comparison, kernel_ms=kernel_ms)
 
-    findings = find_all(evidence)
-    int8_percent = 100 * work.share([node for node in work.by_node if subject.execution.kernels[node].int8])
+    findings = find_all(inspection)
     report = Report(
         str(path),
         "quantized" if quantized else "float",
@@ -111,14 +113,14 @@ def inspect(
         config=decisions.config if decisions else None,
         shapes=work.shapes,
         multiply_adds=round(work.total),
-        int8_percent=int8_percent,
+        int8_percent=inspection.int8_percent,
         findings=findings,
-        gates=tuple(limits.judge(int8_percent, evidence.comparison)),
-        kernels=kernel_counts(subject.execution),
-        nodes=node_rows(evidence, findings),
-        comparison=evidence.comparison,
+        gates=tuple(limits.judge(inspection.int8_percent, inspection.comparison)),
+        kernels=kernel_counts(inspected.execution),
+        nodes=node_rows(inspection, findings),
+        comparison=inspection.comparison,
     )
-    del source, original, subject, evidence, work  # a preview loads the model again
+    del source, original, inspected, inspection, work  # a preview loads the model again
     if not quantized:
         report = _with_preview(report, config, few, threads)
     planned = report.is_preview
@@ -142,7 +144,7 @@ def _with_preview(report: Report, config: StrPath | None, feeds: list[Feed], thr
             raise
         logger.warning("no rules are shown, as qtool cannot quantize this model: %s", error)
         return report
-    subject = open_subject(prepared, path, threads, as_in_file=False)
-    rows = node_rows(Evidence(subject, measure_work(subject, feeds), False, decisions.nodes), ())
+    inspected = open_inspected(prepared, path, threads, as_in_file=False)
+    rows = node_rows(Inspection(inspected, measure_work(inspected, feeds), False, decisions.nodes), ())
     total, planned = sum(row.multiply_adds for row in rows), sum(row.multiply_adds for row in rows if row.planned_int8)
     return replace(report, config=decisions.config, nodes=rows, planned_int8_percent=100 * planned / (total or 1))

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from qtool.analysis.verification import Verification
 from qtool.api.settings import load_config
 from qtool.api.stages import (
     PreparedModel,
@@ -18,7 +19,7 @@ from qtool.api.stages import (
     prepare_model,
     wanted_by,
 )
-from qtool.api.verify import Verification, verify
+from qtool.api.verify import verify
 from qtool.calibration.collect import complete, merge
 from qtool.calibration.file import read_calibration
 from qtool.calibration.fit import check_channels, check_feeds, check_origin

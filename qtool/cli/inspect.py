@@ -10,7 +10,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from qtool.cli.common import FILE, MISSED, Number, common_options
-from qtool.cli.console import complain, print_json
+from qtool.cli.console import complain, console, print_json
 from qtool.cli.data_options import data_options
 from qtool.errors import InputError
 from qtool.files import check_output
@@ -83,20 +83,22 @@ def inspect(
         check_output(html, [model, *map(Path, filter(None, others))])
         _refuse_other_content(html)
 
-    from qtool.analysis.gates import verdict
-    from qtool.analysis.nodes import Selection
+    from qtool.analysis.nodes import NodeFilter
     from qtool.api.inspect import inspect as run
+    from qtool.render.gates import verdict
     from qtool.render.markdown import render_markdown
-    from qtool.render.terminal import show
+    from qtool.render.terminal import render_terminal
 
-    report, selection = run(model, html=html, **options), Selection(names, ops, only)
+    report, selection = run(model, html=html, **options), NodeFilter(names, ops, only)
     chosen, listing = selection.apply(report), nodes or bool(selection)
     if as_json:
         print_json(chosen.to_dict())
     elif markdown:
         click.echo(render_markdown(chosen, with_nodes=listing), nl=False)
     elif not quiet:
-        show(report, chosen if listing else None, full=full)
+        terminal = console()
+        columns = terminal.width if terminal.is_terminal else None
+        terminal.print(render_terminal(report, chosen if listing else None, columns, full=full), soft_wrap=True)
     # The summary shows the gates itself, but a log that holds only standard error must say why the job failed.
     if as_json or markdown or quiet or not sys.stdout.isatty():
         for gate in report.gates:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from qtool.analysis.report import Finding, Report
 from qtool.analysis.wording import visible
 from qtool.render.headlines import facts_of, subtitle_of, title_of
-from qtool.render.tables import Table, detail_tables, gate_table, item_table, tensor_table
+from qtool.render.tables import TextTable, detail_tables, gate_table, item_table, tensor_table
 
 _SPECIAL = re.compile(r"[\\`*_\[\]<>|&~#$!]")
 # GitHub makes links of these even when they are escaped; in a code span it does not.
@@ -54,7 +54,7 @@ def _finding(finding: Finding) -> str:
     return "\n".join(lines)
 
 
-def _table(table: Table, most: int | None = None) -> str:
+def _table(table: TextTable, most: int | None = None) -> str:
     def lines() -> Iterator[list[str]]:
         yield list(table.headings)
         yield ["--:" if kind == "number" else "---" for kind in table.kinds]
@@ -64,6 +64,6 @@ def _table(table: Table, most: int | None = None) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines()) if table.rows else "None."
 
 
-def _folded(table: Table, most: int | None = _FOLDED_ROWS) -> list[str]:
+def _folded(table: TextTable, most: int | None = _FOLDED_ROWS) -> list[str]:
     cut = f" (first {most} of {len(table.rows):,})" if most and len(table.rows) > most else ""
     return [f"<details><summary>{table.title}{cut}</summary>", _table(table, most), "</details>"]

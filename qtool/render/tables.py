@@ -6,35 +6,35 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from qtool.analysis.gates import figure_of, limit_of
-from qtool.analysis.report import UNDECIDED, Group, Report
+from qtool.analysis.report import UNDECIDED, NodeGroup, Report
 from qtool.analysis.wording import amount, in_decibels, interval, percent
+from qtool.render.gates import figure_of, limit_of
 
 T = TypeVar("T")
 Kind = Literal["name", "word", "number", "prose"]  # a name comes from the model, and keeps its end when cut
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     title: str
     headings: tuple[str, ...]
     kinds: tuple[Kind, ...]
     rows: tuple[tuple[str, ...], ...]
 
 
-def _table(title: str, items: Iterable[T], *columns: tuple[str, Kind, Callable[[T], str]]) -> Table:
+def _table(title: str, items: Iterable[T], *columns: tuple[str, Kind, Callable[[T], str]]) -> TextTable:
     """A column with nothing in it is left out."""
     items = list(items)
     filled = [(heading, kind, cells) for heading, kind, cell in columns if any(cells := [*map(cell, items)])]
     rows = zip(*(cells for _, _, cells in filled), strict=True)
-    return Table(title, tuple(column[0] for column in filled), tuple(column[1] for column in filled), tuple(rows))
+    return TextTable(title, tuple(column[0] for column in filled), tuple(column[1] for column in filled), tuple(rows))
 
 
 def _number(value: float | None, form: str) -> str:
     return format(value, form) if value is not None else ""
 
 
-def gate_table(report: Report) -> Table:
+def gate_table(report: Report) -> TextTable:
     return _table(
         "Gates",
         report.gates,
@@ -46,7 +46,7 @@ def gate_table(report: Report) -> Table:
     )
 
 
-def output_table(report: Report) -> Table:
+def output_table(report: Report) -> TextTable:
     return _table(
         f"Outputs, over {report.comparison.feeds if report.comparison else 0:,} feeds",
         report.outputs,
@@ -58,7 +58,7 @@ def output_table(report: Report) -> Table:
     )
 
 
-def layer_table(report: Report) -> Table:
+def layer_table(report: Report) -> TextTable:
     return _table(
         "Layers that add most error",
         report.comparison.worst_layers if report.comparison else (),
@@ -70,7 +70,7 @@ def layer_table(report: Report) -> Table:
     )
 
 
-def kernel_table(report: Report) -> Table:
+def kernel_table(report: Report) -> TextTable:
     if not report.comparison:
         return _table(
             "Kernels that run",
@@ -92,7 +92,7 @@ def kernel_table(report: Report) -> Table:
     )
 
 
-def _group_table(title: str, heading: str, groups: tuple[Group, ...], report: Report) -> Table:
+def _group_table(title: str, heading: str, groups: tuple[NodeGroup, ...], report: Report) -> TextTable:
     total, ruled = sum(group.multiply_adds for group in report.operators), report.config is not None
     return _table(
         title,
@@ -106,15 +106,15 @@ def _group_table(title: str, heading: str, groups: tuple[Group, ...], report: Re
     )
 
 
-def operator_table(report: Report) -> Table:
+def operator_table(report: Report) -> TextTable:
     return _group_table("By operator", "Op", report.operators, report)
 
 
-def family_table(report: Report) -> Table:
+def family_table(report: Report) -> TextTable:
     return _group_table("By module family", "Family", report.families, report)
 
 
-def node_table(report: Report) -> Table:
+def node_table(report: Report) -> TextTable:
     previewed = report.is_preview
     return _table(
         "Nodes",
@@ -134,7 +134,7 @@ def node_table(report: Report) -> Table:
     )
 
 
-def tensor_table(report: Report, *, marked_first: bool = False) -> Table:
+def tensor_table(report: Report, *, marked_first: bool = False) -> TextTable:
     tensors = report.calibration.tensors if report.calibration else ()
     return _table(
         "Ranges",
@@ -146,12 +146,12 @@ def tensor_table(report: Report, *, marked_first: bool = False) -> Table:
     )
 
 
-def detail_tables(report: Report) -> list[Table]:
+def detail_tables(report: Report) -> list[TextTable]:
     """The tables between the findings and the node table that have any rows."""
     makers = (output_table, layer_table, kernel_table, family_table, operator_table)
     return [table for make in makers if (table := make(report)).rows]
 
 
-def item_table(report: Report) -> Table:
+def item_table(report: Report) -> TextTable:
     """The long table: a model's nodes, or a calibration file's tensors."""
     return tensor_table(report) if report.calibration else node_table(report)

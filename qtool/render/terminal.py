@@ -10,13 +10,15 @@ from dataclasses import replace
 from rich.cells import cell_len
 from rich.text import Text
 
-from qtool.analysis.gates import verdict
-from qtool.analysis.matching import CONVERSIONS, is_layer
 from qtool.analysis.report import Finding, Report
 from qtool.analysis.wording import counted, in_decibels, percent, shorten, visible
-from qtool.cli.console import console
+from qtool.ops.kernels import (
+    is_layer,
+)
+from qtool.ops.table import spec_of_kernel
+from qtool.render.gates import verdict
 from qtool.render.headlines import facts_of, fidelity_of, subtitle_of, title_of
-from qtool.render.tables import Table, detail_tables, family_table, item_table, operator_table, tensor_table
+from qtool.render.tables import TextTable, detail_tables, family_table, item_table, operator_table, tensor_table
 
 _SCREEN_LINES = 23  # and one for the prompt
 _WIDEST = 110
@@ -27,18 +29,18 @@ _NARROWEST = 26  # a column of names or prose is not cut below this
 _DROPPED_FIRST = ("Family", "Weights", "ms", "Findings", "Work")
 
 
-def show(report: Report, listed: Report | None, *, full: bool) -> None:
-    """Print the summary, or with `full` all details. `listed` holds the nodes to print before it, if any."""
-    terminal = console()
-    width = min(terminal.width, _WIDEST) if terminal.is_terminal else 80
-    # In a pipe, tables are for grep: nothing in them is cut.
-    table_width = terminal.width if terminal.is_terminal else sys.maxsize
+def render_terminal(report: Report, listed: Report | None, columns: int | None, *, full: bool) -> Text:
+    """The summary, or with `full` all details. `listed` holds the nodes to put before it, if any.
+
+    `columns` is None for a pipe, where tables are for grep and nothing in them is cut.
+    """
+    width, table_width = (min(columns, _WIDEST), columns) if columns else (80, sys.maxsize)
     lines = [*_details(report, width, table_width)] if full else _summary(report, width)
     if listed:
         table = item_table(listed)
         count = Text(f"{len(table.rows):,} of {len(item_table(report).rows):,} listed", "dim")
         lines = [*_table(table, table_width, whole=True), count, Text(), *lines]
-    terminal.print(Text("\n").join(lines), soft_wrap=True)
+    return Text("\n").join(lines)
 
 
 def _summary(report: Report, width: int) -> list[Text]:
@@ -141,7 +143,9 @@ def _facts(report: Report, width: int, outputs: int) -> Iterator[Text]:
     yield from (line(*fact) for fact in facts_of(report))
     if not (comparison := report.comparison):
         if report.kind == "quantized":
-            kernels = sorted(report.kernels, key=lambda k: (not is_layer(k.kernel), k.kernel not in CONVERSIONS))
+            kernels = sorted(
+                report.kernels, key=lambda k: (not is_layer(k.kernel), not spec_of_kernel(k.kernel).converts)
+            )
             yield from listing("Kernels", (f"{kernel.count} {kernel.kernel}" for kernel in kernels))
         heaviest = sorted((row for row in report.nodes if row.multiply_adds), key=lambda row: -row.multiply_adds)
         total = sum(row.multiply_adds for row in heaviest)
@@ -164,7 +168,7 @@ def _gates(report: Report, width: int) -> Iterator[Text]:
         yield _cut(Text.assemble(label, visible(verdict(gate))), width)
 
 
-def _table(table: Table, width: int, *, whole: bool = False) -> Iterator[Text]:
+def _table(table: TextTable, width: int, *, whole: bool = False) -> Iterator[Text]:
     """Aligned rows. Prose that does not fit is cut, or with `whole` goes below its row when it is new."""
     if not table.rows:
         return

@@ -13,9 +13,9 @@ import pytest
 from click.testing import CliRunner
 from inspect_models import chain_pair, codes, mlp_pair, qdq, random, run, write, write_feeds
 
-from qtool.analysis.gates import verdict
 from qtool.analysis.report import Gate
 from qtool.cli import main
+from qtool.render.gates import verdict
 
 ROOT = Path(__file__).parents[2]
 HOSTILE = "[red]<img src=x>|`a`\x1b[2J\n# b"

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 from inspect_models import codes, qdq, random, write
 
-from qtool.analysis.kernels import FOLDED, REMOVED, Kernel, int8_share, kernels_by_node
+from qtool.analysis.kernels import FOLDED, REMOVED, Kernel, kernels_by_node
+from qtool.api.inspect import inspect
 from qtool.graph.load import load_model
-from qtool.ops.sizes import Sizes
 from qtool.runtime.session import open_optimized
-from qtool.runtime.trace import trace_shapes
 
 RANGE = {"s": np.float32(0.05), "z": np.uint8(0)}
 
@@ -220,6 +219,4 @@ def test_the_share_weighs_nodes_by_their_multiply_adds(tmp_path):
         **codes("w", random(32, 24)),
         v=random(24, 8),
     )
-    model = load_model(path).model
-    kernels = kernels_by_node(model, open_optimized(path, 1)[1])
-    assert int8_share(model, kernels, Sizes(trace_shapes(model, [{"x": random(3, 32)}], 1))) == pytest.approx(80)
+    assert inspect(path, threads=1).int8_percent == pytest.approx(80)

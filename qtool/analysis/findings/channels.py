@@ -7,19 +7,21 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from qtool.analysis.findings.evidence import Evidence, names
-from qtool.analysis.matching import kind_of
-from qtool.analysis.quantized import dequantizer_of, weight_at, weight_codes
+from qtool.analysis.inspection import Inspection, names
+from qtool.analysis.quantized import dequantizer_of, weight_codes
 from qtool.analysis.report import Finding
 from qtool.analysis.wording import counted
 from qtool.graph.query import attribute, input_at, scalar
+from qtool.ops.layers.convolution import CONVOLUTION
+from qtool.ops.layers.product import PRODUCT
+from qtool.ops.table import spec_of
 
 _FEW_CODES = 8  # a channel whose largest code is below this has lost four of its eight bits
 _NOTABLE_CHANNELS = 0.1
 
 
-def find(evidence: Evidence) -> Iterator[Finding]:
-    running = (node for node, kernel in evidence.subject.execution.kernels.items() if kernel.runs)
+def find(inspection: Inspection) -> Iterator[Finding]:
+    running = (node for node, kernel in inspection.inspected.execution.kernels.items() if kernel.runs)
     starved = {node: share for node in running if (share := _starved_share(node)) >= _NOTABLE_CHANNELS}
     if starved:
         yield Finding(
@@ -30,15 +32,15 @@ def find(evidence: Evidence) -> Iterator[Finding]:
             "under 4 bits.",
             "Give each output channel its own scale (qtool quantize, or per_channel=True).",
             names(sorted(starved, key=lambda node: -starved[node])),
-            evidence.work.share(list(starved)),
+            inspection.work.share(list(starved)),
         )
 
 
 def _starved_share(node: ir.Node) -> float:
-    kind = kind_of(node.op_type)
-    if kind not in ("Conv", "MatMul"):
+    kind = spec_of(node).layer
+    if kind not in (CONVOLUTION, PRODUCT):
         return 0.0
-    position = weight_at(node)
+    position = spec_of(node).weight
     dequantizer = dequantizer_of(input_at(node, position))
     holder, first = (dequantizer, 1) if dequantizer else (node, position + 1)
     if not (dequantizer or position > 1) or scalar(input_at(holder, first)) is None:
@@ -46,7 +48,7 @@ def _starved_share(node: ir.Node) -> float:
     codes = weight_codes(input_at(node, position))
     if codes is None or codes.ndim < 2 or not codes.size or codes.dtype.itemsize > 1:
         return 0.0
-    channels = np.moveaxis(codes, 0 if kind == "Conv" or attribute(node, "transB", 0) else -1, 0)
+    channels = np.moveaxis(codes, 0 if kind == CONVOLUTION or attribute(node, "transB", 0) else -1, 0)
     rows = channels.reshape(len(channels), -1)
     zero = int(scalar(input_at(holder, first + 1)) or 0)
     peaks = np.maximum(rows.max(axis=1).astype(int) - zero, zero - rows.min(axis=1).astype(int))

@@ -9,72 +9,78 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from qtool.analysis.findings.evidence import Evidence, names
 from qtool.analysis.findings.unfused import unfused_groups
-from qtool.analysis.kernels import Step
-from qtool.analysis.matching import CONVERSIONS, is_layer, kind_of
-from qtool.analysis.quantized import weight_at
+from qtool.analysis.inspection import Inspection, names
+from qtool.analysis.kernels import OptimizedNode
 from qtool.analysis.report import Finding, Severity
 from qtool.analysis.wording import amount, counted, percent, tally
 from qtool.graph.query import input_at, is_constant
+from qtool.ops.kernels import (
+    DEQUANTIZE,
+    DYNAMIC_QUANTIZE,
+    QUANTIZE,
+    is_layer,
+    kernel_spec,
+)
+from qtool.ops.layers.convolution import CONVOLUTION
+from qtool.ops.table import spec_of, spec_of_kernel
 
 ELEMENT_COST = 8  # one element through a Q, a DQ, or the requantizing pass that ends an int8 Conv
 _INT8_SAVING = 0.5  # an int8 product takes about half the time of a float one
 _NOTABLE_OVERHEAD = 0.10
 _NOTABLE_LOSS = 0.02
 _NEGLIGIBLE_LOSS = 0.002
-_LAYOUT = ("Transpose", "ReorderInput", "ReorderOutput")
 
 
-def find(evidence: Evidence) -> Iterator[Finding]:
-    flow = _Flow(evidence)
-    whole = evidence.work.total + ELEMENT_COST * sum(flow.passes.values())
+def find(inspection: Inspection) -> Iterator[Finding]:
+    flow = _Flow(inspection)
+    whole = inspection.work.total + ELEMENT_COST * sum(flow.passes.values())
     if whole:
-        yield from _overhead(evidence, flow, whole)
-        yield from _islands(evidence, flow, whole)
+        yield from _overhead(inspection, flow, whole)
+        yield from _islands(inspection, flow, whole)
 
 
 class _Flow:
     """The optimized graph's steps that depend on an input, how they connect, and the elements in each Q and DQ."""
 
-    def __init__(self, evidence: Evidence) -> None:
-        subject = evidence.subject
-        self.sources: dict[Step, list[Step]] = {}
-        self.passes: dict[Step, float] = {}
-        makers: dict[str, Step] = {}
-        elements: dict[Step, float] = {}
-        inputs = {value.name for graph in subject.model.graphs() for value in graph.inputs if not is_constant(value)}
-        for step in subject.execution.steps:
+    def __init__(self, inspection: Inspection) -> None:
+        inspected = inspection.inspected
+        self.sources: dict[OptimizedNode, list[OptimizedNode]] = {}
+        self.passes: dict[OptimizedNode, float] = {}
+        makers: dict[str, OptimizedNode] = {}
+        elements: dict[OptimizedNode, float] = {}
+        inputs = {value.name for graph in inspected.model.graphs() for value in graph.inputs if not is_constant(value)}
+        for step in inspected.execution.nodes:
             sources = [makers[name] for name in step.node.input if name in makers]
             fixed = not sources and inputs.isdisjoint(step.node.input)
-            if step.origin in subject.constants or (step.origin is None and fixed):
+            if step.origin in inspected.constants or (step.origin is None and fixed):
                 continue
             self.sources[step] = sources
             makers |= dict.fromkeys(filter(None, step.node.output), step)
             if step.origin is not None:
-                elements[step] = evidence.work.sizes.elements(step.origin.outputs[0])
+                elements[step] = inspection.work.sizes.elements(step.origin.outputs[0])
             else:  # a copy or a layout change, the size of what it reads
                 elements[step] = elements[sources[0]] if sources else 0.0
-            if step.kernel.op in CONVERSIONS:
+            if spec_of_kernel(step.kernel.op).converts:
                 self.passes[step] = elements[step]
 
-    def detours(self) -> list[Step]:
+    def detours(self) -> list[OptimizedNode]:
         """Float steps that read a DQ, and so make the model leave 8 bits."""
 
-        def follows_dq(step: Step) -> bool:
+        def follows_dq(step: OptimizedNode) -> bool:
             return any(
-                source.kernel.op == "DequantizeLinear" or (source.kernel.op in _LAYOUT and follows_dq(source))
+                source.kernel.op == DEQUANTIZE or (kernel_spec(source.kernel.op).changes_layout and follows_dq(source))
                 for source in self.sources[step]
             )
 
         floats = (step for step in self.sources if not step.kernel.int8)
-        return [step for step in floats if step.kernel.op not in (*CONVERSIONS, *_LAYOUT, "Shape") and follows_dq(step)]
+        return [step for step in floats if _computes(step) and follows_dq(step)]
 
-    def islands(self) -> list[list[Step]]:
+    def islands(self) -> list[list[OptimizedNode]]:
         """Sets of steps joined by 8-bit tensors, with the Q and DQ nodes on their shores."""
         parent = {step: step for step in self.sources if step.kernel.int8 or step in self.passes}
 
-        def root(step: Step) -> Step:
+        def root(step: OptimizedNode) -> OptimizedNode:
             while parent[step] is not step:
                 parent[step] = parent[parent[step]]
                 step = parent[step]
@@ -90,12 +96,17 @@ class _Flow:
         return list(members.values())
 
 
-def _overhead(evidence: Evidence, flow: _Flow, whole: float) -> Iterator[Finding]:
+def _computes(step: OptimizedNode) -> bool:
+    spec = spec_of_kernel(step.kernel.op)
+    return not (spec.converts or spec.reads_shape or kernel_spec(step.kernel.op).changes_layout)
+
+
+def _overhead(inspection: Inspection, flow: _Flow, whole: float) -> Iterator[Finding]:
     elements = sum(flow.passes.values())
-    measured = evidence.time_share(flow.passes)
+    measured = inspection.time_share(flow.passes)
     estimate = ELEMENT_COST * elements / whole
     share = estimate if measured is None else measured
-    unfused = unfused_groups(evidence)
+    unfused = unfused_groups(inspection)
     detours = [step for step in flow.detours() if step.origin not in unfused]
     # Where the estimate agrees, half as much measured time is enough, so that noise does not hide the finding.
     if max(share, min(estimate, 2 * share)) >= _NOTABLE_OVERHEAD and detours:
@@ -112,23 +123,23 @@ def _overhead(evidence: Evidence, flow: _Flow, whole: float) -> Iterator[Finding
         )
 
 
-def _islands(evidence: Evidence, flow: _Flow, whole: float) -> Iterator[Finding]:
-    losing: list[list[Step]] = []
+def _islands(inspection: Inspection, flow: _Flow, whole: float) -> Iterator[Finding]:
+    losing: list[list[OptimizedNode]] = []
     loss = 0.0
-    unfused = unfused_groups(evidence)
+    unfused = unfused_groups(inspection)
     for island in flow.islands():
         readers = (reader for step in island if step.origin for reader in step.origin.outputs[0].consumers())
         if not any(step.kernel.int8 for step in island) and any(reader in unfused for reader in readers):
             continue  # what is left of a group that did not fuse, which has a finding of its own
         cost = ELEMENT_COST * sum(flow.passes.get(step, 0.0) for step in island)
-        saving = sum(_saving(step, evidence) for step in island)
+        saving = sum(_saving(step, inspection) for step in island)
         # Without a Q it starts from stored codes, such as an embedding table, which is there to save space.
-        if cost > saving and any(step.kernel.op.endswith("QuantizeLinear") for step in island):
+        if cost > saving and any(step.kernel.op in (QUANTIZE, DYNAMIC_QUANTIZE) for step in island):
             losing.append(island)
             loss += cost - saving
     if loss / whole >= _NEGLIGIBLE_LOSS:
         steps = [step for island in losing for step in island]
-        inside = [step.kernel.op for step in steps if step.kernel.int8 and step.kernel.op not in _LAYOUT]
+        inside = [step.kernel.op for step in steps if step.kernel.int8 and _computes(step)]
         content = f"too little work ({tally(inside, 2)})" if inside else "no int8 kernel at all"
         severity: Severity = "warning" if loss / whole >= _NOTABLE_LOSS else "note"
         yield Finding(
@@ -142,13 +153,15 @@ def _islands(evidence: Evidence, flow: _Flow, whole: float) -> Iterator[Finding]
         )
 
 
-def _saving(step: Step, evidence: Evidence) -> float:
-    node, sizes = step.origin, evidence.work.sizes
+def _saving(step: OptimizedNode, inspection: Inspection) -> float:
+    node, sizes = step.origin, inspection.work.sizes
     if node is None or not step.kernel.int8 or not is_layer(node.op_type):
         return 0.0
-    saving = _INT8_SAVING * evidence.work.by_node.get(node, 0.0)
-    if kind_of(node.op_type) != "Conv":
+    saving = _INT8_SAVING * inspection.work.by_node.get(node, 0.0)
+    if spec_of(node).layer != CONVOLUTION:
         return saving
-    if math.prod(sizes.shape(input_at(node, weight_at(node)))[1:2]) == 1:  # depthwise: bound by memory, not products
+    if (
+        math.prod(sizes.shape(input_at(node, spec_of(node).weight))[1:2]) == 1
+    ):  # depthwise: bound by memory, not products
         return 0.0
     return max(saving - ELEMENT_COST * sizes.elements(node.outputs[0]), 0.0)

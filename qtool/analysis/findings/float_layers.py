@@ -7,32 +7,38 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from qtool.analysis.findings.evidence import Evidence, names
 from qtool.analysis.findings.unfused import unfused_groups
-from qtool.analysis.matching import is_layer, kind_of
+from qtool.analysis.inspection import Inspection, names
 from qtool.analysis.report import Finding, Severity
 from qtool.analysis.wording import tally
 from qtool.graph.query import name_of
+from qtool.ops.kernels import (
+    is_layer,
+    kernel_spec,
+)
+from qtool.ops.layers.convolution import CONVOLUTION
+from qtool.ops.layers.product import PRODUCT
+from qtool.ops.table import spec_of_kernel
 
 _NOTABLE_SHARE = 0.05
 
 
-def find(evidence: Evidence) -> Iterator[Finding]:
-    if not evidence.quantized:
+def find(inspection: Inspection) -> Iterator[Finding]:
+    if not inspection.quantized:
         return
-    explained = unfused_groups(evidence)
+    explained = unfused_groups(inspection)
     alike: dict[tuple[str, bool], list[ir.Node]] = defaultdict(list)
-    for node, kernel in evidence.subject.execution.kernels.items():
+    for node, kernel in inspection.inspected.execution.kernels.items():
         # A product of two activations, as in attention, is often better left in float.
-        weighted = is_layer(node.op_type) and any(map(evidence.subject.is_fixed, node.inputs[:2]))
+        weighted = is_layer(node.op_type) and any(map(inspection.inspected.is_fixed, node.inputs[:2]))
         if weighted and kernel.runs and not kernel.int8 and node not in explained:
-            alike[kind_of(node.op_type), evidence.float_by_choice(node)].append(node)
+            alike[kernel_spec(node.op_type).computes, inspection.float_by_choice(node)].append(node)
     for (kind, by_choice), nodes in alike.items():
-        nodes.sort(key=lambda node: -evidence.work.by_node.get(node, 0.0))
-        share, words = evidence.weigh(nodes)
+        nodes.sort(key=lambda node: -inspection.work.by_node.get(node, 0.0))
+        share, words = inspection.weigh(nodes)
         # A recurrent layer takes far more time than its multiply-adds suggest.
-        if share >= _NOTABLE_SHARE or kind == "LSTM":
-            reason = evidence.decisions[name_of(nodes[0])].reason if by_choice else None
+        if share >= _NOTABLE_SHARE or spec_of_kernel(kind).integer_twin:
+            reason = inspection.decisions[name_of(nodes[0])].reason if by_choice else None
             severity, cause, remedy = _explain(kind, reason)
             title = f"{tally((node.op_type for node in nodes), 2)} left in float{words}"
             yield Finding("float-layer", severity, title, cause, remedy, names(nodes), share)
@@ -41,10 +47,12 @@ def find(evidence: Evidence) -> Iterator[Finding]:
 def _explain(kind: str, reason: str | None) -> tuple[Severity, str, str]:
     if reason is not None:
         return "note", f"qtool's reason: {reason.rstrip('.')}.", "Another --config or an override may choose otherwise."
-    if kind == "LSTM":
-        cause = "Static quantizers pass over LSTM, because it has no QDQ form that onnxruntime fuses."
-        return "warning", cause, "Use DynamicQuantizeLSTM, the one int8 LSTM kernel, as qtool quantize does."
-    if kind in ("GRU", "RNN", "ConvTranspose"):
+    spec = spec_of_kernel(kind)
+    if spec.integer_twin:
+        cause = f"Static quantizers pass over {kind}, because it has no QDQ form that onnxruntime fuses."
+        twin = spec.integer_twin.rpartition(".")[2]
+        return "warning", cause, f"Use {twin}, the one int8 {kind} kernel, as qtool quantize does."
+    if spec.layer not in (CONVOLUTION, PRODUCT):
         return (
             "note",
             f"onnxruntime has no int8 {kind}.",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from qtool.analysis.findings.evidence import Evidence
+from qtool.analysis.inspection import Inspection
 from qtool.analysis.report import Comparison, Finding, Severity
 from qtool.analysis.wording import in_decibels, milliseconds, shorten
 
@@ -12,19 +12,19 @@ _POOR_DB = 20.0
 _RUINED_DB = 10.0
 
 
-def find(evidence: Evidence) -> Iterator[Finding]:
-    if evidence.work.refusal:
-        given = evidence.work.shapes == "declared" and evidence.comparison is None
+def find(inspection: Inspection) -> Iterator[Finding]:
+    if inspection.work.refusal:
+        given = inspection.work.shapes == "declared" and inspection.comparison is None
         yield Finding(
             "shapes-unknown",
             "note",
             "Multiply-adds come from declared shapes, with each dynamic axis as 1",
-            f"The model could not be traced: {evidence.work.refusal}.",
+            f"The model could not be traced: {inspection.work.refusal}.",
             "Pass --data, so that it runs on real input." if given else "Declare fixed shapes to get exact counts.",
         )
-    if evidence.comparison:
-        yield from _fidelity(evidence.comparison)
-        yield from _speed(evidence.comparison)
+    if inspection.comparison:
+        yield from _fidelity(inspection.comparison)
+        yield from _speed(inspection.comparison)
 
 
 def _fidelity(comparison: Comparison) -> Iterator[Finding]:

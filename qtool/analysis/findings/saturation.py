@@ -7,23 +7,27 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from qtool.analysis.findings.evidence import Evidence, names
-from qtool.analysis.matching import kind_of
-from qtool.analysis.quantized import weight_at, weight_codes
+from qtool.analysis.inspection import Inspection, names
+from qtool.analysis.quantized import weight_codes
 from qtool.analysis.report import Finding
 from qtool.analysis.wording import counted
 from qtool.graph.query import attribute, constant, input_at
 from qtool.numerics.pairs import conv_rows, saturating_pairs
+from qtool.ops.kernels import (
+    kernel_spec,
+)
+from qtool.ops.layers.convolution import CONVOLUTION
+from qtool.ops.layers.recurrent import RECURRENT
+from qtool.ops.table import spec_of
 from qtool.runtime.cpu import can_saturate
 
-_AFFECTED = {
-    "QLinearConv", "QLinearMatMul", "QGemm", "MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul",
-    "DynamicQuantizeLSTM", "QAttention",
-}  # fmt: skip
 
-
-def find(evidence: Evidence) -> Iterator[Finding]:
-    layers = [s.origin for s in evidence.subject.execution.steps if s.kernel.op in _AFFECTED and s.origin is not None]
+def find(inspection: Inspection) -> Iterator[Finding]:
+    layers = [
+        s.origin
+        for s in inspection.inspected.execution.nodes
+        if kernel_spec(s.kernel.op).saturates and s.origin is not None
+    ]
     pairs = {node: count for node in layers if (count := sum(map(saturating_pairs, _weight_rows(node))))}
     if pairs:
         hidden = "" if can_saturate() else "; this one does not"
@@ -35,7 +39,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
             f"without VNNI clamp the sum and go wrong{hidden}.",
             "Use pair-safe weights (qtool quantize) or 7-bit ones (reduce_range).",
             names(sorted(pairs, key=lambda node: -pairs[node])),
-            evidence.work.share(list(pairs)),
+            inspection.work.share(list(pairs)),
         )
     if unasked := [node for node in layers if _float_weight(node) is not None]:
         yield Finding(
@@ -45,24 +49,24 @@ def find(evidence: Evidence) -> Iterator[Finding]:
             "A float layer between a DQ and a Q gets int8 weights at load, with one scale for all its channels.",
             "Quantize the layer per channel, or keep it float with a one-input Sum after the DQ.",
             names(unasked),
-            evidence.work.share(unasked),
+            inspection.work.share(unasked),
         )
 
 
 def _float_weight(node: ir.Node) -> np.ndarray | None:
-    weight = constant(input_at(node, weight_at(node)))
+    weight = constant(input_at(node, spec_of(node).weight))
     return weight if weight is not None and weight.dtype.kind == "f" else None
 
 
 def _weight_rows(node: ir.Node) -> Iterator[np.ndarray]:
     """A layer's int8 weights as [output channel, K], in the order that its kernel pairs them."""
-    for position in (1, 2) if kind_of(node.op_type) == "LSTM" else (weight_at(node),):
+    for position in (1, 2) if spec_of(node).layer == RECURRENT else (spec_of(node).weight,):
         codes = weight_codes(input_at(node, position))
         if codes is None and (weight := _float_weight(node)) is not None and weight.any():
             codes = np.rint(weight * (127 / np.abs(weight).max())).astype(np.int8)  # as the runtime does at load
         if codes is None or codes.dtype != np.int8 or not codes.size:
             continue
-        if kind_of(node.op_type) == "Conv":
+        if spec_of(node).layer == CONVOLUTION:
             if not (codes.shape[1] == 1 and codes.shape[0] == attribute(node, "group", 1) > 1):  # not depthwise
                 yield conv_rows(codes)
         elif codes.ndim == 1 or attribute(node, "transB", 0):

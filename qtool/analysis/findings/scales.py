@@ -8,34 +8,36 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from qtool.analysis.findings.evidence import Evidence, names
-from qtool.analysis.quantized import Grid, output_grid, quantizer
+from qtool.analysis.inspection import Inspection, names
+from qtool.analysis.quantized import TensorScale, output_scale, quantizer
 from qtool.analysis.report import Finding
 from qtool.analysis.wording import counted
 from qtool.graph.query import input_at
+from qtool.ops.kernels import (
+    kernel_spec,
+)
+from qtool.ops.table import spec_of
 
 _HUGE = 1e8  # no trained activation spans this much
 _TINY_SCALE = 1e-12
 _SMALLEST_MASK = -5e3  # masks of -1e4 are common; so low a value is told from real ones by the Softmax after it
-_SOFTMAXES = ("Softmax", "LogSoftmax", "QLinearSoftmax")
-_ON_THE_WAY = ("DequantizeLinear", "QuantizeLinear", "Reshape", "Flatten", "Cast", "Identity")
 
 
-def find(evidence: Evidence) -> Iterator[Finding]:
-    faults: dict[str, list[tuple[ir.Node, Grid]]] = defaultdict(list)
-    for node in evidence.subject.model.graph.all_nodes():
-        if quantizer(node) and evidence.subject.is_fixed(input_at(node, 0)):
+def find(inspection: Inspection) -> Iterator[Finding]:
+    faults: dict[str, list[tuple[ir.Node, TensorScale]]] = defaultdict(list)
+    for node in inspection.inspected.model.graph.all_nodes():
+        if quantizer(node) and inspection.inspected.is_fixed(input_at(node, 0)):
             continue
-        if (grid := output_grid(node)) and (fault := _fault(node, grid)):
-            faults[fault].append((node, grid))
+        if (params := output_scale(node)) and (fault := _fault(node, params)):
+            faults[fault].append((node, params))
     for fault, found in faults.items():
         yield _describe(fault, found)
 
 
-def _fault(node: ir.Node, grid: Grid) -> str | None:
-    if not math.isfinite(grid.scale) or grid.scale < _TINY_SCALE:
+def _fault(node: ir.Node, params: TensorScale) -> str | None:
+    if not math.isfinite(params.scale) or params.scale < _TINY_SCALE:
         return "degenerate"
-    low, high = grid.range
+    low, high = params.range
     if high < -low / 50 and (low < -_HUGE or (low < _SMALLEST_MASK and _reaches_softmax(node))):
         return "mask"
     return "huge" if high - low > _HUGE else None
@@ -43,27 +45,31 @@ def _fault(node: ir.Node, grid: Grid) -> str | None:
 
 def _reaches_softmax(node: ir.Node, hops: int = 4) -> bool:
     return any(
-        reader.op_type in _SOFTMAXES
-        or (hops > 0 and reader.op_type in _ON_THE_WAY and _reaches_softmax(reader, hops - 1))
+        kernel_spec(reader.op_type).ignores_masked
+        or (hops > 0 and _keeps_values(reader) and _reaches_softmax(reader, hops - 1))
         for reader in node.outputs[0].consumers()
     )
 
 
-def _describe(fault: str, found: list[tuple[ir.Node, Grid]]) -> Finding:
-    grid = max((grid for _, grid in found), key=lambda grid: grid.scale)
+def _keeps_values(node: ir.Node) -> bool:
+    return spec_of(node).converts or spec_of(node).moves_data or kernel_spec(node.op_type).casts
+
+
+def _describe(fault: str, found: list[tuple[ir.Node, TensorScale]]) -> Finding:
+    params = max((params for _, params in found), key=lambda params: params.scale)
     tensors, nodes = counted(len(found), "tensor"), names(node for node, _ in found)
     if fault == "mask":
         title = f"A mask value is inside the range of {tensors}"
         cause = (
-            f"The range reaches down to {grid.range[0]:.2g}, so one code is {grid.scale:.2g} wide and the real "
+            f"The range reaches down to {params.range[0]:.2g}, so one code is {params.scale:.2g} wide and the real "
             "values beside the mask all round to the same code."
         )
         remedy = "Keep the mask's Add and the Softmax in float. qtool quantize never lets a mask into a range."
         return Finding("mask-in-range", "error", title, cause, remedy, nodes, 1.0)
     if fault == "huge":
-        cause = f"One code is {grid.scale:.2g} wide, so ordinary values round to zero: an overflow entered the range."
+        cause = f"One code is {params.scale:.2g} wide, so ordinary values round to zero: an overflow entered the range."
         remedy = "Check the calibration data for huge values, or keep these tensors in float."
     else:
-        cause = f"A scale of {grid.scale:.2g} represents nothing: calibration saw only zeros, or values not finite."
+        cause = f"A scale of {params.scale:.2g} represents nothing: calibration saw only zeros, or values not finite."
         remedy = "Calibrate on real, preprocessed data that reaches these tensors."
     return Finding("absurd-scale", "error", f"Absurd scale on {tensors}", cause, remedy, nodes, 1.0)

@@ -7,15 +7,15 @@ import hashlib
 from collections.abc import Iterator
 from importlib import resources
 
-from qtool.analysis.gates import verdict
 from qtool.analysis.kernels import FOLDED
-from qtool.analysis.matching import CONVERSIONS
 from qtool.analysis.report import Comparison, Finding, LayerError, NodeRow, Report
 from qtool.analysis.wording import amount, counted, in_decibels, milliseconds, percent, shorten
+from qtool.ops.table import spec_of_kernel
+from qtool.render.gates import verdict
 from qtool.render.headlines import facts_of, machine_of, subtitle_of, title_of
 from qtool.render.page.charts import error_chart, histogram_chart, time_chart
 from qtool.render.page.markup import Content, Markup, tag
-from qtool.render.tables import Table, detail_tables, item_table
+from qtool.render.tables import TextTable, detail_tables, item_table
 from qtool.version import __version__
 
 
@@ -58,7 +58,7 @@ def _sections(report: Report) -> Iterator[Content]:
     yield tag("footer", (tag("p", fact) for fact in [*facts, f"Written by qtool {__version__}"]), class_="muted")
 
 
-def _starts_open(table: Table, report: Report) -> bool:
+def _starts_open(table: TextTable, report: Report) -> bool:
     return len(table.rows) <= (8 if report.comparison else 16)
 
 
@@ -133,7 +133,7 @@ def _histogram(layer: LayerError, rank: int) -> Markup | None:
     return tag("figure", caption, histogram_chart(layer.histogram, layer.range), class_="card")
 
 
-def _table(table: Table, marks: list[dict[str, str | None]] | None = None) -> Markup:
+def _table(table: TextTable, marks: list[dict[str, str | None]] | None = None) -> Markup:
     headings = (
         tag("th", text, class_=kind, scope="col") for text, kind in zip(table.headings, table.kinds, strict=True)
     )
@@ -145,7 +145,7 @@ def _table(table: Table, marks: list[dict[str, str | None]] | None = None) -> Ma
 
 
 def _is_minor(row: NodeRow) -> bool:
-    return row.op in CONVERSIONS or row.kernel == FOLDED.op
+    return spec_of_kernel(row.op).converts or row.kernel == FOLDED.op
 
 
 def _searchable(report: Report) -> Markup:

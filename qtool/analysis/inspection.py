@@ -1,0 +1,53 @@
+"""All that was measured on a model, which the findings and the node table are drawn from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from qtool.analysis.inspected import InspectedModel
+from qtool.analysis.kernels import OptimizedNode
+from qtool.analysis.report import Comparison
+from qtool.analysis.wording import percent
+from qtool.analysis.work import Work, int8_percent
+from qtool.decisions import Decision
+from qtool.graph.query import name_of
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """`kernel_ms` is the profiler's time for each step, and is empty unless there is a comparison."""
+
+    inspected: InspectedModel
+    work: Work
+    quantized: bool
+    decisions: Mapping[str, Decision]
+    comparison: Comparison | None = None
+    kernel_ms: Mapping[OptimizedNode, float] = field(default_factory=dict)
+
+    @property
+    def int8_percent(self) -> float:
+        kernels = {name_of(node): kernel for node, kernel in self.inspected.execution.kernels.items()}
+        return int8_percent({name_of(node): work for node, work in self.work.by_node.items()}, kernels)
+
+    def time_share(self, steps: Iterable[OptimizedNode]) -> float | None:
+        total = sum(self.kernel_ms.values())
+        return sum(self.kernel_ms.get(step, 0.0) for step in set(steps)) / total if total else None
+
+    def weigh(self, nodes: list[ir.Node]) -> tuple[float, str]:
+        """The nodes' share of the time where it was measured, or else of the multiply-adds; also in words."""
+        optimized_of = self.inspected.execution.optimized_of
+        if (share := self.time_share(optimized_of[node] for node in nodes if node in optimized_of)) is not None:
+            return share, f" ({percent(share)} of the time)"
+        share = self.work.share(nodes)
+        return share, f" ({percent(share)} of the work)" if share else ""
+
+    def float_by_choice(self, node: ir.Node) -> bool:
+        decision = self.decisions.get(name_of(node))
+        return decision is not None and not decision.int8
+
+
+def names(nodes: Iterable[ir.Node | None]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name_of(node) for node in nodes if node is not None))

@@ -1,0 +1,52 @@
+"""The last stage of `quantize`: load the result as a user would, see which kernels run, and time it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.analysis.kernels import kernels_by_node
+from qtool.analysis.work import int8_percent
+from qtool.feeds import Feed
+from qtool.runtime.session import Session, open_optimized
+from qtool.runtime.timing import alternate
+
+_TIMING_SECONDS = 1.0
+_SLOWER = 0.95  # below this, a speed-up is more than noise short of 1
+
+
+@dataclass(frozen=True)
+class Verification:
+    int8_percent: float
+    speedup: float | None
+    notes: tuple[str, ...]
+
+
+def verify_model(
+    model: ir.Model,
+    work: Mapping[str, float],
+    promised: Iterable[str],
+    original: Session | None,
+    feeds: list[Feed],
+    threads: int,
+) -> Verification:
+    """`work` has each node's multiply-adds, and `promised` names the layers that should run on int8 kernels."""
+    session, optimized = open_optimized(model, threads)
+    kernels = kernels_by_node(model, optimized)
+    notes = []
+    if broken := [name for name in promised if name in kernels and kernels[name].runs and not kernels[name].int8]:
+        names = ", ".join(broken[:3]) + (", ..." if len(broken) > 3 else "")
+        notes.append(f"this onnxruntime runs {len(broken)} quantized layers in float ({names}); see `qtool inspect`")
+    speedup = None
+    if original:
+        times = alternate([original, session], feeds, _TIMING_SECONDS)
+        speedup = float(np.median(times[:, 0] / times[:, 1]))
+    share = int8_percent(work, kernels)
+    if not share:
+        notes.append("int8 gains nothing on this model: no layer runs on an int8 kernel")
+    elif speedup is not None and speedup < _SLOWER:
+        notes.append("int8 gains no speed here: the result is slower than the float model; try --tune")
+    return Verification(share, speedup, tuple(notes))
