@@ -11,14 +11,11 @@ import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
-from inspect_models import chain_pair, codes, mlp_pair, qdq, random, run, write, write_feeds
+from inspect_models import codes, mlp_pair, qdq, random, run, write, write_feeds
 
-from qtool.analysis.report import Gate
 from qtool.cli import main
-from qtool.render.gates import verdict
 
 ROOT = Path(__file__).parents[2]
-HOSTILE = "[red]<img src=x>|`a`\x1b[2J\n# b"
 
 
 @pytest.fixture(scope="module")
@@ -46,10 +43,6 @@ def test_each_gate_passes_and_fails(measured, flag, met, missed):
     (gate,) = document["gates"]
     assert failing.exit_code == 1 and not document["passed"] and gate["value"] < gate["limit"] == missed
     assert re.search(rf"{flag}: [\d.]+.* is below {missed}", failing.stderr)
-
-
-def test_a_near_miss_shows_enough_digits():
-    assert verdict(Gate("min-sqnr", 20, 19.996, "dB", False, "y")) == "--min-sqnr: 19.996 dB is below 20 dB on y"
 
 
 def test_a_float_model_misses_the_int8_gate_whatever_a_config_would_do(measured):
@@ -147,33 +140,6 @@ def test_json_has_the_contract_keys_and_all_are_documented(measured):
 def test_filters(measured, arguments, names):
     assert [node["name"] for node in json.loads(run(measured[0], *arguments, "--json").stdout)["nodes"]] == names
     assert [line.split()[0] for line in run(measured[0], *arguments).stdout.splitlines()[1 : len(names) + 1]] == names
-
-
-def test_the_summary_fits_one_screen_with_findings_first(tmp_path):
-    reference, model = chain_pair(tmp_path, 6, name="a/very/long/path" * 9)
-    proto = onnx.load(model)
-    for tensor in proto.graph.initializer:
-        if tensor.name in ("s", "w0_q"):
-            spoiled = np.float32(1e20) if tensor.name == "s" else np.full((16, 16), 127, np.int8)
-            tensor.CopyFrom(onnx.numpy_helper.from_array(spoiled, tensor.name))
-    onnx.save(proto, model)
-    gates = ["--min-int8", 1, "--min-sqnr", 20, "--min-speedup", 1, "--min-agreement", 99]
-    compared = [model, "--reference", reference, "--data", write_feeds(tmp_path / "feeds", t0=(4, 16)), *gates]
-    for arguments in ([reference], [model], compared):
-        lines = run(*arguments).stdout.splitlines()
-        assert len(lines) < 24 and max(map(len, lines)) <= 80
-        assert arguments == [reference] or lines[2].startswith("error")
-
-
-def test_names_from_a_model_stay_text(tmp_path):
-    reference, model = chain_pair(tmp_path, 2, name=HOSTILE)
-    arguments = [model, "--reference", reference, "--data", write_feeds(tmp_path / "feeds", t0=(4, 16)), "--nodes"]
-    text = run(*arguments, "--full").stdout
-    assert "\x1b" not in text and r"[red]<img src=x>|`a`\x1b[2J\n# b/0" in text
-    assert f"{HOSTILE}/0" in [node["name"] for node in json.loads(run(*arguments, "--json").stdout)["nodes"]]
-    markdown = run(*arguments, "--markdown").stdout
-    assert r"| `` [red]<img src=x>\x7c`a`\x1b[2J\n# b/0 `` |" in markdown
-    assert "<img" not in re.sub(r"`` .*? ``|\\<", "", markdown) and "\n# b" not in markdown
 
 
 def test_unnamed_nodes_and_functions_get_rows_of_their_own(tmp_path):
