@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -23,6 +23,24 @@ class InputSpec:
     name: str
     dtype: np.dtype
     shape: tuple[int | str | None, ...] | None
+
+
+Run = Callable[[Feed], Outputs]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """How a model is driven. Here, each feed is one call, and no call depends on another.
+
+    `state` maps each output that a later call reads to the input that it fills.
+    """
+
+    state: Mapping[str, str] = field(default_factory=dict)
+    ordered: ClassVar[bool] = False  # whether a feed continues the one before it
+
+    def calls(self, run: Run, feeds: Iterable[Feed]) -> Iterator[tuple[Feed, Outputs]]:
+        """Drive a model through the feeds, and yield all the inputs and outputs of each call."""
+        return ((feed, run(feed)) for feed in feeds)
 
 
 @dataclass(frozen=True)
@@ -45,6 +63,7 @@ class Feeds:
     sample_count: int = 0
     sample_order: Sequence[int] = ()
     sample_files: Sequence[Path] = ()
+    workload: Workload = field(default_factory=Workload)
 
     def __iter__(self) -> Iterator[Feed]:
         return self.read()

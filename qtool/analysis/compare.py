@@ -21,7 +21,7 @@ from qtool.feeds import Feed, Feeds, Outputs
 from qtool.graph.load import ModelFile
 from qtool.graph.query import input_specs, output_names
 from qtool.progress import track
-from qtool.runtime.session import RuntimeRefusal, Session, run_stream
+from qtool.runtime.session import RuntimeRefusal, Session
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def check_interface(model: ir.Model, reference: ModelFile) -> None:
 def first_feeds(inspected: InspectedModel, feeds: Feeds) -> list[Feed]:
     """A few whole feeds, their state included, that the model is known to run on."""
     with blamed_on(inspected.path, f"run it on {feeds.source}", _CHECK_DATA):
-        stream = run_stream(inspected.session.run, itertools.islice(feeds, _TIMED_FEEDS), feeds.state)
+        stream = feeds.workload.calls(inspected.session.run, itertools.islice(feeds, _TIMED_FEEDS))
         found = [feed for feed, _ in stream]
     if not found:
         raise InputError(feeds.source, "holds no feeds", "give data with at least one sample")
@@ -89,14 +89,17 @@ def _compare_outputs(
     inspected: InspectedModel, reference: Session, reference_path: Path, feeds: Feeds, labels: np.ndarray | None
 ) -> tuple[int, tuple[OutputError, ...], Accuracy | None]:
     # State goes last: the first output is taken as the model's answer.
-    meters = [OutputMeter(name) for name in sorted(output_names(inspected.model), key=lambda name: name in feeds.state)]
+    meters = [
+        OutputMeter(name)
+        for name in sorted(output_names(inspected.model), key=lambda name: name in feeds.workload.state)
+    ]
     scorer = None if labels is None else AccuracyMeter(meters[0].name, labels)
     current: list[Feed] = []
 
     def stream(session: Session, path: Path) -> Iterator[Outputs]:
         """Each model carries its own state, so that drift is measured; the data is read once for both."""
         with blamed_on(path, f"run it on {feeds.source}", _CHECK_DATA):
-            for _, outputs in run_stream(session.run, (current[0] for _ in itertools.count()), feeds.state):
+            for _, outputs in feeds.workload.calls(session.run, (current[0] for _ in itertools.count())):
                 yield outputs
 
     streams = stream(reference, reference_path), stream(inspected.session, inspected.path)
@@ -118,7 +121,7 @@ def _compare_layers(
     normalize(reference)
     try:
         return compare_layers(
-            inspected, reference, lambda: itertools.islice(feeds, _LAYER_FEEDS), feeds.state, rescaled
+            inspected, reference, lambda: itertools.islice(feeds, _LAYER_FEEDS), feeds.workload, rescaled
         )
     except RuntimeRefusal as refusal:
         logger.warning("the layers could not be compared: %s", refusal)

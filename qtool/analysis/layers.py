@@ -18,16 +18,15 @@ import onnx_ir as ir
 from qtool.analysis.inspected import InspectedModel
 from qtool.analysis.quantized import TensorScale, output_scale, quantizer
 from qtool.analysis.report import Distribution, LayerError
-from qtool.feeds import Feed
+from qtool.feeds import Feed, Workload
 from qtool.graph.query import bodies, captured, defined_in, input_at, name_of, sole_reader
 from qtool.numerics.fidelity import EXACT_DB, ErrorMeter, noise_ratio
 from qtool.ops.kernels import (
     CLAMPS,
     DEQUANTIZE,
 )
+from qtool.ops.patterns.plateaus import WHOLE_LINE, useful_range
 from qtool.ops.table import spec_of
-from qtool.plan.plateaus import WHOLE_LINE, useful_range
-from qtool.runtime.session import run_stream
 from qtool.runtime.trace import Tracer
 
 _WORST = 8
@@ -77,7 +76,7 @@ class _Probe:
 
 
 def compare_layers(
-    inspected: InspectedModel, reference: ir.Model, read: Read, state: Mapping[str, str], rescaled: Mapping[str, int]
+    inspected: InspectedModel, reference: ir.Model, read: Read, workload: Workload, rescaled: Mapping[str, int]
 ) -> tuple[tuple[LayerError, ...], tuple[LayerError, ...]]:
     """Every compared tensor in graph order, and those where most error enters, with histograms."""
     tensors = {name_of(value): value for graph in reference.graphs() for value in defined_in(graph)}
@@ -88,7 +87,7 @@ def compare_layers(
     after = Tracer(inspected.model, {name_of(probe.value) for probe in probes}, inspected.threads)
 
     def both() -> Iterator[tuple[Trace, Trace]]:
-        return zip(_traces(before, read, state), _traces(after, read, state), strict=True)
+        return zip(_traces(before, read, workload), _traces(after, read, workload), strict=True)
 
     _fit_gains([probe for probe in probes if probe.tensor in rescaled], rescaled, both())
     for traces in both():
@@ -100,7 +99,7 @@ def compare_layers(
     worst = sorted((value for value in layers if _loss(layers[value]) > 1.001), key=lambda v: -_loss(layers[v]))[
         :_WORST
     ]
-    histograms = _histograms([compared[value] for value in worst], _traces(before, read, state))
+    histograms = _histograms([compared[value] for value in worst], _traces(before, read, workload))
     described = zip(worst, histograms, strict=True)
     return tuple(layers.values()), tuple(dataclasses.replace(layers[v], histogram=h) for v, h in described)
 
@@ -153,10 +152,10 @@ def _computes(node: ir.Node) -> bool:
     return not (spec.converts or spec.moves_data or spec.reads_shape)
 
 
-def _traces(tracer: Tracer, read: Read, state: Mapping[str, str]) -> Iterator[Trace]:
+def _traces(tracer: Tracer, read: Read, workload: Workload) -> Iterator[Trace]:
     """For each feed, the wanted tensors. The next feed's take their place."""
     seen: dict[str, list[np.ndarray]] = defaultdict(list)
-    for _ in run_stream(lambda feed: tracer.run(feed, lambda name, array: seen[name].append(array)), read(), state):
+    for _ in workload.calls(lambda feed: tracer.run(feed, lambda name, array: seen[name].append(array)), read()):
         yield seen
         seen.clear()
 

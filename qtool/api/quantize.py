@@ -145,7 +145,7 @@ def _read_calibrations(files: Sequence[Path], source: ModelFile) -> dict[Path, C
     for file in files:
         part = read_calibration(file)
         check_origin(part, file, source, fingerprint)
-        if part.state != parts.get(files[0], part).state:
+        if part.workload != parts.get(files[0], part).workload:
             raise InputError(file, f"was made with another --state than {files[0]}", "calibrate both alike")
         if not any(map(file.samefile, parts)):
             parts[file] = part

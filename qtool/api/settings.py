@@ -8,13 +8,19 @@ from typing import Annotated, Any
 
 from qtool.config.read import read_config
 from qtool.config.schema import Config
-from qtool.config.validation import one_of
+from qtool.config.validation import check_table, one_of
+from qtool.formats.registry import LAYER_FORMATS
 from qtool.passes.pipeline import REWRITE_NAMES
 
 # The settings whose words belong to folders that `config` may not import.
 _NARROWED = {"skip": tuple[Annotated[str, one_of(*REWRITE_NAMES)], ...]}
+_FORMAT = {"format": Annotated[str, one_of(*(known.name for known in LAYER_FORMATS))]}
 
 
 def load_config(name: str | Path, exclude: Iterable[str] = (), min_sqnr: float | None = None, **flags: Any) -> Config:
     """As `read_config`, with every name in the config checked."""
-    return read_config(name, exclude, min_sqnr, narrowed=_NARROWED, **flags)
+    config = read_config(name, exclude, min_sqnr, narrowed=_NARROWED, **flags)
+    for choice in (config.layers, *(override.choice for override in config.overrides)):
+        if choice.format:
+            check_table({"format": choice.format}, _FORMAT, name)
+    return config

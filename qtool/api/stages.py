@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -15,6 +15,7 @@ from qtool.calibration.statistics import Calibration
 from qtool.config.schema import Choice, Choices, Config
 from qtool.data.options import DataOptions
 from qtool.data.source import Data, open_data
+from qtool.data.workloads import workload_of
 from qtool.decisions import METADATA_KEY
 from qtool.errors import InputError
 from qtool.feeds import Feed, Feeds
@@ -53,7 +54,8 @@ def open_feeds(source: ModelFile, data: Data, options: DataOptions | None) -> Fe
             raise InputError(source.path, fact, "export it with tensor inputs, or use --config dynamic without data")
     if not input_specs(source.model):
         raise InputError(source.path, "has no inputs to give the data to", "export it with its inputs")
-    return open_data(data, input_specs(source.model), output_names(source.model), options or DataOptions())
+    feeds = open_data(data, input_specs(source.model), output_names(source.model), options or DataOptions())
+    return replace(feeds, workload=workload_of(feeds.state))
 
 
 def first_feed(feeds: Feeds) -> list[Feed]:

@@ -8,8 +8,7 @@ from qtool.graph.load import ModelFile
 from qtool.graph.query import name_of
 from qtool.ops.work import multiply_adds
 from qtool.passes.pipeline import FloatModels, made_up_feeds, needs_stand_in
-from qtool.plan.types import Form
-from qtool.runtime.session import Session, run_stream
+from qtool.runtime.session import Session
 from qtool.search.search import SearchResult
 
 _TIMED_FEEDS = 2
@@ -18,13 +17,10 @@ _TIMED_FEEDS = 2
 def verify(
     source: ModelFile, prepared: FloatModels, outcome: SearchResult, calibration: Calibration, threads: int
 ) -> Verification:
-    promised = [n for n, planned in outcome.plan.nodes.items() if planned.layer and planned.form not in _FLOAT_KERNEL]
+    promised = [n for n, planned in outcome.plan.nodes.items() if planned.layer and planned.format.own_kernel]
     work = {name_of(node): multiply_adds(node, outcome.sizes) for node in prepared.folded.graph.all_nodes()}
     original = None
     if feeds := calibration.judging_feeds[:_TIMED_FEEDS] or made_up_feeds(source):
         original = Session(prepared.model if needs_stand_in(source.model) else source.model, threads)
-        feeds = [feed for feed, _ in run_stream(original.run, feeds, calibration.state)]
+        feeds = [feed for feed, _ in calibration.workload.calls(original.run, feeds)]
     return verify_model(outcome.model, work, promised, original, feeds, threads)
-
-
-_FLOAT_KERNEL = (Form.FLOAT, Form.STORED, Form.TABLE)

@@ -13,7 +13,7 @@ from qtool.calibration.statistics import Calibration, TensorStatistics
 from qtool.errors import InputError
 from qtool.feeds import Feed, Feeds, Outputs
 from qtool.progress import track
-from qtool.runtime.session import RuntimeRefusal, Session, run_stream
+from qtool.runtime.session import RuntimeRefusal, Session
 from qtool.runtime.trace import Tracer
 
 # The tensors to observe, each with the axes on which layers read its channels.
@@ -36,32 +36,32 @@ class _Collector:
 def collect(model: ir.Model, wanted: Wanted, feeds: Feeds, blank: Calibration, threads: int) -> Calibration:
     """Fill in a calibration. A recurrent model holds out the end of its stream, any other a sample of its feeds."""
     observer = _Collector(model, wanted, threads)
-    held_out, samples = Reservoir(MAX_STREAM_FEEDS if feeds.state else MAX_FEEDS), Reservoir()
+    held_out, samples = Reservoir(MAX_STREAM_FEEDS if feeds.workload.ordered else MAX_FEEDS), Reservoir()
     count = 0
 
     def not_held_out() -> Iterator[Feed]:
         nonlocal count
         for count, feed in enumerate(track(feeds, "calibrating", feeds.count), 1):
-            yield from held_out.offer(feed, -count if feeds.state else content_rank(feed))
+            yield from held_out.offer(feed, -count if feeds.workload.ordered else content_rank(feed))
         yield from track(held_out.release_above(max(count // _HELD_OUT_SHARE, min(count - 1, 1))), "calibrating")
 
     carried: Feed = {}
     try:
-        for feed, outputs in run_stream(observer.run, not_held_out(), feeds.state):
+        for feed, outputs in feeds.workload.calls(observer.run, not_held_out()):
             samples.offer(feed, content_rank(feed))
-            carried = {target: outputs[source] for source, target in feeds.state.items()}
+            carried = {target: outputs[source] for source, target in feeds.workload.state.items()}
         kept = held_out.feeds
-        if feeds.state and kept:
+        if feeds.workload.ordered and kept:
             kept = (carried | kept[-1], *kept[-2::-1])
         tensors = observer.tensors
         del observer
         # A bad feed among these would otherwise come to light only in the search.
-        for _ in run_stream(Session(model, threads).run, track(kept, "checking the held-out feeds"), feeds.state):
+        for _ in feeds.workload.calls(Session(model, threads).run, track(kept, "checking the held-out feeds")):
             pass
     except RuntimeRefusal as error:
         raise _fails_on(feeds.source, error) from error
     return dataclasses.replace(
-        blank, feed_count=count, tensors=tensors, held_out=kept, samples=samples.feeds, state=feeds.state
+        blank, feed_count=count, tensors=tensors, held_out=kept, samples=samples.feeds, workload=feeds.workload
     )
 
 
@@ -80,7 +80,7 @@ def complete(calibration: Calibration, model: ir.Model, wanted: Wanted, threads:
         return calibration
     observer = _Collector(model, missing, threads)
     try:
-        for _ in run_stream(observer.run, (*calibration.samples, *calibration.held_out), calibration.state):
+        for _ in calibration.workload.calls(observer.run, (*calibration.samples, *calibration.held_out)):
             pass
     except RuntimeRefusal as error:
         raise _fails_on("the calibration", error) from error
@@ -106,7 +106,7 @@ def merge(parts: Sequence[Calibration]) -> Calibration:
         ordered[0],
         feed_count=sum(part.feed_count for part in parts),
         tensors=tensors,
-        held_out=tuple(held_out)[:MAX_STREAM_FEEDS] if ordered[0].state else sample_of(held_out),
+        held_out=tuple(held_out)[:MAX_STREAM_FEEDS] if ordered[0].workload.ordered else sample_of(held_out),
         samples=sample_of(feed for part in ordered for feed in part.samples),
         skipped_rewrites=tuple(sorted({name for part in parts for name in part.skipped_rewrites})),
     )

@@ -12,6 +12,7 @@ import numpy as np
 
 from qtool.calibration.manifest import Manifest, ManifestHeader, StoredArray, StoredChannels, StoredTensor
 from qtool.calibration.statistics import Calibration, ChannelStatistics, TensorStatistics
+from qtool.data.workloads import workload_of
 from qtool.errors import InputError
 from qtool.feeds import Feed
 from qtool.files import atomic_write, read_head
@@ -64,7 +65,7 @@ def write_calibration(calibration: Calibration, path: Path) -> None:
         model=calibration.model_name,
         fingerprint=calibration.fingerprint,
         feeds=calibration.feed_count,
-        state=dict(calibration.state),
+        state=dict(calibration.workload.state),
         skipped_rewrites=calibration.skipped_rewrites,
         tensors={name: tensor(statistics) for name, statistics in calibration.tensors.items()},
         held_out=[{name: put(array) for name, array in feed.items()} for feed in calibration.held_out],
@@ -116,7 +117,7 @@ class _Reader:
             {name: self._tensor(entry) for name, entry in manifest.tensors.items()},
             tuple(map(self._feed, manifest.held_out)),
             tuple(map(self._feed, manifest.samples)),
-            manifest.state,
+            workload_of(manifest.state),
             manifest.skipped_rewrites,
         )
 

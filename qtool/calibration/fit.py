@@ -12,7 +12,7 @@ from qtool.calibration.statistics import Calibration
 from qtool.errors import InputError
 from qtool.graph.load import ModelFile
 from qtool.graph.query import input_specs, output_names
-from qtool.runtime.session import RuntimeRefusal, Session, run_stream
+from qtool.runtime.session import RuntimeRefusal, Session
 from qtool.runtime.trace import Tracer
 
 
@@ -20,7 +20,7 @@ def check_origin(calibration: Calibration, path: Path, source: ModelFile, finger
     if calibration.fingerprint != fingerprint:
         fact = f"was made for another model ('{calibration.model_name}' as it was then), not for {source.path}"
         raise InputError(path, fact, "run `qtool calibrate` on this model")
-    types, state = {spec.name: spec.dtype for spec in input_specs(source.model)}, calibration.state
+    types, state = {spec.name: spec.dtype for spec in input_specs(source.model)}, calibration.workload.state
     if not (set(state) <= set(output_names(source.model)) and set(state.values()) <= set(types)):
         raise _damaged(path, "its state names no output or input of the model")
     whole, continuing = [*calibration.samples, *calibration.held_out[:1]], calibration.held_out[1:]
@@ -45,7 +45,7 @@ def check_feeds(calibration: Calibration, path: Path, model: ir.Model, threads: 
     """Runs every kept feed, so it is for finding the cause once a run has failed."""
     session = Session(model, threads)
     try:
-        for _ in run_stream(session.run, (*calibration.samples, *calibration.held_out), calibration.state):
+        for _ in calibration.workload.calls(session.run, (*calibration.samples, *calibration.held_out)):
             pass
     except RuntimeRefusal as error:
         raise _damaged(path, f"the model fails on a feed in it: {error}") from error

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from qtool.feeds import Feed
+from qtool.feeds import Feed, Workload
 from qtool.numerics.histogram import Histogram
 from qtool.numerics.ranges import MASK_MAGNITUDE, without_masks
 
@@ -126,7 +125,7 @@ class Calibration:
     tensors: dict[str, TensorStatistics]
     held_out: tuple[Feed, ...] = ()
     samples: tuple[Feed, ...] = ()
-    state: Mapping[str, str] = field(default_factory=dict)
+    workload: Workload = field(default_factory=Workload)
     skipped_rewrites: tuple[str, ...] = ()
 
     @property

@@ -29,6 +29,9 @@ from qtool.config.validation import check_table, field_types
 from qtool.errors import InputError, nearest
 from qtool.files import read_text
 from qtool.limits import MAX_CONFIG_BYTES, MAX_NESTING
+from qtool.ops.layers.table import TABLE
+from qtool.ops.spec import OpSpec
+from qtool.ops.table import SPECS
 from qtool.runtime.operators import known_operators
 
 PRESETS = ("default", "full", "portable", "dynamic")
@@ -36,7 +39,7 @@ PATTERN_KEYS = ("name", "op", "class")
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package when installed from a wheel, beside it in a checkout.
-_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+CONFIG_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _SETTINGS = setting_fields()
 _STRUCTURE = {
     "version": Annotated[int, Meta(gt=0)],
@@ -75,13 +78,13 @@ def read_config(
 
 @functools.cache
 def rule_table() -> Config:
-    path, types = _FOLDER / "rules.toml", field_types(Config)
+    path, types = CONFIG_FOLDER / "rules.toml", field_types(Config)
     return _extend(Config("", {}, {}), _parse(path, types), path, types)
 
 
 def _read(name: str | Path, folder: Path, chain: tuple[Path, ...], types: SettingTypes) -> Config:
     if isinstance(name, str) and name in PRESETS:
-        path = _FOLDER / f"{name}.toml"
+        path = CONFIG_FOLDER / f"{name}.toml"
         document = _parse(path, types)
         base = _read(document["extends"], folder, chain, types) if "extends" in document else rule_table()
         return dataclasses.replace(_extend(base, document, path, types), preset=name)
@@ -144,10 +147,10 @@ def _rule(base: Rule | None, row: Table, path: Path, op: str) -> Rule:
         raise InputError(path, f"the new row [rules.{op}] has no path", 'add one, such as path = "share"')
     if bool(rule.weights) != bool(rule.layout):
         raise InputError(path, f"[rules.{op}] has only one of 'weights' and 'layout'", "give both or neither")
-    if rule.weights and rule.layout != "table" and rule.path in (PROPAGATE, SHARE, FILL):
+    if rule.weights and rule.layout != TABLE and rule.path in (PROPAGATE, SHARE, FILL):
         remedy = 'use "observe", "no-observer" or "float"'
         raise InputError(path, f"[rules.{op}] has weights, and cannot take the path '{rule.path}'", remedy)
-    if rule.clamps and op not in ("Relu", "Clip"):
+    if rule.clamps and not SPECS.get(op, OpSpec()).clamps:
         raise InputError(path, f"[rules.{op}] has 'clamps', which only Relu and Clip can have", "leave it out")
     return rule
 

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from qtool.config.validation import between, one_of
+from qtool.ops.layers import LAYER_KINDS
 
 FORMAT_VERSION = 1
 
@@ -19,7 +20,6 @@ OBSERVE, PROPAGATE, SHARE, FILL, NO_OBSERVER, FLOAT = PATHS = (
 )  # fmt: skip
 LSTM_FAMILY, WRAPPER_FAMILY = FAMILIES = ("LSTM", "FloatFunctional")
 METHODS = ("mse", "cautious", "minmax", "percentile", "entropy")
-LAYOUTS = ("conv", "matrix", "recurrent", "transposed-conv", "table")
 AUTO = "auto"
 
 Auto = Annotated[str, one_of(AUTO)]
@@ -35,7 +35,7 @@ class Rule:
     path: Annotated[str, one_of(*PATHS)] = FLOAT
     inputs: Positions | Annotated[str, one_of("all")] = (0,)
     weights: Positions = ()
-    layout: Annotated[str, one_of(*LAYOUTS)] = ""
+    layout: Annotated[str, one_of(*LAYER_KINDS)] = ""
     kernels: tuple[str, ...] = ()
     float_output: bool = False
     with_scalar: Annotated[str, one_of(SHARE, PROPAGATE)] = PROPAGATE
@@ -61,6 +61,7 @@ class Choice:
     equalize: bool | Auto | None = None
     rounding: Annotated[str, one_of("nearest", "compensated", AUTO)] | None = None
     store: bool | Auto | None = None
+    format: str | None = None
 
     def stated(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}

@@ -1,4 +1,4 @@
-"""Each kind of weight tensor as rows: one per output channel, in the order in which the kernel reads it."""
+"""A weight tensor as rows: one per output channel, in the order in which the kernel reads it."""
 
 from __future__ import annotations
 
@@ -48,20 +48,3 @@ class Layout:
         """One value per input channel, as [group, K]."""
         grouped = per_input.reshape(self.groups, -1)
         return np.tile(grouped, self.depth // grouped.shape[1])
-
-
-def layout_for(kind: str, shape: tuple[int, ...], *, transposed: bool = False, groups: int = 1) -> Layout | None:
-    """The layout of a weight of this kind, or None if the shape does not fit the kind."""
-    rank, spatial = len(shape), tuple(range(2, len(shape)))
-    if not all(shape):
-        return None
-    if kind == "conv" and rank > 2:
-        depthwise = shape[1] == 1 and shape[0] == groups
-        return Layout(shape, (0, *spatial, 1), paired=not depthwise, groups=groups)
-    if kind == "transposed-conv" and rank > 2:
-        return Layout(shape, (1, 0, *spatial) if groups == 1 else (0, 1, *spatial))
-    if kind == "matrix" and rank == 2:
-        return Layout(shape, (0, 1) if transposed else (1, 0), paired=True)
-    if kind == "recurrent" and rank == 3:
-        return Layout(shape, (0, 1, 2), channel_axes=2, paired=True)
-    return Layout(shape, (0, 1)) if kind == "table" and rank == 2 else None

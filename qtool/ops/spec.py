@@ -33,6 +33,7 @@ class OpSpec:
     movement: Movement = Movement.NONE
     reads_shape: bool = False  # it looks at no value
     converts: bool = False  # between float and integer codes
+    clamps: bool = False  # it only limits values to a range
     fill_input: int | None = None  # where it takes a constant that defaults to zero
     normalizes: bool = False  # it ends by multiplying with a gain per channel, which is its input 1
     flat_outside: tuple[float, float] | None = None  # beyond these, it is within about 1e-4 of its limit

@@ -14,15 +14,17 @@ import onnx_ir as ir
 
 from qtool.calibration.statistics import ChannelStatistics, TensorStatistics
 from qtool.feeds import Feed
-from qtool.graph.query import attribute, constant_at, name_of
+from qtool.graph.query import constant_at, name_of
 from qtool.numerics.histogram import Histogram
-from qtool.numerics.moments import Moments, patches
+from qtool.numerics.moments import Moments
 from qtool.numerics.smoothing import Channels
+from qtool.ops.layer import Layer, channel_vectors
+from qtool.ops.layers import LAYER_KINDS
+from qtool.ops.patterns.plateaus import WHOLE_LINE, useful_range
 from qtool.plan.node_info import NodeInfo
-from qtool.plan.plateaus import WHOLE_LINE, useful_range
 from qtool.plan.sharing import ValueRange
 from qtool.plan.smoothing import scalable_inputs
-from qtool.plan.types import EqualizationGroup, Layer
+from qtool.plan.types import EqualizationGroup
 from qtool.progress import track
 from qtool.runtime.trace import Tracer
 
@@ -170,7 +172,7 @@ class ActivationData:
             if not array.size or not np.isfinite(array.max() - array.min()):
                 return
             for node, layer, moments in gathered[tensor]:
-                moments.add(_input_vectors(node, layer, array, per_feed, rng))
+                moments.add(LAYER_KINDS[layer.kind].input_vectors(node, layer, array, per_feed, rng))
             if self._axis(tensor) == -1:
                 peaks = np.square(np.maximum(array.max(axis=-1), -array.min(axis=-1)), dtype=np.float64)
                 samples.peaks[tensor] += peaks.mean(), peaks.max()
@@ -181,7 +183,7 @@ class ActivationData:
             ):
                 axis = self._axis(tensor)
                 count = math.ceil(_VALUES_PER_TENSOR / len(self._feeds) / array.shape[axis])
-                kept.append(_channel_vectors(array, axis, count, rng))
+                kept.append(channel_vectors(array, axis, count, rng))
 
         if readers and self._feeds:
             with_channels = [name for name, statistics in self.tensors.items() if statistics.channels]
@@ -215,16 +217,3 @@ def _assign_moments(
             if by_weight[weight.name].depth == weight.layout.depth:
                 gathered[tensor].append((node, layer, by_weight[weight.name]))
     return gathered
-
-
-def _channel_vectors(array: np.ndarray, axis: int, count: int, rng: np.random.Generator) -> np.ndarray:
-    last = np.moveaxis(array[None] if array.ndim == 1 else array, axis, -1)
-    total = math.prod(last.shape[:-1])
-    return last[np.unravel_index(rng.choice(total, min(count, total), replace=False), last.shape[:-1])]
-
-
-def _input_vectors(node: ir.Node, layer: Layer, array: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    if layer.channel_axis == -1:
-        return _channel_vectors(array, -1, count, rng)
-    kernel = layer.weights[0].layout.shape[2:]
-    return patches(array, kernel, tuple(attribute(node, "dilations", [1] * len(kernel))), count, rng)

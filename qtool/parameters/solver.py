@@ -1,46 +1,22 @@
-"""The numbers that a plan needs: a grid per tensor, codes and scales per weight, a bias per layer."""
+"""Working out the numbers that a plan needs."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
 from qtool.config.schema import METHODS
+from qtool.formats.format import NodePlan
+from qtool.formats.parameters import LayerParameters, Parameters, QuantizedWeight
 from qtool.graph.query import constant_at, input_at
 from qtool.numerics.ranges import DEFAULT_PERCENTILE, QuantParams, choose_range
-from qtool.numerics.weights import round_compensated, round_nearest, row_scales, scales_for_bias
+from qtool.numerics.weights import scales_for_bias
+from qtool.ops.layer import Layer, Weight
 from qtool.parameters.activations import ActivationData, Scaling
-from qtool.plan.types import Form, Layer, NodePlan, Observer, Plan, Weight
-
-
-@dataclass(frozen=True)
-class QuantizedWeight:
-    """`codes` has the weight's own shape, and `scales` one entry per row.
-
-    A weight that is only stored in 8 bits can have `input_scales` too, shaped to multiply it.
-    """
-
-    codes: np.ndarray
-    scales: np.ndarray
-    input_scales: np.ndarray | None = None
-
-
-@dataclass(frozen=True)
-class LayerParameters:
-    weights: tuple[QuantizedWeight, ...]
-    bias: np.ndarray | None  # float, and corrected for the rounding of the weights
-
-
-@dataclass(frozen=True)
-class Parameters:
-    quant_params: Mapping[str, QuantParams]
-    gains: Mapping[str, np.ndarray]
-    layers: Mapping[str, LayerParameters]
-    rescaled: Mapping[str, Mapping[int, np.ndarray]]  # by position, new constants for float nodes that take up a gain
+from qtool.plan.types import Observer, Plan
 
 
 class ParameterSolver:
@@ -69,15 +45,13 @@ class ParameterSolver:
         for name, layer in layers.items():
             scaling, weights, bias = input_scalings.get(name), [], biases[name]
             # Where the kernel is float, the gains are undone after the rounding, which they would only make coarser.
-            afterwards = (
-                scaling if plan.nodes[name].form == Form.STORED and layer.weights[0].layout.groups == 1 else None
-            )
+            afterwards = scaling if not plan.nodes[name].int8 and layer.weights[0].layout.groups == 1 else None
             scaling = None if afterwards else scaling
             for weight in layer.weights:
                 key, rounded = self._weight(name, plan.nodes[name], weight, scaling, least_scales[weight.name])
                 weights.append(rounded)
                 if (layer.bias or layer.takes_bias) and layer.input in self._activations.tensors:
-                    drift = self._drift(name, layer, scaling, key, rounded)
+                    drift = self._drift(name, plan.nodes[name], scaling, key, rounded)
                     bias = drift if bias is None else bias + drift
             if afterwards:
                 inverse = (1 / self._activations.gains(afterwards)).reshape(-1, *[1] * (weights[0].codes.ndim - 2))
@@ -88,7 +62,11 @@ class ParameterSolver:
             resolved[name] = LayerParameters(tuple(weights), bias)
         in_float = [name for name in {**input_scalings, **output_gains} if name not in layers]
         rescaled = {name: self._rescaled(name, input_scalings.get(name), output_gains.get(name)) for name in in_float}
-        gains = {tensor: self._activations.gains(scalings[tensor]) for tensor in plan.gains}
+        gains = {
+            layer.input: self._activations.gains(scalings[layer.input]).reshape(-1, *[1] * _spatial_axes(layer))
+            for layer in layers.values()
+            if layer.input in plan.gains and not plan.gains[layer.input].folded_into
+        }
         return Parameters(quant_params, gains, resolved, rescaled)
 
     def _scalings(self, plan: Plan) -> tuple[dict[str, Scaling], dict[str, Scaling], dict[str, np.ndarray]]:
@@ -142,7 +120,8 @@ class ParameterSolver:
     def _weight(
         self, name: str, planned: NodePlan, weight: Weight, scaling: Scaling | None, least_scales: np.ndarray
     ) -> tuple[object, QuantizedWeight]:
-        paired = weight.layout.paired and planned.form != Form.STORED
+        form = planned.weight_format
+        assert form
         compensated = planned.choice.rounding == "compensated" and planned.layer is not None and planned.layer.input
         moments = self._activations.moments(weight.name) if compensated else None
         if moments and moments.depth != weight.layout.depth:  # a tied weight, read along its other axis
@@ -150,14 +129,11 @@ class ParameterSolver:
 
         def rounded(floor: np.ndarray | float) -> QuantizedWeight:
             rows, along = self._rows(name, weight, scaling)
-            scales = np.maximum(row_scales(rows, paired=paired), floor)
-            if moments is None:
-                return QuantizedWeight(weight.layout.weight(round_nearest(rows, scales)), scales)
             centred = planned.layer is not None and bool(planned.layer.bias or planned.layer.takes_bias)
-            blocks = moments.blocks(None if along is None else along[0], centred=centred)
-            return QuantizedWeight(weight.layout.weight(round_compensated(rows, scales, blocks, paired=paired)), scales)
+            blocks = moments.blocks(None if along is None else along[0], centred=centred) if moments else None
+            return form.quantize(rows, weight.layout, blocks, floor)
 
-        key: tuple[object, ...] = weight.name, weight.layout, paired, scaling, moments is not None
+        key: tuple[object, ...] = weight.name, weight.layout, form.rounding(weight.layout), scaling, moments is not None
         if key not in self._rounded:
             self._rounded[key] = rounded(0.0)
         if (self._rounded[key].scales < least_scales).any():
@@ -167,17 +143,23 @@ class ParameterSolver:
         return key, self._rounded[key]
 
     def _drift(
-        self, name: str, layer: Layer, scaling: Scaling | None, key: object, rounded: QuantizedWeight
+        self, name: str, planned: NodePlan, scaling: Scaling | None, key: object, rounded: QuantizedWeight
     ) -> np.ndarray:
         """What the rounding takes from each output on average."""
         if (name, key) not in self._drifts:
+            layer, form = planned.layer, planned.weight_format
+            assert layer and form
             weight = layer.weights[0]
             layout, mean = weight.layout, self._activations.mean(layer.input, layer.channel_axis)
             drift = np.zeros(layout.channels, np.float32)
             if mean is not None:
                 rows, along = self._rows(name, weight, scaling)
-                errors = rows - layout.rows(rounded.codes) * rounded.scales[:, None]
+                errors = rows - form.restore(rounded, layout)
                 inputs = (layout.spread(mean) * (1 if along is None else along)).astype(np.float32)
                 drift = np.einsum("gnk,gk->gn", errors.reshape(layout.groups, -1, layout.depth), inputs).ravel()
             self._drifts[name, key] = drift
         return self._drifts[name, key]
+
+
+def _spatial_axes(layer: Layer) -> int:
+    return len(layer.weights[0].layout.shape) - 2

@@ -7,33 +7,17 @@ kernels, and converts the layout there and back. The added channels meet zero we
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
 from qtool.graph.query import attribute, input_at, is_constant, op_of, operand, producer, scalar, shape_of
+from qtool.ops.channels import ChannelGroup, follow_channels
+from qtool.ops.table import spec_of
 from qtool.runtime.session import open_optimized
 
 _MIN_CHANNELS = 8
-# These treat each channel alone, and keep finite values finite.
-CHANNEL_WISE = {
-    "Relu", "Clip", "LeakyRelu", "HardSigmoid", "HardSwish", "Sigmoid", "Tanh", "Gelu", "Add", "Mul", "MaxPool",
-    "AveragePool", "GlobalAveragePool",
-}  # fmt: skip
-
-
-@dataclass
-class _Strand:
-    """Tensors whose channels correspond, with the convolutions that make, filter and read them."""
-
-    channels: int
-    values: dict[ir.Value, None] = field(default_factory=dict)
-    makers: list[ir.Node] = field(default_factory=list)
-    readers: list[ir.Node] = field(default_factory=list)
-    exits: list[tuple[ir.Node, int]] = field(default_factory=list)
-    closed: bool = True
 
 
 @functools.cache
@@ -50,17 +34,18 @@ def channel_block() -> int:
 def align_channels(model: ir.Model) -> bool:
     """Takes a model with inferred shapes."""
     seen: set[ir.Value] = set()
-    strands = []
+    groups = []
     for node in model.graph.all_nodes():
         channels = _channels(node.outputs[0]) if _is_float_conv(node) else None
         if channels and channels >= _MIN_CHANNELS and channels % channel_block() and node.outputs[0] not in seen:
-            strands.append(_follow(node.outputs[0], channels))
-            seen.update(strands[-1].values)
+            group = follow_channels(node.outputs[0], functools.partial(_passes_channels, channels=channels))
+            seen.update(group.values)
+            if _can_widen(group):
+                groups.append((group, [reader for reader, _ in group.ends if _is_dense(reader)], channels))
     editor = Editor(model)
-    for strand in strands:
-        if strand.closed:
-            _widen(editor, strand, -strand.channels % channel_block())
-    return any(strand.closed for strand in strands)
+    for group, readers, channels in groups:
+        _widen(editor, group, readers, channels, -channels % channel_block())
+    return bool(groups)
 
 
 def _channels(value: ir.Value | None) -> int | None:
@@ -80,58 +65,42 @@ def _is_dense(node: ir.Node) -> bool:
     return _is_float_conv(node) and attribute(node, "group", 1) == 1
 
 
-def _passes_channels(node: ir.Node, channels: int) -> list[ir.Value] | None:
+def _passes_channels(node: ir.Node, channels: int) -> list[ir.Value]:
     """The inputs whose channels become the output's, if the node treats each alone."""
     if _is_float_conv(node):
-        return [operand(node, 0)] if attribute(node, "group", 1) == channels == _channels(node.outputs[0]) else None
-    if op_of(node) not in CHANNEL_WISE or len(node.outputs) > 1:
-        return None
+        return [operand(node, 0)] if attribute(node, "group", 1) == channels == _channels(node.outputs[0]) else []
+    if not spec_of(node).channel_wise or len(node.outputs) > 1:
+        return []
     tensors = [value for value in node.inputs if value is not None and scalar(value) is None]
-    return tensors if all(_channels(value) == channels and not is_constant(value) for value in tensors) else None
+    return tensors if all(_channels(value) == channels and not is_constant(value) for value in tensors) else []
 
 
-def _follow(start: ir.Value, channels: int) -> _Strand:
-    strand, pending = _Strand(channels), [start]
-    while pending:
-        value = pending.pop()
-        if value in strand.values:
-            continue
-        strand.values[value] = None
-        source = value.producer()
-        passed = _passes_channels(source, channels) if source else None
-        if source and _is_float_conv(source) and (passed or _is_dense(source)):
-            strand.makers.append(source)
-        strand.closed &= not value.is_graph_output() and source is not None and bool(passed or _is_dense(source))
-        pending += passed or ()
-        for reader, position in value.uses():
-            if _passes_channels(reader, channels):
-                pending.append(reader.outputs[0])
-            elif _is_dense(reader):
-                strand.readers.append(reader)
-            else:
-                strand.exits.append((reader, position))
-                # Cutting the added channels off again is only cheap after pooling.
-                strand.closed &= (shape_of(value) or ())[2:] == (1, 1)
-    return strand
+def _can_widen(group: ChannelGroup) -> bool:
+    made = all((source := value.producer()) is not None and _is_dense(source) for value in group.origins)
+    # Cutting the added channels off again is only cheap after pooling.
+    read = all(
+        _is_dense(node) or (shape_of(node.inputs[position]) or ())[2:] == (1, 1) for node, position in group.ends
+    )
+    return made and read and not group.leaves_graph
 
 
-def _widen(editor: Editor, strand: _Strand, extra: int) -> None:
+def _widen(editor: Editor, group: ChannelGroup, readers: list[ir.Node], channels: int, extra: int) -> None:
     def pad(conv: ir.Node, position: int, *after: int) -> None:
         # The runtime folds the Pad as it loads the model, so the file does not grow by the zeros.
         if (value := input_at(conv, position)) is not None:
             widths = editor.integers(*[0] * len(after), *after)
             conv.replace_input_with(position, editor.at(conv).op("Pad", [value, widths], f"{value.name}_wide"))
 
-    for conv in strand.makers:
+    for conv in [source for value in group.values if (source := value.producer()) and op_of(source) == "Conv"]:
         pad(conv, 1, extra, 0, 0, 0)
         pad(conv, 2, extra)
         if attribute(conv, "group", 1) > 1:
-            conv.attributes["group"] = ir.AttrInt64("group", strand.channels + extra)
-    for conv in strand.readers:
+            conv.attributes["group"] = ir.AttrInt64("group", channels + extra)
+    for conv in readers:
         pad(conv, 1, 0, extra, 0, 0)
-    for reader, position in strand.exits:
+    for reader, position in (end for end in group.ends if end[0] not in readers):
         value = operand(reader, position)
-        bounds = [editor.integers(number) for number in (0, strand.channels, 1)]
+        bounds = [editor.integers(number) for number in (0, channels, 1)]
         reader.replace_input_with(position, editor.at(reader).op("Slice", [value, *bounds], f"{value.name}_narrow"))
-    for value in strand.values:
+    for value in group.values:
         value.name = editor.values.claim(f"{value.name}_wide")

@@ -8,7 +8,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from qtool.graph.query import attribute, op_of, producer, scalar, shape_of
-from qtool.passes.align_channels import CHANNEL_WISE
+from qtool.ops.table import spec_of
 
 
 def residual_shapes(model: ir.Model) -> dict[ir.Value, ir.Shape]:
@@ -21,7 +21,8 @@ def residual_shapes(model: ir.Model) -> dict[ir.Value, ir.Shape]:
         tensors = [
             value for value in node.inputs[: 1 if op_of(node) == "Conv" else 2] if value and scalar(value) is None
         ]
-        if op_of(node) not in (*CHANNEL_WISE, "Conv") or any(len(shape_of(value) or ()) != 4 for value in tensors):
+        keeps_batch = spec_of(node).channel_wise or op_of(node) == "Conv"
+        if not keeps_batch or any(len(shape_of(value) or ()) != 4 for value in tensors):
             continue
         if len(batches := {batch.get(value, value) for value in tensors}) != 1:
             continue

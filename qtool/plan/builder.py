@@ -1,18 +1,19 @@
-"""A plan in the making: the steps so far, and which tensors they have put in 8 bits."""
+"""A plan in the making: the nodes planned so far, and which tensors they have put in 8 bits."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from qtool.config.schema import (
     FLOAT,
     Choices,
 )
+from qtool.formats.format import Format, NodePlan
+from qtool.formats.operators import UNCHANGED
 from qtool.graph.query import name_of
 from qtool.plan.node_info import NodeInfo
 from qtool.plan.sharing import SharedRanges, ValueRange
-from qtool.plan.types import Form, NodePlan
 
 MASKED = "a mask value such as -inf passes through it, and must not enter a range"
 UNMEASURED = "the calibration has no range for it"
@@ -26,17 +27,14 @@ class PlanBuilder:
         self.layer_inputs: set[str] = set()  # float tensors that a layer quantizes for itself
         self.unclamped: set[str] = set()
 
-    def planned(self, info: NodeInfo, form: Form, rule: str, reason: str, **more: object) -> NodePlan:
-        fused = form in (Form.QDQ, Form.CLAMP, Form.LSTM) and info.rule.kernels
-        kernels = info.rule.kernels if fused else (info.node.op_type,)
-        choice = self.choices.of(name_of(info.node))
+    def planned(self, info: NodeInfo, form: Format, rule: str, reason: str, **more: Any) -> NodePlan:
+        choice, kernels = self.choices.of(name_of(info.node)), form.kernels(info.rule, info.node.op_type)
         if choice.reason and choice.path == rule:
             reason = choice.reason
-        planned = NodePlan(form, rule, reason, kernels, choice, info.family, info.layer, joins=info.rule.joins)
-        return dataclasses.replace(planned, **more) if more else planned  # type: ignore[arg-type]
+        return NodePlan(form, rule, reason, kernels, choice, info.family, info.layer, joins=info.rule.joins, **more)
 
     def in_float(self, info: NodeInfo, rule: str, reason: str) -> NodePlan:
-        return self.planned(info, Form.FLOAT, rule, reason)
+        return self.planned(info, UNCHANGED, rule, reason)
 
     def is_measured(self, tensors: Iterable[str]) -> bool:
         """Calibration follows the plan without guards, which can have left in float what this one would not."""

@@ -1,6 +1,6 @@
-"""Finding strands: tensors whose channels can all be scaled alike, with convolutions at every end to absorb that.
+"""Cross-layer equalization: tensors whose channels can be scaled alike, with convolutions at every end.
 
-A residual stream is one. Scaling it evens out its channels at no cost in time, and is exact in float.
+A residual stream is such a group. Scaling it evens out its channels at no cost in time, and is exact in float.
 """
 
 from __future__ import annotations
@@ -9,12 +9,12 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from qtool.graph.query import attribute, is_constant, name_of, op_of, operand, producer, shape_of
+from qtool.graph.query import name_of, operand
+from qtool.ops.channels import follow_channels
+from qtool.ops.patterns.gains import carries_gains
+from qtool.ops.table import spec_of
 from qtool.plan.node_info import NodeInfo
 from qtool.plan.types import EqualizationGroup
-
-# f(g * x) = g * f(x) for these, for any positive gain per channel.
-_HOMOGENEOUS = ("Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "Identity")
 
 
 def find_equalization_groups(info: Mapping[str, NodeInfo]) -> tuple[EqualizationGroup, ...]:
@@ -34,45 +34,16 @@ def _is_convolution(info: NodeInfo) -> bool:
     return info.layer is not None and bool(info.layer.input) and info.layer.channel_axis == 1 and owns_weights(info)
 
 
-def _carried(node: ir.Node) -> list[ir.Value]:
-    """The inputs whose gains come out of the node unchanged."""
-    op, inputs = op_of(node), [value for value in node.inputs if value is not None]
-    if op in _HOMOGENEOUS and len(node.outputs) == 1:
-        return inputs
-    if op == "Resize" and (shape_of(inputs[0]) or (0, 0))[1:2] == (shape_of(node.outputs[0]) or (1, 1))[1:2] != (None,):
-        return inputs[:1] if attribute(node, "extrapolation_value", 0) == 0 else []
-    if op == "Add" and not any(map(is_constant, inputs)):
-        return inputs
-    gated = [value for value in inputs if not producer(value, "Sigmoid", "HardSigmoid")]
-    return gated if op == "Mul" and len(gated) == 1 else []
-
-
 def _follow(start: ir.Value, info: Mapping[str, NodeInfo], seen: set[ir.Value]) -> EqualizationGroup | None:
-    values: dict[ir.Value, None] = {}
-    makers, readers, pending, closed = [], [], [start], True
-    while pending:
-        if (value := pending.pop()) in values:
-            continue
-        values[value] = None
-        source = value.producer()
-        if source is not None and _is_convolution(info[name_of(source)]):
-            makers.append(name_of(source))
-        elif source is not None and (carried := _carried(source)):
-            pending += carried
-        else:
-            closed = False
-        closed &= not value.is_graph_output()
-        for reader in value.consumers():
-            if _is_convolution(info[name_of(reader)]):
-                readers.append(name_of(reader))
-            elif value in _carried(reader):
-                pending.append(reader.outputs[0])
-            else:
-                closed &= op_of(reader) == "Shape"
-    seen.update(values)
-    shapes = {(len(shape), shape[:1]) for name in makers if (shape := shape_of(info[name].node.inputs[1]))}
-    widths = {layer.weights[0].layout for name in readers if (layer := info[name].layer)}
-    shapes |= {(len(layout.shape), (layout.shape[1] * layout.groups,)) for layout in widths}
-    if not closed or not readers or len(shapes) != 1:
+    group = follow_channels(start, carries_gains)
+    seen.update(group.values)
+    makers = [name_of(source) for value in group.origins if (source := value.producer())]
+    readers = list(dict.fromkeys(name_of(node) for node, _ in group.ends if not spec_of(node).reads_shape))
+    closed = len(makers) == len(group.origins) and not group.leaves_graph
+    if not closed or not readers or not all(_is_convolution(info[name]) for name in (*makers, *readers)):
         return None
-    return EqualizationGroup(tuple(map(name_of, values)), tuple(makers), tuple(readers))
+    layouts = {name: layer.weights[0].layout for name in (*makers, *readers) if (layer := info[name].layer)}
+    widths = {(len(layouts[name].shape), layouts[name].shape[0]) for name in makers}
+    widths |= {(len(layouts[name].shape), layouts[name].shape[1] * layouts[name].groups) for name in readers}
+    tensors = tuple(map(name_of, group.values))
+    return EqualizationGroup(tensors, tuple(makers), tuple(readers)) if len(widths) == 1 else None

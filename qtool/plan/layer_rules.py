@@ -1,8 +1,7 @@
-"""The steps of the nodes with weights, which ask for quantized inputs."""
+"""Planning the nodes with weights, which ask for quantized inputs."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections import defaultdict
 
 from qtool.config.schema import (
@@ -11,24 +10,27 @@ from qtool.config.schema import (
     NO_OBSERVER,
     OBSERVE,
 )
+from qtool.formats.format import NodePlan
+from qtool.formats.operators import OPERAND
+from qtool.formats.registry import chosen_format
+from qtool.formats.stored import STORED
 from qtool.graph.query import name_of, op_of
 from qtool.plan.builder import PlanBuilder
-from qtool.plan.layers import worth_storing
 from qtool.plan.node_info import NodeInfo
-from qtool.plan.types import Form, NodePlan
 
 
 def plan_layer(builder: PlanBuilder, info: NodeInfo) -> NodePlan:
     layer, rule, choice = info.layer, info.rule, builder.choices.of(name_of(info.node))
     assert layer
+    form = chosen_format(info.formats, choice)
     in_lstm = info.family == LSTM_FAMILY or choice.path == NO_OBSERVER
     path = NO_OBSERVER if in_lstm or rule.path == NO_OBSERVER else OBSERVE
 
     def stays_float(path: str, reason: str, store: bool) -> NodePlan:
         planned = builder.in_float(info, path, reason)
-        if store and worth_storing(layer):
-            form = Form.TABLE if rule.layout == "table" else Form.STORED
-            return dataclasses.replace(planned, form=form, reason=f"{planned.reason}; its weights are stored in 8 bits")
+        if store and layer.worth_storing:
+            stored = form if form and not form.own_kernel else STORED
+            return planned._replace(format=stored, reason=f"{planned.reason}; its weights are stored in 8 bits")
         return planned
 
     # A layer that the user or the search sent to float keeps its weights as they are, unless told otherwise.
@@ -38,28 +40,29 @@ def plan_layer(builder: PlanBuilder, info: NodeInfo) -> NodePlan:
         return stays_float(FLOAT, "", bool(own and own.store is True))
     if info.obstacle:
         return stays_float(FLOAT, info.obstacle, store)
-    if rule.layout == "table":
-        if not worth_storing(layer):
+    if form and not form.own_kernel:
+        if not layer.worth_storing:
             return builder.in_float(info, FLOAT, "its table is too small to gain from 8 bits")
-        return builder.planned(info, Form.TABLE, OBSERVE, "looks up rows of an int8 table, each with its own scale")
+        return builder.planned(info, form, OBSERVE, form.description)
     if not rule.kernels:
         return stays_float(path, f"there is no int8 kernel for {op_of(info.node)} in this rule table", store)
-    if rule.layout == "recurrent":
-        return builder.planned(info, Form.LSTM, path, "an LSTM has no observer: its kernel finds ranges at run time")
+    if not form:
+        return stays_float(path, f"onnxruntime has no int8 kernel for {op_of(info.node)}", store)
+    if not layer.input:
+        return builder.planned(info, form, path, form.description)
+
     tensors = [layer.input] if rule.float_output else [layer.input, builder.written(info)]
     if obstacle := builder.range_obstacle(tensors):
         return stays_float(path, obstacle, choice.store is True)
     what = "a gate product of an LSTM" if in_lstm else "a layer with weights"
-    if choice.ranges == "dynamic" and rule.float_output:
-        kernels = "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulInteger"
-        found = "a range for each row of its input" if choice.per_row is True else "its input's range"
-        return builder.planned(info, Form.DYNAMIC, path, f"{what}; {found} is found at run time", kernels=kernels)
+    if not form.observes:
+        return builder.planned(info, form, path, f"{what}; {form.description}")
     if not isinstance(choice.smoothing, float | int) or not choice.smoothing:
         builder.layer_inputs.add(layer.input)
     if rule.float_output:
-        return builder.planned(info, Form.QDQ, path, f"{what}: its input is observed, its output is float", reads=(0,))
+        return builder.planned(info, form, path, f"{what}: its input is observed, its output is float", reads=(0,))
     reason = f"{what}: its input and output are observed"
-    return builder.planned(info, Form.QDQ, path, reason, reads=(0,), writes=info.outputs)
+    return builder.planned(info, form, path, reason, reads=(0,), writes=info.outputs)
 
 
 def observe_layer(builder: PlanBuilder, name: str, info: NodeInfo) -> None:
@@ -71,7 +74,7 @@ def observe_layer(builder: PlanBuilder, name: str, info: NodeInfo) -> None:
         builder.write(info, planned)
     if planned.int8 and layer.bias and layer.bias[0] != name:
         add = builder.info[layer.bias[0]]
-        builder.nodes[layer.bias[0]] = builder.planned(add, Form.OPERAND, planned.rule, "the bias of an int8 product")
+        builder.nodes[layer.bias[0]] = builder.planned(add, OPERAND, planned.rule, "the bias of an int8 product")
 
 
 def share_between_steps(builder: PlanBuilder) -> None:

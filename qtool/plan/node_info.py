@@ -10,6 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.config.schema import FLOAT, OBSERVE, Config, Rule
+from qtool.formats.format import LayerFormat
+from qtool.formats.registry import formats_for
 from qtool.graph.query import (
     attribute,
     constant,
@@ -19,12 +21,14 @@ from qtool.graph.query import (
     is_float,
     name_of,
     op_of,
-    producer,
     sole_reader,
 )
+from qtool.ops.find import find_layer
+from qtool.ops.layer import BIAS, Layer
+from qtool.ops.layers import LAYER_KINDS
+from qtool.ops.patterns.constants import clamp_bounds, fill_of, is_quantized_already
+from qtool.ops.table import spec_of
 from qtool.plan.families import find_families
-from qtool.plan.layers import find_layer
-from qtool.plan.types import Layer
 from qtool.runtime.probe import lacks_uint8_kernel
 
 
@@ -50,36 +54,18 @@ class NodeInfo:
     direct: bool
     clamp: ir.Node | None  # the Relu or Clip that alone reads the output
     obstacle: str  # why no choice can put the node on an int8 kernel, if so
+    formats: tuple[LayerFormat, ...]  # those that suit its layer
 
 
 def describe_nodes(model: ir.Model, config: Config) -> dict[str, NodeInfo]:
     families = find_families(model, config.classes)
     nodes = model.graph.all_nodes()
-    return {name_of(node): _facts(node, config.rules, families.get(name_of(node), "")) for node in nodes}
+    return {name_of(node): _describe(node, config.rules, families.get(name_of(node), "")) for node in nodes}
 
 
-def clamp_bounds(node: ir.Node) -> tuple[float, float] | None:
-    """The bounds of a Relu or Clip, if they are constant."""
-    if op_of(node) == "Relu":
-        return 0.0, np.inf
-    given = [input_at(node, position) for position in (1, 2)]
-    if not all(value is None or is_constant(value) for value in given):
-        return None
-    low, high = (constant(value) for value in given)
-    return -np.inf if low is None else float(low.item()), np.inf if high is None else float(high.item())
-
-
-def fill_of(value: ir.Value | None) -> float | None:
-    """The one value in a tensor that a ConstantOfShape makes."""
-    if (node := producer(value, "ConstantOfShape")) is None:
-        return None
-    fill = attribute(node, "value")
-    return 0.0 if fill is None else float(fill.numpy().item())
-
-
-def _facts(node: ir.Node, rules: Mapping[str, Rule], family: str) -> NodeInfo:
+def _describe(node: ir.Node, rules: Mapping[str, Rule], family: str) -> NodeInfo:
     rule = rules.get(op_of(node), Rule())
-    layer = find_layer(node, rule)
+    layer = find_layer(node, rule.layout, rule.weights)
     positions = range(len(node.inputs)) if isinstance(rule.inputs, str) else rule.inputs
     activations, constants = {}, []
     for position in positions if op_of(node) in rules else ():
@@ -102,7 +88,8 @@ def _facts(node: ir.Node, rules: Mapping[str, Rule], family: str) -> NodeInfo:
     obstacle = _obstacle(node, rule, op_of(node) in rules, layer, outputs)
     if layer and not all(np.isfinite(constant_at(node, weight.position)).all() for weight in layer.weights):
         layer, obstacle = None, "its weights hold infinity or NaN"
-    return NodeInfo(node, rule, family, layer, activations, tuple(constants), outputs, direct, clamp, obstacle)
+    formats = formats_for(layer, spec_of(node), rule) if layer else ()
+    return NodeInfo(node, rule, family, layer, activations, tuple(constants), outputs, direct, clamp, obstacle, formats)
 
 
 def _is_absorbable(node: ir.Node, rules: Mapping[str, Rule]) -> bool:
@@ -112,7 +99,7 @@ def _is_absorbable(node: ir.Node, rules: Mapping[str, Rule]) -> bool:
 
 def _obstacle(node: ir.Node, rule: Rule, has_row: bool, layer: Layer | None, outputs: tuple[str, ...]) -> str:
     op = op_of(node)
-    if op in ("QuantizeLinear", "DequantizeLinear") or producer(input_at(node, 1), "DequantizeLinear"):
+    if is_quantized_already(node):
         return "it was quantized already, and is left as it is"
     if not outputs:
         types = {value.dtype for value in node.outputs}
@@ -131,9 +118,13 @@ def _obstacle(node: ir.Node, rule: Rule, has_row: bool, layer: Layer | None, out
             return f"the int8 kernel cannot run it with this {' and '.join(refused)}"
     if rule.clamps and clamp_bounds(node) is None:
         return "its bounds are not constant"
-    if rule.weights and not layer and rule.layout not in ("table", "matrix"):
+    if rule.weights and not layer and LAYER_KINDS[rule.layout].needs_weights:
         return "its weights or its bias are not constant"
-    if not layer and op == "Gemm" and (input_at(node, 2) is not None or any(map(is_constant, node.inputs))):
+    if (
+        not layer
+        and spec_of(node).has_bias_input
+        and (input_at(node, BIAS) is not None or any(map(is_constant, node.inputs)))
+    ):
         return "the int8 kernel needs constant weights on the right, and a constant bias"
     return ""
 

@@ -1,8 +1,6 @@
-"""The steps of the nodes without weights, which propagate, share or fill if their inputs are quantized."""
+"""Planning the nodes without weights, which propagate, share or fill if their inputs are quantized."""
 
 from __future__ import annotations
-
-import dataclasses
 
 import onnx_ir as ir
 
@@ -16,12 +14,15 @@ from qtool.config.schema import (
     SHARE,
     WRAPPER_FAMILY,
 )
-from qtool.graph.query import name_of, op_of, producer
+from qtool.formats.format import Format, NodePlan
+from qtool.formats.operators import CLAMP, FUSED, ON_CODES, OPERAND
+from qtool.graph.query import name_of
+from qtool.ops.patterns.attention import in_attention
+from qtool.ops.patterns.constants import fill_of
+from qtool.ops.patterns.wrappers import can_be_wrapped
 from qtool.plan.builder import MASKED, UNMEASURED, PlanBuilder
-from qtool.plan.families import WRAPPED_OPS
-from qtool.plan.node_info import NodeInfo, fill_of
+from qtool.plan.node_info import NodeInfo
 from qtool.plan.sharing import MIN_JOINED_CODES, MIN_SHARED_CODES, ValueRange, codes_left, is_mask
-from qtool.plan.types import Form, NodePlan
 
 
 def plan_operator(builder: PlanBuilder, info: NodeInfo) -> NodePlan:
@@ -30,7 +31,7 @@ def plan_operator(builder: PlanBuilder, info: NodeInfo) -> NodePlan:
     if rule.clamps and inputs and inputs[0] in builder.unclamped:
         builder.int8_only.update(info.outputs)
         reason = "observed together with the node before it"
-        return builder.planned(info, Form.CLAMP, SHARE, reason, reads=(0,), writes=info.outputs)
+        return builder.planned(info, CLAMP, SHARE, reason, reads=(0,), writes=info.outputs)
     in_lstm = choice.path == NO_OBSERVER or (info.family == LSTM_FAMILY and not choice.path)
     # Inside an LSTM, only a layer or integer arithmetic has a better reason to give.
     if choice.path == FLOAT or (info.obstacle and not (in_lstm and info.outputs and not rule.weights)):
@@ -41,9 +42,9 @@ def plan_operator(builder: PlanBuilder, info: NodeInfo) -> NodePlan:
     with_scalar = len(inputs) == 1 and len(info.constants) == 1 and info.constants[0].scalar
     if path == PROPAGATE and with_scalar:
         path = rule.with_scalar
-    wrapped = info.family == WRAPPER_FAMILY and op_of(info.node) in WRAPPED_OPS and not with_scalar
+    wrapped = info.family == WRAPPER_FAMILY and can_be_wrapped(info.node) and not with_scalar
     requested = choice.path == OBSERVE or (wrapped and not choice.path)
-    if path == OBSERVE and not requested and (choice.ranges == "dynamic" or _in_attention(info.node)):
+    if path == OBSERVE and not requested and (choice.ranges == "dynamic" or in_attention(info.node)):
         return builder.in_float(info, OBSERVE, "has no weights, and loses more in 8 bits than it gains")
     if not inputs:
         return builder.in_float(info, path, "it has no activation among its inputs")
@@ -60,12 +61,12 @@ def plan_operator(builder: PlanBuilder, info: NodeInfo) -> NodePlan:
     planned = _shared(builder, info, path) if path in (SHARE, FILL) else _own_range(builder, info)
     if planned.int8 and requested:
         reason = "the operation of a functional wrapper, observed once" if wrapped else "its inputs are observed"
-        planned = dataclasses.replace(planned, rule=NO_OBSERVER if wrapped else OBSERVE, reason=choice.reason or reason)
+        planned = planned._replace(rule=NO_OBSERVER if wrapped else OBSERVE, reason=choice.reason or reason)
     return planned
 
 
 def _quantized(
-    builder: PlanBuilder, info: NodeInfo, form: Form, path: str, reason: str, float_output: bool = False
+    builder: PlanBuilder, info: NodeInfo, form: Format, path: str, reason: str, float_output: bool = False
 ) -> NodePlan:
     constants = tuple(operand.position for operand in info.constants)
     writes = () if float_output else info.outputs
@@ -85,7 +86,7 @@ def _own_range(
     if any(is_mask(value, spans[0]) for c in info.constants for value in (c.low, c.high) if spans[0].width):
         return builder.in_float(info, PROPAGATE, MASKED)
     if info.rule.float_output:
-        return _quantized(builder, info, Form.QDQ, PROPAGATE, "all its inputs are quantized", float_output=True)
+        return _quantized(builder, info, FUSED, PROPAGATE, "all its inputs are quantized", float_output=True)
     if obstacle := builder.range_obstacle([builder.written(info)]):
         return builder.in_float(info, PROPAGATE, obstacle)
     output = builder.groups.span(builder.written(info))
@@ -98,7 +99,7 @@ def _own_range(
         return builder.in_float(info, PROPAGATE, "its output lies far from zero, and would be left a few codes")
     if info.rule.max_narrowing and spans[0].width > info.rule.max_narrowing * output.width:
         return builder.in_float(info, PROPAGATE, "its output is too small beside its input for the int8 kernel")
-    planned = _quantized(builder, info, Form.QDQ, PROPAGATE, reason)
+    planned = _quantized(builder, info, FUSED, PROPAGATE, reason)
     builder.write(info, planned)
     return planned
 
@@ -113,9 +114,7 @@ def _shared(builder: PlanBuilder, info: NodeInfo, path: str) -> NodePlan:
                 builder, info, "sharing would leave its input or output a few codes; it has its own range"
             )
         builder.groups.share(tensors, choice)
-        planned = _quantized(
-            builder, info, Form.QDQ, path, "shares its input's observer, over a range that covers both"
-        )
+        planned = _quantized(builder, info, FUSED, path, "shares its input's observer, over a range that covers both")
         builder.write(info, planned)
         return planned
     if not builder.is_measured(info.outputs):
@@ -133,7 +132,7 @@ def _shared(builder: PlanBuilder, info: NodeInfo, path: str) -> NodePlan:
         builder.groups.include(output, inputs[0])
     if masks:
         builder.groups.saturate(info.outputs)
-    form = Form.CLAMP if rule.clamps else Form.DIRECT if info.direct else Form.QDQ
+    form = CLAMP if rule.clamps else ON_CODES if info.direct else FUSED
     reason = "fills the codes, on its input's scale and zero point" if path == FILL else "shares its input's observer"
     return _quantized(builder, info, form, path, reason + ("; the mask value saturates" if masks else ""))
 
@@ -155,16 +154,4 @@ def note_fills(builder: PlanBuilder) -> None:
             nodes = [(builder.nodes[name_of(reader)], index) for reader, index in output.uses()]
             if all(index in planned.constants for planned, index in nodes):
                 reason = "makes codes, on the scale and zero point of the node that reads it"
-                builder.nodes[name] = builder.planned(info, Form.OPERAND, FILL, reason)
-
-
-def _in_attention(product: ir.Node) -> bool:
-    """Whether a product of two activations makes or applies the scores of a Softmax."""
-    between = ("Add", "Mul", "Div", "Sub", "Where", "Reshape", "Cast", "Transpose", "Flatten", "Tanh", "Max")
-    before, after = [product.inputs[0]], list(product.successors())
-    for _ in range(8):
-        if any(producer(value, "Softmax") for value in before) or any(op_of(node) == "Softmax" for node in after):
-            return True
-        before = [source for value in before if (node := producer(value, *between)) for source in node.inputs][:16]
-        after = [reader for node in after if op_of(node) in between for reader in node.successors()][:16]
-    return False
+                builder.nodes[name] = builder.planned(info, OPERAND, FILL, reason)

@@ -1,16 +1,17 @@
-"""Where a tensor's channels can be evened out before it is quantized, and what can do the scaling for free."""
+"""SmoothQuant: where a tensor's channels can be evened out before it is quantized, and what can scale them for free."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
-import onnx_ir as ir
-
-from qtool.graph.query import attribute, input_at, is_constant, name_of, op_of, operand, producer, rank_of, sole_reader
+from qtool.formats.format import NodePlan
+from qtool.graph.query import name_of, operand
+from qtool.ops.layer import Layer
+from qtool.ops.patterns.gains import before_relu, normalization_of
 from qtool.plan.equalization import owns_weights
 from qtool.plan.node_info import NodeInfo
-from qtool.plan.types import Form, Layer, NodePlan, Plan, Smoothing
+from qtool.plan.types import Plan, Smoothing
 
 
 def scalable_inputs(info: Mapping[str, NodeInfo]) -> dict[str, list[str]]:
@@ -30,25 +31,27 @@ def scalable_inputs(info: Mapping[str, NodeInfo]) -> dict[str, list[str]]:
 def plan_gains(info: Mapping[str, NodeInfo], plan: Plan, is_alone: Callable[[str], bool]) -> dict[str, Smoothing]:
     """The smoothing of float tensors that only layers take in 8 bits."""
     nodes = plan.nodes
-    makers = {planned.layer.output: name for name, planned in nodes.items() if planned.layer and _multiplies(planned)}
+    makers = {planned.layer.output: name for name, planned in nodes.items() if planned.layer and _can_smooth(planned)}
     taken = {tensor for planned in nodes.values() for tensor in planned.writes}
     taken.update(tensor for group in plan.equalized() for tensor in group.tensors)
     gains = {}
     for tensor, names in scalable_inputs(info).items():
         value, axis = operand(info[names[0]].node, 0), _layer(info[names[0]]).channel_axis
-        readers = [nodes[name] for name in names if _multiplies(nodes[name])]
+        readers = [nodes[name] for name in names if _can_smooth(nodes[name])]
         requested = [
             planned.choice.smoothing for planned in readers if isinstance(planned.choice.smoothing, float | int)
         ]
         borrowed = any(nodes[name_of(node)].reads for node in value.consumers() if node.name not in names)
         if not any(requested) or tensor in taken or borrowed or not is_alone(tensor):
             continue
-        maker = makers.get(name_of(_before_relu(value)))
+        maker = makers.get(name_of(before_relu(value)))
         if maker and not (_layer(info[maker]).channel_axis == axis and owns_weights(info[maker])):
             maker = None
         free = len(value.uses()) == len(readers) and not value.is_graph_output()
-        free &= name_of(_before_relu(value)) not in taken
-        gains[tensor] = Smoothing(max(requested), (maker or _normalization(value, axis)) if free else None)
+        free &= name_of(before_relu(value)) not in taken
+        if not maker and axis == -1 and (norm := normalization_of(value)):
+            maker = name_of(norm)
+        gains[tensor] = Smoothing(max(requested), maker if free else None)
     return gains
 
 
@@ -58,19 +61,5 @@ def _layer(info: NodeInfo) -> Layer:
     return info.layer
 
 
-def _multiplies(planned: NodePlan) -> bool:
-    return planned.form in (Form.QDQ, Form.DYNAMIC)
-
-
-def _before_relu(value: ir.Value) -> ir.Value:
-    """A positive gain passes through a Relu unchanged."""
-    relu = producer(value, "Relu")
-    return operand(relu, 0) if relu and sole_reader(operand(relu, 0)) else value
-
-
-def _normalization(value: ir.Value, axis: int) -> str | None:
-    node = value.producer()
-    if node is None or op_of(node) != "LayerNormalization" or axis != -1 or attribute(node, "axis", -1) != -1:
-        return None
-    parameters = [given for position in (1, 2) if (given := input_at(node, position)) is not None]
-    return name_of(node) if all(is_constant(given) and rank_of(given) == 1 for given in parameters) else None
+def _can_smooth(planned: NodePlan) -> bool:
+    return planned.weight_format is not None and planned.weight_format.smooths

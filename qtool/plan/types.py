@@ -4,67 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import Enum, auto
 
 from qtool.config.schema import Choice
 from qtool.decisions import Decision, Decisions
-from qtool.numerics.layouts import Layout
-
-
-class Form(Enum):
-    """How a node is written."""
-
-    FLOAT = auto()  # as it is
-    STORED = auto()  # as it is, with its weights in 8 bits in the file
-    TABLE = auto()  # a look-up in an int8 table
-    QDQ = auto()  # between DequantizeLinear and QuantizeLinear, which the runtime fuses with it
-    DIRECT = auto()  # on the uint8 codes themselves
-    CLAMP = auto()  # a Relu or Clip of codes
-    DYNAMIC = auto()  # an integer product whose input's range is found at run time
-    LSTM = auto()  # onnxruntime's DynamicQuantizeLSTM
-    OPERAND = auto()  # a bias Add or a fill, written by the node that it serves
-
-
-@dataclass(frozen=True)
-class Weight:
-    position: int
-    name: str
-    layout: Layout
-
-
-@dataclass(frozen=True)
-class Layer:
-    """A node with weights. A MatMul's bias is on the Add after it, and `output` is then that Add's."""
-
-    weights: tuple[Weight, ...]
-    input: str
-    channel_axis: int
-    output: str
-    bias: tuple[str, int] | None = None  # node and position
-    takes_bias: bool = False  # whether the node has a place for a bias that it lacks
-
-    @property
-    def size(self) -> int:
-        return sum(weight.layout.channels * weight.layout.depth for weight in self.weights)
-
-
-@dataclass(frozen=True)
-class NodePlan:
-    form: Form
-    rule: str
-    reason: str
-    kernels: tuple[str, ...]
-    choice: Choice
-    family: str = ""
-    layer: Layer | None = None
-    reads: tuple[int, ...] = ()  # positions of the activations that it takes in 8 bits
-    constants: tuple[int, ...] = ()  # positions of the constants that it takes in 8 bits
-    writes: tuple[str, ...] = ()  # outputs that exist only in 8 bits
-    joins: bool = False  # whether its constants become part of its output, and so take its grid
-
-    @property
-    def int8(self) -> bool:
-        return self.form not in (Form.FLOAT, Form.STORED)
+from qtool.formats.format import NodePlan
+from qtool.ops.layer import Layer
 
 
 @dataclass(frozen=True)
@@ -105,7 +49,7 @@ class Plan:
     equalizable: tuple[EqualizationGroup, ...]
 
     def equalized(self) -> list[EqualizationGroup]:
-        """The strands that hold a quantized tensor, and whose layers all agree to be rescaled."""
+        """The groups that hold a quantized tensor, and whose layers all agree to be rescaled."""
         return [
             group
             for group in self.equalizable
@@ -123,10 +67,8 @@ class Plan:
         return Decisions(config, nodes, rescaled)
 
     def layers(self) -> dict[str, Layer]:
-        """The layers whose weights are in 8 bits."""
-        return {
-            name: planned.layer for name, planned in self.nodes.items() if planned.layer and planned.form != Form.FLOAT
-        }
+        """The layers whose weights are rounded."""
+        return {name: planned.layer for name, planned in self.nodes.items() if planned.layer and planned.format.rounds}
 
     def wanted(self) -> dict[str, tuple[int, ...]]:
         """The tensors to calibrate, each with the axes on which layers read its channels."""

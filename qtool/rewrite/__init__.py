@@ -1,1 +1,1 @@
-"""From a float model, a plan and its parameters to the int8 model. Mechanical: nothing is decided here."""
+"""From a float model, a plan and its parameters to the quantized model, fenced against the runtime's optimizer."""

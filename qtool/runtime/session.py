@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 import onnx
@@ -55,18 +55,6 @@ class Session:
             return dict(zip(self.output_names, self.runtime.run(None, feed), strict=True))
         except Exception as error:
             raise RuntimeRefusal(error) from error
-
-
-def run_stream(
-    run: Callable[[Feed], Outputs], feeds: Iterable[Feed], state: Mapping[str, str]
-) -> Iterator[tuple[Feed, Outputs]]:
-    """Run feeds in order, carrying `state` (output to input) into those that lack it. Yields each whole feed."""
-    carried: Feed = {}
-    for partial in feeds:
-        feed = carried | partial
-        outputs = run(feed)
-        carried = {target: outputs[source] for source, target in state.items()}
-        yield feed, outputs
 
 
 def unoptimized(options: ort.SessionOptions) -> None:

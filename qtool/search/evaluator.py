@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from qtool.feeds import Feed, Outputs
-from qtool.graph.query import attribute, constant, is_float, name_of, operand, producer
+from qtool.feeds import Feed, Outputs, Workload
+from qtool.graph.query import name_of
+from qtool.metrics.kinds import metric_for
 from qtool.numerics.fidelity import ErrorMeter, decibels
-from qtool.runtime.session import Session, run_stream
+from qtool.ops.patterns.joins import joined_from, origins
+from qtool.runtime.session import Session
 from qtool.runtime.trace import Tracer
 
-_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Cast")
 _LEAST_MARGIN, _MOST_MARGIN = 1.12, 2.0  # 0.5 and 3 dB
 _LIKE_MAGNITUDE = 4  # parts within this factor of each other are judged as one
 
@@ -55,11 +56,9 @@ class Evaluation:
 class Evaluator:
     """The first `aside` feeds had no part in the ranges. The others can only count against a candidate."""
 
-    def __init__(
-        self, model: ir.Model, feeds: Sequence[Feed], aside: int, state: Mapping[str, str], threads: int
-    ) -> None:
-        self.feeds, self.aside, self.state, self.threads = feeds, aside, state, threads
-        joined = {name_of(value): found for value in model.graph.outputs if (found := _joins(value))}
+    def __init__(self, model: ir.Model, feeds: Sequence[Feed], aside: int, workload: Workload, threads: int) -> None:
+        self.feeds, self.aside, self.workload, self.threads = feeds, aside, workload, threads
+        joined = {name_of(value): found for value in model.graph.outputs if (found := joined_from(value))}
         tracer = Tracer(model, {name_of(value) for found in joined.values() for value in found}, threads)
         self._wanted: list[Outputs] = []
         self._labels: list[dict[str, np.ndarray]] = []
@@ -68,28 +67,28 @@ class Evaluator:
         def run(feed: Feed) -> Outputs:
             return tracer.run(feed, lambda name, array: shapes.update({name: array.shape}))
 
-        for _, outputs in run_stream(run, feeds, state):
+        for _, outputs in workload.calls(run, feeds):
             self._wanted.append(outputs)
-            self._labels.append({name: _label(found[0], found, shapes) for name, found in joined.items()})
+            self._labels.append({name: origins(found[0], found, shapes) for name, found in joined.items()})
         self._parts = {name: self._group_parts(name, found) for name, found in joined.items()}
         self.names = [*self._wanted[0], *(part for parts in self._parts.values() for part in parts)]
-        self._probabilities = {name for name in self._wanted[0] if all(_in_unit_range(w[name]) for w in self._wanted)}
+        self._metrics = {name: metric_for([wanted[name] for wanted in self._wanted]) for name in self._wanted[0]}
 
     def score(self, model: ir.Model, count: int) -> Evaluation:
         """On the first `count` feeds."""
         plain: dict[str, list[ErrorMeter]] = {name: [] for name in self.names}
         smooth: dict[str, list[ErrorMeter]] = {name: [] for name in self.names}
         for output, name, wanted, got in self._pairs(Session(model, self.threads), count):
-            plain[name].append(meter := _meter(wanted, got))
-            # Probabilities err only where the model hesitates. Their roots show the error in the others too.
-            smooth[name].append(_meter(_root(wanted), _root(got)) if output in self._probabilities else meter)
+            tally = self._metrics[output].compare(wanted, got)
+            plain[name].append(tally.error)
+            smooth[name].append(tally.loss)
         noise = {name: _ratio(meters[: self.aside]) for name, meters in plain.items()}
         least = {name: max(noise[name] * _LEAST_MARGIN, _ratio(meters)) for name, meters in plain.items()}
         upper = {name: max(least[name], _ratio(meters) * _uncertainty(meters)) for name, meters in plain.items()}
         return Evaluation(noise, least, upper, {name: _ratio(meters, power=0.5) for name, meters in smooth.items()})
 
     def _pairs(self, session: Session, count: int) -> Iterator[tuple[str, str, Any, Any]]:
-        results = run_stream(session.run, self.feeds[:count], self.state)
+        results = self.workload.calls(session.run, self.feeds[:count])
         for (_, got), wanted, labels in zip(results, self._wanted, self._labels, strict=False):
             for name, output in wanted.items():
                 yield name, name, output, got[name]
@@ -115,21 +114,6 @@ class Evaluator:
         return groups if len(groups) > 1 else {}
 
 
-def _meter(wanted: Any, got: Any) -> ErrorMeter:
-    meter = ErrorMeter()
-    meter.add(wanted, got)
-    return meter
-
-
-def _in_unit_range(output: Any) -> bool:
-    is_floats = isinstance(output, np.ndarray) and output.dtype.kind == "f"
-    return is_floats and output.min(initial=0) >= 0 and output.max(initial=0) <= 1
-
-
-def _root(probabilities: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.sqrt(np.abs(probabilities, dtype=np.float32)))
-
-
 def _ratio(meters: list[ErrorMeter], power: float = 1) -> float:
     if not meters:
         return 0.0
@@ -143,38 +127,3 @@ def _uncertainty(meters: list[ErrorMeter]) -> float:
     if len(noise) < 2 or not noise.any():
         return _MOST_MARGIN
     return float(np.clip(1 + 2 * noise.std(ddof=1) / noise.mean() / math.sqrt(len(noise)), _LEAST_MARGIN, _MOST_MARGIN))
-
-
-def _sources(value: ir.Value) -> list[ir.Value]:
-    if node := producer(value, "Concat"):
-        return [source for source in node.inputs if source is not None]
-    node = producer(value, "Transpose", *_RESHAPES)
-    return [operand(node, 0)] if node else []
-
-
-def _joins(output: ir.Value) -> list[ir.Value]:
-    """The output and the tensors that are only rearranged to make it, if a Concat is among the steps."""
-    found = {output: None}
-    pending = [(output, 0)]
-    while pending:
-        value, depth = pending.pop()
-        for source in _sources(value) if depth < 12 else ():
-            if source not in found:
-                found[source] = None
-                pending.append((source, depth + 1))
-    numeric = is_float(output) or output.dtype == ir.DataType.FLOAT16
-    return list(found) if numeric and any(producer(value, "Concat") for value in found) else []
-
-
-def _label(value: ir.Value, known: list[ir.Value], shapes: Mapping[str, tuple[int, ...]]) -> np.ndarray:
-    """For each element of the value, the index of the tensor that it came from."""
-    shape = shapes[name_of(value)] if (array := constant(value)) is None else array.shape
-    sources, node = _sources(value), value.producer()
-    if node is None or not sources or not all(source in known for source in sources):
-        return np.full(shape, known.index(value), np.uint16)
-    parts = [_label(source, known, shapes) for source in sources]
-    if node.op_type == "Concat":
-        return np.concatenate([part for part in parts if part.size] or parts[:1], attribute(node, "axis")).reshape(
-            shape
-        )
-    return parts[0].transpose(attribute(node, "perm")) if node.op_type == "Transpose" else parts[0].reshape(shape)

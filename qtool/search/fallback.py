@@ -6,8 +6,8 @@ import itertools
 import math
 
 from qtool.config.schema import Choices
+from qtool.formats.format import NodePlan
 from qtool.numerics.fidelity import decibels, noise_ratio
-from qtool.plan.types import Form, NodePlan
 from qtool.progress import track
 from qtool.search.sensitivity import Sensitivity, weigh
 from qtool.search.speed import SpeedModel
@@ -115,7 +115,7 @@ class Fallback:
     def _in_8_bits(self) -> list[LayerGroup]:
         nodes = self._trials.candidates.plan(self.choices).nodes
         left = (unit for unit in self._sensitivity if unit not in self._moved)
-        return [unit for unit in left if any(nodes[name].form != Form.FLOAT for name in unit.nodes)]
+        return [unit for unit in left if any(nodes[name].format.rounds for name in unit.nodes)]
 
     def _totals(self) -> dict[str, float]:
         units = self._in_8_bits()
@@ -131,8 +131,8 @@ class Fallback:
         for unit in (
             unit for unit in self._in_8_bits() if not self._speed.pinned.intersection(unit.layers or unit.nodes)
         ):
-            # What is in 8 bits only for its size loses no time; a file that grows by a tenth counts as a tenth slower.
-            room = sum(_size(nodes[name]) for name in unit.layers if nodes[name].form in (Form.TABLE, Form.STORED))
+            # What is in 8 bits only for its size loses no time; a tenth of the weights counts as 30% of it.
+            room = sum(_size(nodes[name]) for name in unit.layers if nodes[name].saves_only_space)
             lost[unit] = max(regions.time_lost(on, unit.nodes), time * (1e-4 + 3 * room / self._weights))
         return sorted(lost.items(), key=lambda item: -(weigh(self._sensitivity[item[0]], priority) + 1e-6) / item[1])
 

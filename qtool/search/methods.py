@@ -6,8 +6,9 @@ import dataclasses
 from collections.abc import Iterator
 
 from qtool.config.schema import AUTO, FLOAT, Choice, Choices
-from qtool.graph.query import name_of, op_of, operand, shape_of
-from qtool.plan.types import Form, Plan
+from qtool.graph.query import name_of, operand, shape_of
+from qtool.ops.table import spec_of
+from qtool.plan.types import Plan
 from qtool.progress import track
 from qtool.search.candidates import Candidates
 from qtool.search.sensitivity import Sensitivity, weigh
@@ -165,8 +166,7 @@ class MethodSearch:
         def essence(plan: Plan) -> object:
             nodes = [
                 (
-                    s.form,
-                    s.form == Form.DYNAMIC and s.choice.per_row,
+                    s.format,
                     s.int8 and s.layer and s.layer.input and s.choice.rounding,
                 )
                 for s in plan.nodes.values()
@@ -177,6 +177,6 @@ class MethodSearch:
 
     def _adds_biases(self, plan: Plan) -> bool:
         """Whether static products would add their biases in a pass of their own, which dynamic ones never do."""
-        static = [self._candidates.info[name] for name, planned in plan.nodes.items() if planned.form == Form.QDQ]
-        products = [info.node for info in static if info.layer and info.layer.bias and op_of(info.node) == "MatMul"]
+        static = [self._candidates.info[name] for name, planned in plan.nodes.items() if planned.reads]
+        products = [info.node for info in static if info.layer and info.layer.bias and spec_of(info.node).unfused_bias]
         return any(None in (shape_of(node.inputs[0]) or (None,)) for node in products)

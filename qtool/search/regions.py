@@ -8,19 +8,20 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from qtool.graph.query import is_constant, is_float, name_of, op_of
+from qtool.formats.format import NodePlan
+from qtool.graph.query import is_constant, is_float, name_of
 from qtool.numerics.cut import cheapest_side
+from qtool.ops.layers.convolution import CONVOLUTION
 from qtool.ops.sizes import Sizes
+from qtool.ops.table import spec_of
 from qtool.plan.node_info import NodeInfo
-from qtool.plan.types import Form, NodePlan, Plan
-from qtool.targets import costs
+from qtool.plan.types import Plan
+from qtool.targets.costs import node_costs
+from qtool.targets.target import Target
 
 _FORBIDDEN = 1e15
 # Every rounding costs some fidelity. Together, the nodes that round must save this share of the time to be worth it.
 _WORTH_ROUNDING = 0.02
-# A float convolution takes these in; after an int8 one they are a pass of their own.
-_FUSED_IN_FLOAT = ("Relu", "Clip", "LeakyRelu", "HardSigmoid", "HardSwish", "Sigmoid", "Tanh", "Add", "Mul")
-_KEEP_LAYOUT = {*_FUSED_IN_FLOAT, "Gelu", "Div", "Sub", "MaxPool", "AveragePool", "Concat", "Resize", "Pad", "Split"}
 
 
 class Switch(NamedTuple):
@@ -36,8 +37,8 @@ _FLOAT = Switch("")  # stands for all that cannot be in int8
 class Regions:
     """A node is in int8 or not, and pays for each border with one that differs: a minimum cut settles them all."""
 
-    def __init__(self, info: Mapping[str, NodeInfo], plan: Plan, sizes: Sizes) -> None:
-        self._facts, self._plan, self._sizes = info, plan, sizes
+    def __init__(self, info: Mapping[str, NodeInfo], plan: Plan, sizes: Sizes, target: Target) -> None:
+        self._info, self._plan, self._sizes, self._target = info, plan, sizes, target
         self.leaders = _leaders(info, plan)
         self._costs: dict[Switch, tuple[float, float]] = {}
         self._borders: dict[tuple[Switch, Switch], float] = defaultdict(float)
@@ -57,7 +58,7 @@ class Regions:
         toll = _WORTH_ROUNDING * self.float_time / max(len(self._costs), 1)
         extra = dict.fromkeys(self._touching, 0.0)
         for switch, (in_float, in_int8) in self._costs.items():
-            extra[switch] = in_int8 * int8_factor - in_float + toll * adds_noise(self._plan.nodes[switch.node])
+            extra[switch] = in_int8 * int8_factor - in_float + toll * self._plan.nodes[switch.node].adds_noise
         extra |= {Switch(self.leaders[name]): -_FORBIDDEN / 1e3 for name in pinned if name in self.leaders}
         extra |= {Switch(name): _FORBIDDEN for name in floats if name in self.leaders}
         return cheapest_side(extra | {_FLOAT: 1e3 * _FORBIDDEN}, self._borders)
@@ -80,15 +81,15 @@ class Regions:
         return Switch(self.leaders[name_of(node)]) if node is not None and node.name in self.leaders else _FLOAT
 
     def _layout(self, node: ir.Node | None) -> Switch | None:
-        if node is not None and op_of(node) == "Conv":
+        if spec_of(node).layer == CONVOLUTION:
             return self._switch(node)
-        return Switch(name_of(node), layout=True) if node is not None and op_of(node) in _KEEP_LAYOUT else None
+        return Switch(name_of(node), layout=True) if node is not None and spec_of(node).keeps_layout else None
 
     def _add_node(self, name: str, info: NodeInfo) -> None:
         node, planned, switch = info.node, self._plan.nodes[name], self._switch(info.node)
-        in_float, in_int8 = costs.node_costs(node, info.layer, self._sizes)
-        convolutions = [source for source in node.predecessors() if op_of(source) == "Conv"]
-        if op_of(node) in _FUSED_IN_FLOAT and convolutions:
+        in_float, in_int8 = node_costs(self._target, node, info.layer, self._sizes)
+        convolutions = [source for source in node.predecessors() if spec_of(source).layer == CONVOLUTION]
+        if spec_of(node).fuses_into_convolution and convolutions:
             self._border(self._switch(convolutions[0]), switch, in_float)
             in_float = 0.0
         if switch == _FLOAT:
@@ -96,11 +97,11 @@ class Regions:
         elif switch.node == name:
             self._costs[switch] = in_float, in_int8
         for position, value in enumerate(node.inputs):
-            if value is not None and is_float(value) and not is_constant(value) and op_of(node) != "Shape":
+            if value is not None and is_float(value) and not is_constant(value) and not spec_of(node).reads_shape:
                 self._add_edge(value, node, planned, position)
         for value in node.outputs:
             if value.is_graph_output() and value.name in planned.writes:
-                self._border(switch, _FLOAT, self._pass(value, costs.DEQUANTIZE + costs.RELAYOUT / 3))
+                self._border(switch, _FLOAT, self._pass(value, self._target.dequantize + self._target.relayout / 3))
 
     def _add_edge(self, value: ir.Value, reader: ir.Node, planned: NodePlan, position: int) -> None:
         source, share = value.producer(), 1 / len(value.consumers())
@@ -108,41 +109,38 @@ class Regions:
         makes = self._switch(source) if int8_only else _FLOAT
         takes = (
             self._switch(reader)
-            if position in planned.reads or (planned.form == Form.DYNAMIC and not position)
+            if position in planned.reads or (planned.format.quantizes_input and not position)
             else _FLOAT
         )
-        self._border(makes, takes, self._pass(value, costs.DEQUANTIZE))
-        self._border(takes, makes, share * self._pass(value, costs.QUANTIZE))
+        self._border(makes, takes, self._pass(value, self._target.dequantize))
+        self._border(takes, makes, share * self._pass(value, self._target.quantize))
         # Only a layer asks for quantized inputs; another node needs someone else to have done so.
-        if int8_only and not planned.layer and not any(self._facts[name_of(node)].layer for node in value.consumers()):
+        if int8_only and not planned.layer and not any(self._info[name_of(node)].layer for node in value.consumers()):
             self._border(takes, makes, _FORBIDDEN)
         before, after = self._layout(source), self._layout(reader)
         if len(self._sizes.shape(value)) == 4 and (before or after):
-            relayout = share * self._pass(value, costs.RELAYOUT if before and after else costs.RELAYOUT / 3)
+            relayout = share * self._pass(
+                value, self._target.relayout if before and after else self._target.relayout / 3
+            )
             self._border(before or _FLOAT, after or _FLOAT, relayout)
             self._border(after or _FLOAT, before or _FLOAT, relayout)
 
     def _pass(self, value: ir.Value, per_element: float) -> float:
         source = value.producer()
-        runs = costs.runs_per_feed(source, self._sizes) if source else 1.0
-        return runs * costs.NODE + per_element * self._sizes.elements(value)
+        runs = self._sizes.runs(source) if source else 1.0
+        return runs * self._target.node + per_element * self._sizes.elements(value)
 
     def _border(self, inside: Switch, outside: Switch, cost: float) -> None:
         if inside not in (outside, _FLOAT):
             self._borders[inside, outside] += cost
 
 
-def adds_noise(planned: NodePlan) -> bool:
-    """Whether an int8 node rounds anything, as opposed to moving codes about."""
-    return planned.layer is not None or (planned.form == Form.QDQ and planned.kernels[0].startswith(("Q", "MatMul")))
-
-
 def _leaders(info: Mapping[str, NodeInfo], plan: Plan) -> dict[str, str]:
     """For each node on an int8 kernel, the node that it goes with: itself, unless it is that node's Relu or bias."""
     leaders = {}
     for name, planned in plan.nodes.items():
-        if planned.int8 and planned.form not in (Form.TABLE, Form.OPERAND):
+        if planned.format.own_kernel:
             source = info[name].node.inputs[0]
-            absorbed = planned.form == Form.CLAMP and source is not None and source.name in plan.unclamped
+            absorbed = info[name].rule.clamps and source is not None and source.name in plan.unclamped
             leaders[name] = name_of(source.producer() or source) if source is not None and absorbed else name
     return leaders

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -16,8 +17,8 @@ from qtool.ops.work import multiply_adds
 from qtool.parameters.activations import ActivationData
 from qtool.passes.after_quantization import polish
 from qtool.plan.node_info import NodeInfo
-from qtool.plan.types import Form, Plan
-from qtool.runtime.session import RuntimeRefusal, Session, run_stream
+from qtool.plan.types import Plan
+from qtool.runtime.session import RuntimeRefusal, Session
 from qtool.runtime.trace import trace_shapes
 from qtool.search.candidates import Candidates
 from qtool.search.evaluator import Evaluation, Evaluator
@@ -27,7 +28,11 @@ from qtool.search.sensitivity import find_sensitivity, weigh
 from qtool.search.speed import SpeedModel
 from qtool.search.storage import store_if_harmless, store_weights
 from qtool.search.trials import LayerGroup, Trials, find_units
+from qtool.targets.target import reference_target
 
+logger = logging.getLogger(__name__)
+
+_POLISH_DROPPED = "the float rewrites of its convolutions change this model's outputs, so they are left out"
 _USUAL_FLOOR = 20.0  # what storage goes by when a config sets none
 # Multiply-adds to spend on running the float model for its outputs, and for samples of its layers' inputs.
 _JUDGING_WORK, _EXTRA_WORK, _SAMPLING_WORK = 300e9, 150e9, 100e9
@@ -72,7 +77,7 @@ def search(
     threads: int,
 ) -> SearchResult:
     # Any feed may be the one that takes a branch.
-    traced = [*calibration.samples, *(() if calibration.state else calibration.held_out)]
+    traced = [*calibration.samples, *(() if calibration.workload.ordered else calibration.held_out)]
     sizes = Sizes(trace_shapes(model, traced if any(model.graph.subgraphs()) else traced[:_TRACED_FEEDS], threads))
     work = sum(multiply_adds(known.node, sizes) for known in info.values())
     samples = _affordable(calibration.samples, _SAMPLING_WORK, work)
@@ -82,12 +87,12 @@ def search(
     others = calibration.samples if calibration.held_out and config.search_fidelity else ()
     few_values = len(aside) * min(map(sizes.elements, model.graph.outputs)) < _TELLING_VALUES
     feeds = [*aside, *others][: max(len(aside), int(_EXTRA_WORK * (3 if few_values else 1) / max(work, 1)))]
-    evaluator = Evaluator(model, feeds, len(aside), calibration.state, threads)
+    evaluator = Evaluator(model, feeds, len(aside), calibration.workload, threads)
 
     choices = plain(requested)
-    speed = SpeedModel(candidates, choices, sizes, decides=config.search_speed or timed)
+    speed = SpeedModel(candidates, choices, sizes, reference_target(), decides=config.search_speed or timed)
     if timed:
-        whole = run_stream(Session(model, threads).run, evaluator.feeds[:2], calibration.state)
+        whole = calibration.workload.calls(Session(model, threads).run, evaluator.feeds[:2])
         speed.time_candidates(choices, [feed for feed, _ in whole], threads)
     trials, methods = Trials(candidates, evaluator, speed.regions.float_time), MethodSearch(candidates, requested)
     choices = methods.choose(trials, speed.settle(choices, {}))
@@ -112,9 +117,12 @@ def _polished(model: ir.Model, score: Evaluation, evaluator: Evaluator, config: 
     try:
         after = evaluator.score(polished, len(evaluator.feeds))
     except RuntimeRefusal:
+        logger.warning(_POLISH_DROPPED)
         return model, score
     rounding = noise_ratio(max(_FLOAT_ROUNDING_DB, config.min_sqnr or 0))
     same = all(after.noise[output] <= max(1.1 * ratio, rounding) for output, ratio in score.noise.items())
+    if not same:
+        logger.warning(_POLISH_DROPPED)
     return (polished, after) if same else (model, score)
 
 
@@ -168,7 +176,11 @@ def _if_floor_holds(trials: Trials, changed: Choices, otherwise: Choices, floor:
 
 def _rounding_units(trials: Trials, choices: Choices) -> list[LayerGroup]:
     plan = trials.candidates.plan(choices)
-    stored = [LayerGroup((name,), (name,)) for name, planned in plan.nodes.items() if planned.form == Form.STORED]
+    stored = [
+        LayerGroup((name,), (name,))
+        for name, planned in plan.nodes.items()
+        if planned.format.rounds and not planned.int8
+    ]
     return find_units(trials.candidates.info, plan) + stored
 
 

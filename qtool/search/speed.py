@@ -14,6 +14,7 @@ from qtool.runtime.session import Session
 from qtool.runtime.timing import alternate
 from qtool.search.candidates import Candidates
 from qtool.search.regions import Regions, Switch
+from qtool.targets.target import Target
 
 _SLOWER = "int8 would not be faster here, counting the passes that convert to it and back"
 _TIMED_SLOWER = "int8 was not faster here when timed on the CPU that made this model"
@@ -25,9 +26,11 @@ _CLEARLY_FASTER = 1.02
 class SpeedModel:
     """Nodes for which the user set a path stay as they are."""
 
-    def __init__(self, candidates: Candidates, requested: Choices, sizes: Sizes, *, decides: bool) -> None:
+    def __init__(
+        self, candidates: Candidates, requested: Choices, sizes: Sizes, target: Target, *, decides: bool
+    ) -> None:
         self._candidates = candidates
-        self.regions = Regions(candidates.info, candidates.plan(requested), sizes)
+        self.regions = Regions(candidates.info, candidates.plan(requested), sizes, target)
         self.pinned = {name for name, choice in requested.nodes.items() if choice.path}
         self._held = self.pinned if decides else self.regions.leaders
         self._int8_factor, self._reason = 1.0, _SLOWER

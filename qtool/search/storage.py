@@ -6,8 +6,6 @@ from collections import defaultdict
 
 from qtool.config.schema import AUTO, Choice, Choices
 from qtool.numerics.fidelity import noise_ratio
-from qtool.plan.layers import worth_storing
-from qtool.plan.types import Form
 from qtool.search.evaluator import Evaluation
 from qtool.search.sensitivity import find_sensitivity, weigh
 from qtool.search.trials import LayerGroup, Trials
@@ -82,8 +80,8 @@ def _candidates(trials: Trials, choices: Choices, requested: Choices) -> dict[La
         request = requested.of(name)
         if (
             planned.layer
-            and planned.form == Form.FLOAT
-            and worth_storing(planned.layer)
+            and not planned.format.rounds
+            and planned.layer.worth_storing
             and request.store == AUTO
             and not request.path
         ):

@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from qtool.config.schema import FLOAT, OBSERVE, Choice, Choices
 from qtool.graph.query import initializers
 from qtool.plan.node_info import NodeInfo
-from qtool.plan.types import Form, Plan
+from qtool.plan.types import Plan
 from qtool.search.candidates import Candidates
 from qtool.search.evaluator import Evaluation, Evaluator
-from qtool.search.regions import adds_noise
 
 # Nanoseconds of float running time on the reference CPU.
 _PER_COMPARISON, _PER_PROBE, _PROBING = 2.5e9, 0.35e9, 36e9
@@ -42,10 +41,10 @@ def find_units(info: Mapping[str, NodeInfo], plan: Plan) -> list[LayerGroup]:
             shared += [f"input {planned.layer.input}"] if planned.layer.channel_axis == -1 else []
             unit = next((unit_of[key] for key in shared if key in unit_of), name)
             unit_of |= dict.fromkeys([name, *shared], unit)
-        elif planned.int8 and planned.form != Form.OPERAND:
+        elif planned.format.own_kernel:
             sources = (unit_of[source.name] for source in info[name].node.predecessors() if source.name in unit_of)
             unit_of[name] = next(sources, name)
-        if name in unit_of and adds_noise(planned):
+        if name in unit_of and planned.adds_noise:
             members[unit_of[name]].append(name)
     return [LayerGroup(tuple(n for n in nodes if plan.nodes[n].layer), tuple(nodes)) for nodes in members.values()]
 
@@ -73,7 +72,7 @@ class Trials:
         """With only these nodes rounding anything, on a few feeds."""
         changes = {}
         for name, planned in self.candidates.plan(choices).nodes.items():
-            if name not in nodes and planned.form != Form.FLOAT and adds_noise(planned):
+            if name not in nodes and planned.adds_noise:
                 changes[name] = Choice(path=FLOAT, store=False)
             elif name in nodes and not planned.layer:
                 changes[name] = Choice(path=OBSERVE)

@@ -5,6 +5,8 @@ A Sum of one input changes nothing, and is the one such node that the optimizer 
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 import onnx_ir as ir
 
@@ -22,11 +24,10 @@ from qtool.graph.query import (
     sole_reader,
 )
 from qtool.numerics.ranges import QuantParams
-from qtool.plan.node_info import clamp_bounds
-from qtool.plan.types import Plan
+from qtool.ops.patterns.constants import clamp_bounds
+from qtool.ops.table import SPECS
 
-# The optimizer moves Q and DQ across these.
-_TRANSPARENT = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool", "Identity")
+_TRANSPARENT = tuple(op for op, spec in SPECS.items() if spec.passes_qdq)
 _CLAMPS = ("Relu", "Clip")
 _AFFINE = ("Add", "Mul", "BatchNormalization")
 _PRODUCTS = ("Gemm", "MatMul")
@@ -40,12 +41,13 @@ _FUSED = {
 }
 
 
-def add_fences(editor: Editor, plan: Plan) -> None:
+def add_fences(editor: Editor, in_int8: Mapping[str, bool], *, has_int8_layers: bool) -> None:
+    """`in_int8` tells, for each node that was planned, whether it is meant to run on integers."""
     for node in list(editor.model.graph.all_nodes()):
-        if (position := _input_to_fence(node, plan)) is not None:
+        if (position := _input_to_fence(node, in_int8)) is not None:
             fence = editor.at(node).op("Sum", [node.inputs[position]], f"{node.name}_fence")
             node.replace_input_with(position, fence)
-    if any(planned.int8 and planned.layer for planned in plan.nodes.values()):
+    if has_int8_layers:
         for node in filter(_needs_channels_first, list(editor.model.graph.all_nodes())):
             same = editor.constant(np.zeros(4, np.int64), f"{node.name}_same_shape")
             node.replace_input_with(0, editor.at(node).op("Reshape", [node.inputs[0], same], f"{node.name}_fence"))
@@ -56,11 +58,11 @@ def _needs_channels_first(node: ir.Node) -> bool:
     return op_of(node) == "Resize" and attribute(node, "mode") == "cubic" and rank_of(node.outputs[0]) == 4
 
 
-def _input_to_fence(node: ir.Node, plan: Plan) -> int | None:
+def _input_to_fence(node: ir.Node, in_int8: Mapping[str, bool]) -> int | None:
     if _would_be_quantized(node) or _would_unfuse_as_reader(node) or _would_unfuse_as_clamp(node) or _would_abort(node):
         return 0
     position = _would_unfuse_as_addend(node)
-    return _would_be_fused(node, plan) if position is None else position
+    return _would_be_fused(node, in_int8) if position is None else position
 
 
 def _would_be_quantized(node: ir.Node) -> bool:
@@ -71,17 +73,17 @@ def _would_be_quantized(node: ir.Node) -> bool:
     return _dequantizer((pad or node).inputs[0]) is not None and _reaches_quantize(node)
 
 
-def _would_be_fused(node: ir.Node, plan: Plan) -> int | None:
+def _would_be_fused(node: ir.Node, in_int8: Mapping[str, bool]) -> int | None:
     """Which input to fence, if a node that should stay float has come to stand between its neighbours' DQs and Q."""
-    planned, op = plan.nodes.get(name_of(node)), op_of(node)
-    if planned is None or planned.int8 or op not in _FUSED:
+    op = op_of(node)
+    if in_int8.get(name_of(node), True) or op not in _FUSED:
         return None
     positions = range(len(node.inputs))[_FUSED[op]]
     sources = {i: _dequantizer(node.inputs[i]) for i in positions if op != "Where" or not is_constant(node.inputs[i])}
     if not all(sources.values()) or not (op in _PRODUCTS or _reaches_quantize(node)):
         return None
     # A group that the model came with is meant to fuse.
-    if any(source.name in plan.nodes for source in sources.values() if source):
+    if any(source.name in in_int8 for source in sources.values() if source):
         return None
     return next(iter(sources), None)
 

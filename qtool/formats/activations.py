@@ -5,11 +5,10 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from qtool.formats.parameters import Parameters
 from qtool.graph.edit import Editor
 from qtool.graph.query import name_of, opset_of
 from qtool.numerics.ranges import QuantParams
-from qtool.parameters.solver import Parameters
-from qtool.plan.types import Plan
 
 _LEAST_PEAK = np.float32(1e-20)  # for a row of zeros
 
@@ -17,18 +16,12 @@ _LEAST_PEAK = np.float32(1e-20)  # for a row of zeros
 class Activations:
     """Each node is made once per graph: the runtime fuses a DequantizeLinear only with readers in its own."""
 
-    def __init__(self, editor: Editor, plan: Plan, parameters: Parameters) -> None:
-        self._editor, self._plan, self._parameters = editor, plan, parameters
-        self._int8_only: dict[
-            ir.Value, tuple[str, ir.Value]
-        ] = {}  # by the float value: its name in the plan, its codes
+    def __init__(self, editor: Editor, parameters: Parameters) -> None:
+        self._editor, self._parameters = editor, parameters
+        # By the float value: its name in the plan, and its codes.
+        self._int8_only: dict[ir.Value, tuple[str, ir.Value]] = {}
         self._made: dict[tuple[str, str, ir.Graph | None], tuple[ir.Value, ...]] = {}
         self._quant_params: dict[QuantParams, list[ir.Value]] = {}
-        self._gain_ranks = {
-            planned.layer.input: len(planned.layer.weights[0].layout.shape) - 2
-            for planned in plan.nodes.values()
-            if planned.layer and planned.layer.input in plan.gains
-        }
 
     def params_inputs(self, params: QuantParams) -> list[ir.Value]:
         if params not in self._quant_params:
@@ -54,7 +47,7 @@ class Activations:
     def codes(self, value: ir.Value, reader: ir.Node) -> ir.Value:
         if value in self._int8_only:
             return self._int8_only[value][1]
-        inputs = [self._gained(value, reader), *self.params_inputs(self._parameters.quant_params[name_of(value)])]
+        inputs = [self.smoothed(value, reader), *self.params_inputs(self._parameters.quant_params[name_of(value)])]
         return self._once("QuantizeLinear", inputs, f"{value.name}_q", reader)[0]
 
     def dequantized(self, value: ir.Value, reader: ir.Node) -> ir.Value:
@@ -63,7 +56,7 @@ class Activations:
 
     def dynamic(self, value: ir.Value, reader: ir.Node, *, per_row: bool) -> tuple[ir.Value, ...]:
         """Codes, scale and zero point, found at run time. With `per_row`, also what each row was divided by first."""
-        x = self.dequantized(value, reader) if value in self._int8_only else self._gained(value, reader)
+        x = self.smoothed(value, reader)
         if not per_row:
             return self._once("DynamicQuantizeLinear", [x], f"{value.name}_dynamic", reader, outputs=3)
         key = "rows", name_of(value), reader.graph
@@ -99,13 +92,14 @@ class Activations:
             elif is_codes:
                 value.name = self._editor.values.claim(f"{name}_q")
 
-    def _gained(self, value: ir.Value, reader: ir.Node) -> ir.Value:
-        gain = self._plan.gains.get(name_of(value))
-        if gain is None or gain.folded_into:
+    def smoothed(self, value: ir.Value, reader: ir.Node) -> ir.Value:
+        """The float tensor as a layer should read it."""
+        if value in self._int8_only:
+            return self.dequantized(value, reader)
+        if (gains := self._parameters.gains.get(name_of(value))) is None:
             return value
         name = f"{value.name}_smoothed"
         if ("Mul", name, reader.graph) not in self._made:
-            gains = self._parameters.gains[name_of(value)].reshape(-1, *[1] * self._gain_ranks[name_of(value)])
             self._once("Mul", [value, self._editor.constant(gains, f"{value.name}_gains")], name, reader)
         return self._made["Mul", name, reader.graph][0]
 

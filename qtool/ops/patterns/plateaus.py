@@ -7,17 +7,16 @@ import math
 import onnx_ir as ir
 
 from qtool.graph.query import attribute, op_of, sole_reader
+from qtool.ops.table import spec_of
 
 WHOLE_LINE = -math.inf, math.inf
-# Beyond these bounds the function is within about 1e-4 of its limit.
-_BOUNDS = {"Gelu": (-4.0, math.inf), "HardSwish": (-3.0, math.inf), "Tanh": (-5.0, 5.0), "Sigmoid": (-11.0, 11.0)}
 # Below this an 8-bit Sigmoid gives 0, and a float SiLU is within 0.01 of it: less than the rounding of its input.
 _SILU_SHUT = -6.5
 
 
 def useful_range(value: ir.Value) -> tuple[float, float]:
     readers = value.consumers()
-    gate = next((node for node in readers if op_of(node) in (*_BOUNDS, "HardSigmoid")), None)
+    gate = next((node for node in readers if spec_of(node).flat_outside or op_of(node) == "HardSigmoid"), None)
     if gate is None or value.is_graph_output():
         return WHOLE_LINE
     low, high = _bounds(gate)
@@ -29,7 +28,7 @@ def useful_range(value: ir.Value) -> tuple[float, float]:
 
 
 def _bounds(gate: ir.Node) -> tuple[float, float]:
-    if op_of(gate) != "HardSigmoid":
-        return _BOUNDS[op_of(gate)]
+    if bounds := spec_of(gate).flat_outside:
+        return bounds
     slope, middle = attribute(gate, "alpha", 0.2), attribute(gate, "beta", 0.5)
     return (-middle / slope, (1 - middle) / slope) if slope > 0 and 0 < middle < 1 else WHOLE_LINE

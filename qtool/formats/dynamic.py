@@ -1,0 +1,58 @@
+"""An integer product whose input's range is found at run time, for the whole tensor or for each row."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.config.schema import Choice, Rule
+from qtool.formats.format import LayerFormat
+from qtool.formats.parameters import LayerParameters
+from qtool.formats.writer import GraphWriter
+from qtool.graph.edit import inherit_name
+from qtool.graph.query import name_of, operand
+from qtool.ops.layer import Layer
+from qtool.ops.layers.product import PRODUCT
+from qtool.ops.spec import OpSpec
+
+
+class Dynamic(LayerFormat):
+    name = "dynamic"
+    description = "its input's range is found at run time"
+    quantizes_input = smooths = True
+    per_row = False
+
+    def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
+        return layer.kind == PRODUCT and rule.float_output
+
+    def is_chosen(self, choice: Choice) -> bool:
+        return choice.ranges == "dynamic" and (choice.per_row is True) == self.per_row
+
+    def kernels(self, rule: Rule, op_type: str) -> tuple[str, ...]:
+        return "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulInteger"
+
+    def write_layer(self, writer: GraphWriter, node: ir.Node, layer: Layer, parameters: LayerParameters) -> None:
+        weight, quantized, editor, name = layer.weights[0], parameters.weights[0], writer.editor, name_of(node)
+        x, x_scale, x_zero_point, *row_peaks = writer.activations.dynamic(operand(node, 0), node, per_row=self.per_row)
+        arrange = np.transpose if weight.layout.axis == 0 else np.asarray
+        codes = writer.constant(quantized.codes, f"{weight.name}_matrix", arrange)
+        inputs = [x, codes, x_zero_point, writer.zero_points(quantized.scales, weight.name)]
+        product = editor.at(node).op("MatMulInteger", inputs, f"{name}_integer")
+        scales = editor.op(
+            "Mul", [x_scale, writer.constant(quantized.scales, f"{weight.name}_scale")], f"{name}_scales"
+        )
+        cast = editor.op("Cast", [product], f"{name}_cast", to=ir.DataType.FLOAT)
+        y = editor.op("Mul", [cast, scales], f"{name}_scaled")
+        if row_peaks:
+            y = editor.op("Mul", [y, *row_peaks], f"{name}_rows")
+        writer.finish_product(node, layer, y, parameters.bias)
+        inherit_name(product, name)
+
+
+class PerRow(Dynamic):
+    name = "per-row"
+    description = "a range for each row of its input is found at run time"
+    per_row = True
+
+
+DYNAMIC, PER_ROW = Dynamic(), PerRow()

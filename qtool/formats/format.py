@@ -1,0 +1,110 @@
+"""What a format is, and the plan of one node."""
+
+from __future__ import annotations
+
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.config.schema import Choice, Rule
+from qtool.formats.parameters import LayerParameters, QuantizedWeight
+from qtool.formats.writer import GraphWriter
+from qtool.numerics.layouts import Layout
+from qtool.numerics.weights import round_compensated, round_nearest, row_scales
+from qtool.ops.layer import Layer
+from qtool.ops.spec import OpSpec
+
+
+class Format:
+    """One way to hold and run a node."""
+
+    rounds: ClassVar[bool] = True  # the node or its weights are in fewer bits than float
+    int8: ClassVar[bool] = True  # the node works on integers
+    own_kernel: ClassVar[bool] = True  # it has an integer kernel of its own, which the speed model prices
+    quantizes_input: ClassVar[bool] = False  # it reads floats, and finds their range at run time
+
+    def kernels(self, rule: Rule, op_type: str) -> tuple[str, ...]:
+        """The kernels that may run the node, the likeliest first."""
+        return (op_type,)
+
+    def write(self, writer: GraphWriter, node: ir.Node, planned: NodePlan) -> None:
+        """Edit the node into this format."""
+
+
+class LayerFormat(Format):
+    """A format for a node with weights. Unless it says otherwise, those become int8 with a scale per row."""
+
+    name: ClassVar[str]  # as `format` in a config
+    description: ClassVar[str] = ""  # ends the reason that a layer is given
+    observes: ClassVar[bool] = False  # it needs a calibrated range for its input
+    smooths: ClassVar[bool] = False  # its input can be smoothed
+    pairs: ClassVar[bool] = True  # its kernel can saturate on pairs of weights
+
+    def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
+        """Whether it can run the layer at all."""
+        return False
+
+    def is_chosen(self, choice: Choice) -> bool:
+        """Whether a choice that names no format asks for this one."""
+        return False
+
+    def rounding(self, layout: Layout) -> object:
+        """Formats that give the same answer here round a weight alike, and can share its codes."""
+        return layout.paired and self.pairs
+
+    def quantize(
+        self, rows: np.ndarray, layout: Layout, moments: list[np.ndarray] | None, least_scales: np.ndarray | float
+    ) -> QuantizedWeight:
+        """With the `moments` of the layer's inputs, each rounding makes up for those before it."""
+        paired = layout.paired and self.pairs
+        scales = np.maximum(row_scales(rows, paired=paired), least_scales)
+        if moments is None:
+            return QuantizedWeight(layout.weight(round_nearest(rows, scales)), scales)
+        return QuantizedWeight(layout.weight(round_compensated(rows, scales, moments, paired=paired)), scales)
+
+    def restore(self, weight: QuantizedWeight, layout: Layout) -> np.ndarray:
+        """The rows that the codes stand for."""
+        return layout.rows(weight.codes) * weight.scales[:, None]
+
+    def write(self, writer: GraphWriter, node: ir.Node, planned: NodePlan) -> None:
+        assert planned.layer
+        self.write_layer(writer, node, planned.layer, writer.parameters.layers[node.name or ""])
+        if self.observes:
+            writer.quantize_outputs(node, planned.writes)
+
+    def write_layer(self, writer: GraphWriter, node: ir.Node, layer: Layer, parameters: LayerParameters) -> None:
+        raise NotImplementedError
+
+
+class NodePlan(NamedTuple):
+    format: Format
+    rule: str
+    reason: str
+    kernels: tuple[str, ...]
+    choice: Choice
+    family: str = ""
+    layer: Layer | None = None
+    reads: tuple[int, ...] = ()  # positions of the activations that it takes in 8 bits
+    constants: tuple[int, ...] = ()  # positions of the constants that it takes in 8 bits
+    writes: tuple[str, ...] = ()  # outputs that exist only in 8 bits
+    joins: bool = False  # whether its constants become part of its output, and so take its range
+
+    @property
+    def int8(self) -> bool:
+        return self.format.int8
+
+    @property
+    def weight_format(self) -> LayerFormat | None:
+        """The format, if the node is a layer whose weights it rounds."""
+        return self.format if isinstance(self.format, LayerFormat) else None
+
+    @property
+    def saves_only_space(self) -> bool:
+        return self.weight_format is not None and not self.format.own_kernel
+
+    @property
+    def adds_noise(self) -> bool:
+        """Whether the node rounds anything, as opposed to moving codes about."""
+        computes = self.kernels[0].startswith(("Q", "MatMul")) and bool(self.reads)
+        return self.format.rounds and (self.layer is not None or computes)

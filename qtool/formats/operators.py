@@ -1,0 +1,100 @@
+"""The formats of nodes without weights."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.config.schema import Rule
+from qtool.formats.format import Format, NodePlan
+from qtool.formats.writer import GraphWriter
+from qtool.graph.edit import inherit_name
+from qtool.graph.query import constant, input_at, name_of, operand
+from qtool.numerics.ranges import QuantParams
+from qtool.ops.patterns.constants import clamp_bounds, fill_of
+from qtool.ops.table import spec_of
+
+
+class Float(Format):
+    """As it is."""
+
+    rounds = int8 = own_kernel = False
+
+
+class Operand(Format):
+    """A bias Add or a fill, which is written by the node that it serves."""
+
+    own_kernel = False
+
+
+class Fused(Format):
+    """Between DequantizeLinear and QuantizeLinear, which the runtime fuses with it."""
+
+    def kernels(self, rule: Rule, op_type: str) -> tuple[str, ...]:
+        return rule.kernels or (op_type,)
+
+    def write(self, writer: GraphWriter, node: ir.Node, planned: NodePlan) -> None:
+        editor, activations = writer.editor, writer.activations
+        for position in planned.reads:
+            node.replace_input_with(position, activations.dequantized(operand(node, position), node))
+        for position in planned.constants:
+            # What a Concat joins takes the output's range. What an Add or a product computes with has its own.
+            array = _content(operand(node, position))
+            own = QuantParams.covering(float(array.min(initial=0)), float(array.max(initial=0)))
+            params = writer.parameters.quant_params[planned.writes[0]] if planned.joins else own
+            inputs = [_encoded(writer, node, position, params), *activations.params_inputs(params)]
+            editor.set_input(node, position, editor.at(node).op("DequantizeLinear", inputs, f"{node.name}_dq"))
+        writer.quantize_outputs(node, planned.writes)
+
+
+class OnCodes(Format):
+    """On the uint8 codes themselves, for an operator that the runtime does not fuse."""
+
+    def write(self, writer: GraphWriter, node: ir.Node, planned: NodePlan) -> None:
+        params, activations = writer.parameters.quant_params[planned.writes[0]], writer.activations
+        for position in planned.reads:
+            node.replace_input_with(position, activations.codes(operand(node, position), node))
+        for position in planned.constants:
+            writer.editor.set_input(node, position, _encoded(writer, node, position, params))
+        fill = spec_of(node).fill_input
+        if fill is not None and input_at(node, fill) is None:  # the default is code 0, which is not zero
+            writer.editor.set_input(node, fill, activations.params_inputs(params)[1])
+        for value in node.outputs:
+            if value.name in planned.writes:
+                activations.output_is_codes(value)
+
+
+class Clamp(Fused):
+    """A Relu or Clip: left to the Q after it where that clamps as much, and otherwise a Clip of codes."""
+
+    def write(self, writer: GraphWriter, node: ir.Node, planned: NodePlan) -> None:
+        x, output, name, editor = operand(node, 0), node.outputs[0], name_of(node), writer.editor
+        if x.name in writer.unclamped and not writer.activations.is_int8_only(x):
+            writer.activations.quantize_output(output, node)
+            return
+        params = writer.parameters.quant_params[name_of(output)]
+        bounds = [editor.constant(params.encode(bound), f"{name}_bound") for bound in clamp_bounds(node) or ()]
+        codes = writer.activations.codes(x, node)
+        clipped = editor.at(node).op("Clip", [codes, *bounds], f"{name}_codes")
+        editor.replace(output, clipped)
+        inherit_name(clipped, name)
+        writer.activations.output_is_codes(clipped)
+
+
+def _content(value: ir.Value) -> np.ndarray:
+    array = constant(value)
+    return np.array([fill_of(value)], np.float32) if array is None else array
+
+
+def _encoded(writer: GraphWriter, node: ir.Node, position: int, params: QuantParams) -> ir.Value:
+    value, editor = operand(node, position), writer.editor
+    codes, source = params.encode(_content(value)), value.producer()
+    if source is None:
+        return editor.constant(codes, f"{value.name}_q")
+    filled = editor.at(node).op("ConstantOfShape", source.inputs, f"{value.name}_q", value=ir.Tensor(codes))
+    if len(value.uses()) == 1 and not value.is_graph_output():
+        inherit_name(filled, name_of(source))
+    return filled
+
+
+UNCHANGED, OPERAND, FUSED, ON_CODES, CLAMP = Float(), Operand(), Fused(), OnCodes(), Clamp()

@@ -1,0 +1,36 @@
+"""The numbers that formats write: a range per tensor, codes and scales per weight, a bias per layer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from qtool.numerics.ranges import QuantParams
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """`codes` has the weight's own shape, and `scales` one entry for each row, or for each block of each row.
+
+    A weight that is only stored in 8 bits can have `input_scales` too, shaped to multiply it.
+    """
+
+    codes: np.ndarray
+    scales: np.ndarray
+    input_scales: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class LayerParameters:
+    weights: tuple[QuantizedWeight, ...]
+    bias: np.ndarray | None  # float, and corrected for the rounding of the weights
+
+
+@dataclass(frozen=True)
+class Parameters:
+    quant_params: Mapping[str, QuantParams]
+    gains: Mapping[str, np.ndarray]  # of the smoothed tensors that need a Mul, shaped for it
+    layers: Mapping[str, LayerParameters]
+    rescaled: Mapping[str, Mapping[int, np.ndarray]]  # by position, new constants for float nodes that take up a gain

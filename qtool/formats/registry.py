@@ -1,0 +1,27 @@
+"""The formats that a layer can run in, and which of them a choice asks for."""
+
+from __future__ import annotations
+
+from qtool.config.schema import Choice, Rule
+from qtool.formats import dynamic, lookup, recurrent, static
+from qtool.formats.format import LayerFormat
+from qtool.ops.layer import Layer
+from qtool.ops.spec import OpSpec
+
+LAYER_FORMATS: tuple[LayerFormat, ...] = (
+    lookup.LOOKUP,
+    recurrent.LSTM,
+    dynamic.PER_ROW,
+    dynamic.DYNAMIC,
+    static.STATIC,
+)
+
+
+def formats_for(layer: Layer, spec: OpSpec, rule: Rule) -> tuple[LayerFormat, ...]:
+    return tuple(candidate for candidate in LAYER_FORMATS if candidate.suits(layer, spec, rule))
+
+
+def chosen_format(suitable: tuple[LayerFormat, ...], choice: Choice) -> LayerFormat | None:
+    """The one that the choice names, or else the first that its other keys ask for."""
+    named = (candidate for candidate in suitable if candidate.name == choice.format)
+    return next(named, None) or next((candidate for candidate in suitable if candidate.is_chosen(choice)), None)

@@ -1,0 +1,48 @@
+"""A layer between DequantizeLinear and QuantizeLinear, with calibrated ranges. The runtime fuses the three."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.config.schema import Choice, Rule
+from qtool.formats.format import LayerFormat
+from qtool.formats.parameters import LayerParameters
+from qtool.formats.writer import GraphWriter
+from qtool.graph.query import operand
+from qtool.numerics.weights import bias_codes
+from qtool.ops.layer import Layer
+from qtool.ops.spec import OpSpec
+
+
+class Static(LayerFormat):
+    name = "static"
+    observes = smooths = True
+
+    def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
+        return bool(layer.input)
+
+    def is_chosen(self, choice: Choice) -> bool:
+        return True
+
+    def kernels(self, rule: Rule, op_type: str) -> tuple[str, ...]:
+        return rule.kernels
+
+    def write_layer(self, writer: GraphWriter, node: ir.Node, layer: Layer, parameters: LayerParameters) -> None:
+        weight, quantized, editor = layer.weights[0], parameters.weights[0], writer.editor
+        node.replace_input_with(0, writer.activations.dequantized(operand(node, 0), node))
+        inputs = [
+            writer.constant(quantized.codes, f"{weight.name}_int8"),
+            writer.constant(quantized.scales, f"{weight.name}_scale"),
+            writer.zero_points(quantized.scales, weight.name),
+        ]
+        restored = editor.at(node).op("DequantizeLinear", inputs, f"{weight.name}_dq", axis=weight.layout.axis)
+        editor.set_input(node, weight.position, restored)
+        if parameters.bias is not None:
+            scales = quantized.scales * np.float32(writer.parameters.quant_params[layer.input].scale)
+            codes = editor.constant(bias_codes(parameters.bias, scales), f"{node.name}_bias")
+            bias = [codes, editor.constant(scales, f"{node.name}_bias_scale")]
+            writer.set_bias(node, layer, lambda: editor.op("DequantizeLinear", bias, f"{node.name}_bias_dq", axis=0))
+
+
+STATIC = Static()

@@ -1,0 +1,68 @@
+"""What formats write with: the editor, the activations' codes, and constants that layers share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.formats.activations import Activations
+from qtool.formats.parameters import Parameters
+from qtool.graph.edit import Editor
+from qtool.graph.query import name_of
+from qtool.ops.layer import BIAS, Layer
+from qtool.ops.patterns.constants import clamp_bounds
+
+
+class GraphWriter:
+    """`unclamped` names the outputs that only a Relu or Clip reads, and that take its range."""
+
+    def __init__(self, model: ir.Model, parameters: Parameters, unclamped: Collection[str]) -> None:
+        self.editor, self.parameters, self.unclamped = Editor(model), parameters, unclamped
+        self.nodes = {name_of(node): node for node in model.graph.all_nodes()}
+        self.activations = Activations(self.editor, parameters)
+        self._shared: dict[tuple[int, str], ir.Value] = {}
+        self._zeros: dict[int, np.ndarray] = {}
+
+    def once(self, array: np.ndarray, name: str, make: Callable[[], ir.Value]) -> ir.Value:
+        """What `make` gave the first time for this array and name: layers that share a weight share its codes."""
+        if (id(array), name) not in self._shared:
+            self._shared[id(array), name] = make()
+        return self._shared[id(array), name]
+
+    def constant(
+        self, array: np.ndarray, name: str, arrange: Callable[[np.ndarray], np.ndarray] = np.asarray
+    ) -> ir.Value:
+        return self.once(array, name, lambda: self.editor.constant(arrange(array), name))
+
+    def zero_points(self, scales: np.ndarray, name: str, shape: tuple[int, ...] = (-1,)) -> ir.Value:
+        zeros = self._zeros.setdefault(id(scales), np.zeros(scales.shape, np.int8).reshape(shape))
+        return self.constant(zeros, f"{name}_zero_point")
+
+    def set_bias(self, node: ir.Node, layer: Layer, make: Callable[[], ir.Value]) -> None:
+        holder, position = (self.nodes[layer.bias[0]], layer.bias[1]) if layer.bias else (node, BIAS)
+        self.editor.at(holder).set_input(holder, position, make())
+
+    def finish_product(self, node: ir.Node, layer: Layer, product: ir.Value, bias: np.ndarray | None) -> None:
+        """Let a float product that new nodes compute stand for the layer's, with the bias added."""
+        name = name_of(node)
+        if bias is not None:
+            addend = self.editor.constant(bias, f"{name}_bias")
+            if layer.bias and layer.bias[0] != name:
+                self.set_bias(node, layer, lambda: addend)
+            else:
+                product = self.editor.op("Add", [product, addend], f"{name}_biased")
+        self.editor.replace(node.outputs[0], product)
+
+    def quantize_outputs(self, node: ir.Node, names: Collection[str]) -> None:
+        for value in node.outputs:
+            if value.name in names and not self._clamp_is_implied(value):
+                self.activations.quantize_output(value, node)
+
+    def _clamp_is_implied(self, value: ir.Value) -> bool:
+        """Whether the Q after the Relu or Clip that reads the value clamps as much, so that the runtime drops it."""
+        if value.graph is not self.editor.model.graph:  # onnxruntime 1.20 keeps it there, and runs a float layer
+            return False
+        bounds = clamp_bounds(value.consumers()[0]) if value.name in self.unclamped else None
+        return bounds is not None and self.parameters.quant_params[name_of(value)].lies_within(*bounds)

@@ -1,0 +1,36 @@
+"""Which nodes a positive gain per channel passes through, and which can apply one for free."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from qtool.graph.query import attribute, input_at, is_constant, op_of, operand, producer, rank_of, shape_of, sole_reader
+from qtool.ops.table import spec_of
+
+
+def carries_gains(node: ir.Node) -> list[ir.Value]:
+    """The inputs whose gains come out of the node unchanged."""
+    op, inputs = op_of(node), [value for value in node.inputs if value is not None]
+    if spec_of(node).homogeneous and len(node.outputs) == 1:
+        return inputs
+    if op == "Resize" and (shape_of(inputs[0]) or (0, 0))[1:2] == (shape_of(node.outputs[0]) or (1, 1))[1:2] != (None,):
+        return inputs[:1] if attribute(node, "extrapolation_value", 0) == 0 else []
+    if op == "Add" and not any(map(is_constant, inputs)):
+        return inputs
+    gated = [value for value in inputs if not producer(value, "Sigmoid", "HardSigmoid")]
+    return gated if op == "Mul" and len(gated) == 1 else []
+
+
+def before_relu(value: ir.Value) -> ir.Value:
+    """The input of the Relu that makes the value, if nothing else reads that; otherwise the value."""
+    relu = producer(value, "Relu")
+    return operand(relu, 0) if relu and sole_reader(operand(relu, 0)) else value
+
+
+def normalization_of(value: ir.Value) -> ir.Node | None:
+    """The normalization that makes the value, if it has constant parameters along the last axis."""
+    node = value.producer()
+    if node is None or not spec_of(node).normalizes or attribute(node, "axis", -1) != -1:
+        return None
+    parameters = [given for position in (1, 2) if (given := input_at(node, position)) is not None]
+    return node if all(is_constant(given) and rank_of(given) == 1 for given in parameters) else None
