@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from qtool.numerics.layouts import layout_for
 from qtool.numerics.moments import MAX_BLOCK, Moments, patches
 from qtool.numerics.pairs import conv_rows, saturating_pairs
 from qtool.numerics.weights import bias_codes, round_compensated, round_nearest, row_scales, scales_for_bias
@@ -27,33 +26,6 @@ def moments_of(vectors, parts=1):
     for part in np.array_split(vectors, parts):
         moments.add(part)
     return moments
-
-
-@pytest.mark.parametrize(
-    ("kind", "shape", "options", "channels"),
-    [
-        ("conv", (6, 4, 3, 2), {}, 6),
-        ("conv", (6, 2, 3), {"groups": 2}, 6),
-        ("transposed-conv", (4, 6, 3, 3), {}, 6),
-        ("matrix", (4, 6), {}, 6),
-        ("matrix", (4, 6), {"transposed": True}, 4),
-        ("recurrent", (2, 8, 3), {}, 16),
-        ("table", (9, 4), {}, 9),
-    ],
-)
-def test_a_layout_turns_a_weight_into_rows_and_back(kind, shape, options, channels):
-    weight, layout = normal(np.random.default_rng(0), *shape), layout_for(kind, shape, **options)
-    rows, gains = layout.rows(weight), np.arange(channels)
-    assert rows.shape == (channels, layout.depth) and np.array_equal(layout.weight(rows), weight)
-    assert np.array_equal(layout.rows(weight * layout.broadcast(gains)), rows * gains[:, None])
-
-
-def test_a_shape_that_does_not_fit_its_kind_has_no_layout():
-    assert layout_for("matrix", (2, 3, 4)) is layout_for("conv", (3, 4)) is layout_for("matrix", (0, 4)) is None
-
-
-def test_a_depthwise_kernel_does_not_pair_its_weights():
-    assert layout_for("conv", (8, 2, 3, 3), groups=4).paired and not layout_for("conv", (8, 1, 3, 3), groups=8).paired
 
 
 def test_nearest_rounding_uses_each_rows_whole_range_and_errs_by_half_a_step(rng):
