@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from qtool.analysis.estimates import float_and_int8_ns
+from qtool.ops.table import spec_of
 from qtool.analysis.inspected import InspectedModel
 from qtool.analysis.kernels import OptimizedNode
 from qtool.analysis.report import Comparison
@@ -31,6 +34,16 @@ class Inspection:
     def int8_percent(self) -> float:
         kernels = {name_of(node): kernel for node, kernel in self.inspected.execution.kernels.items()}
         return int8_percent({name_of(node): work for node, work in self.work.by_node.items()}, kernels)
+
+    @functools.cached_property
+    def computing_ns(self) -> float:
+        """The estimated time of all kernels but the conversions."""
+        inspected = self.inspected
+        return sum(
+            float_and_int8_ns(run.origin, self.work.sizes)[run.kernel.int8]
+            for run in inspected.execution.nodes
+            if run.origin is not None and run.origin not in inspected.constants and not spec_of(run.origin).converts
+        )
 
     def time_share(self, steps: Iterable[OptimizedNode]) -> float | None:
         total = sum(self.kernel_ms.values())

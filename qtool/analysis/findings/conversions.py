@@ -1,14 +1,12 @@
-"""Time lost to Q and DQ passes: over the whole model, and on islands of int8 that do not repay them.
-
-Costs are in float multiply-adds. They are estimates, the same on every machine; a measured time replaces them.
-"""
+"""Time lost to Q and DQ passes: over the whole model, and on islands of int8 that do not repay them."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from qtool.analysis.estimates import conversion_ns, float_and_int8_ns
 from qtool.analysis.findings.unfused import unfused_groups
 from qtool.analysis.inspection import Inspection, names
 from qtool.analysis.kernels import OptimizedNode
@@ -25,8 +23,6 @@ from qtool.ops.kernels import (
 from qtool.ops.layers.convolution import CONVOLUTION
 from qtool.ops.table import spec_of, spec_of_kernel
 
-ELEMENT_COST = 8  # one element through a Q, a DQ, or the requantizing pass that ends an int8 Conv
-_INT8_SAVING = 0.5  # an int8 product takes about half the time of a float one
 _NOTABLE_OVERHEAD = 0.10
 _NOTABLE_LOSS = 0.02
 _NEGLIGIBLE_LOSS = 0.002
@@ -34,7 +30,7 @@ _NEGLIGIBLE_LOSS = 0.002
 
 def find(inspection: Inspection) -> Iterator[Finding]:
     flow = _Flow(inspection)
-    whole = inspection.work.total + ELEMENT_COST * sum(flow.passes.values())
+    whole = inspection.computing_ns + flow.conversion_ns(flow.passes)
     if whole:
         yield from _overhead(inspection, flow, whole)
         yield from _islands(inspection, flow, whole)
@@ -63,6 +59,9 @@ class _Flow:
                 elements[step] = elements[sources[0]] if sources else 0.0
             if spec_of_kernel(step.kernel.op).converts:
                 self.passes[step] = elements[step]
+
+    def conversion_ns(self, steps: Iterable[OptimizedNode]) -> float:
+        return sum(conversion_ns(step.kernel.op, self.passes.get(step, 0.0)) for step in steps)
 
     def detours(self) -> list[OptimizedNode]:
         """Float steps that read a DQ, and so make the model leave 8 bits."""
@@ -104,7 +103,7 @@ def _computes(step: OptimizedNode) -> bool:
 def _overhead(inspection: Inspection, flow: _Flow, whole: float) -> Iterator[Finding]:
     elements = sum(flow.passes.values())
     measured = inspection.time_share(flow.passes)
-    estimate = ELEMENT_COST * elements / whole
+    estimate = flow.conversion_ns(flow.passes) / whole
     share = estimate if measured is None else measured
     unfused = unfused_groups(inspection)
     detours = [step for step in flow.detours() if step.origin not in unfused]
@@ -131,7 +130,7 @@ def _islands(inspection: Inspection, flow: _Flow, whole: float) -> Iterator[Find
         readers = (reader for step in island if step.origin for reader in step.origin.outputs[0].consumers())
         if not any(step.kernel.int8 for step in island) and any(reader in unfused for reader in readers):
             continue  # what is left of a group that did not fuse, which has a finding of its own
-        cost = ELEMENT_COST * sum(flow.passes.get(step, 0.0) for step in island)
+        cost = flow.conversion_ns(island)
         saving = sum(_saving(step, inspection) for step in island)
         # Without a Q it starts from stored codes, such as an embedding table, which is there to save space.
         if cost > saving and any(step.kernel.op in (QUANTIZE, DYNAMIC_QUANTIZE) for step in island):
@@ -149,19 +148,12 @@ def _islands(inspection: Inspection, flow: _Flow, whole: float) -> Iterator[Find
             f"Between their Q and DQ passes is {content}. Narrow and depthwise layers gain little in int8.",
             "Leave these nodes in float (qtool quantize --exclude), or join them to the int8 layers nearby.",
             names(step.origin for step in sorted(steps, key=lambda step: not step.kernel.int8)),
-            loss / whole,
+            min(loss / whole, 1.0),
         )
 
 
 def _saving(step: OptimizedNode, inspection: Inspection) -> float:
-    node, sizes = step.origin, inspection.work.sizes
-    if node is None or not step.kernel.int8 or not is_layer(node.op_type):
+    if step.origin is None or not step.kernel.int8:
         return 0.0
-    saving = _INT8_SAVING * inspection.work.by_node.get(node, 0.0)
-    if spec_of(node).layer != CONVOLUTION:
-        return saving
-    if (
-        math.prod(sizes.shape(input_at(node, spec_of(node).weight))[1:2]) == 1
-    ):  # depthwise: bound by memory, not products
-        return 0.0
-    return max(saving - ELEMENT_COST * sizes.elements(node.outputs[0]), 0.0)
+    in_float, in_int8 = float_and_int8_ns(step.origin, inspection.work.sizes)
+    return in_float - in_int8

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from qtool.analysis.findings.conversions import ELEMENT_COST
+from qtool.analysis.estimates import conversion_ns
 from qtool.analysis.inspection import Inspection, names
 from qtool.analysis.kernels import OptimizedNode
 from qtool.analysis.report import Finding, Severity
@@ -48,7 +48,8 @@ def _describe(
     share = inspection.time_share(found)
     words = "" if share is None else f" ({percent(share)} of the time)"
     if share is None:
-        share = ELEMENT_COST * elements / (ELEMENT_COST * elements + inspection.work.total or 1)
+        converting = conversion_ns(DEQUANTIZE, elements)
+        share = converting / (converting + inspection.computing_ns or 1)
     severity: Severity = "warning" if share >= _NOTABLE_SHARE else "note"
     title = f"{counted(len(found), noun)} dequantized on every run{words}"
     cause = cause.format(amount(elements))
