@@ -61,7 +61,7 @@ def compare(
     labels: np.ndarray | None,
     rescaled: Mapping[str, int],
 ) -> tuple[Comparison, dict[OptimizedNode, float]]:
-    """The comparison, and the milliseconds that each of the model's steps takes."""
+    """The comparison, and the milliseconds that each of the model's optimized nodes takes."""
     with blamed_on(reference.path, "load it", "give --reference the float model that was quantized"):
         session = Session(reference.path, inspected.threads)
     count, outputs, accuracy = _compare_outputs(inspected, session, reference.path, feeds, labels)
@@ -82,7 +82,9 @@ def compare(
         kernel_times(before, after),
         *_compare_layers(inspected, reference.model, feeds, rescaled),
     )
-    return comparison, {step: after.node_ms.get(step.node.name, 0.0) for step in inspected.execution.nodes}
+    return comparison, {
+        kernel_node: after.node_ms.get(kernel_node.node.name, 0.0) for kernel_node in inspected.execution.nodes
+    }
 
 
 def _compare_outputs(

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from qtool.analysis.estimates import float_and_int8_ns
-from qtool.ops.table import spec_of
 from qtool.analysis.inspected import InspectedModel
 from qtool.analysis.kernels import OptimizedNode
 from qtool.analysis.report import Comparison
@@ -17,11 +16,12 @@ from qtool.analysis.wording import percent
 from qtool.analysis.work import Work, int8_percent
 from qtool.decisions import Decision
 from qtool.graph.query import name_of
+from qtool.ops.table import spec_of
 
 
 @dataclass(frozen=True)
 class Inspection:
-    """`kernel_ms` is the profiler's time for each step, and is empty unless there is a comparison."""
+    """`kernel_ms` is the profiler's time for each optimized node, and is empty unless there is a comparison."""
 
     inspected: InspectedModel
     work: Work
@@ -40,14 +40,16 @@ class Inspection:
         """The estimated time of all kernels but the conversions."""
         inspected = self.inspected
         return sum(
-            float_and_int8_ns(run.origin, self.work.sizes)[run.kernel.int8]
-            for run in inspected.execution.nodes
-            if run.origin is not None and run.origin not in inspected.constants and not spec_of(run.origin).converts
+            float_and_int8_ns(kernel_node.origin, self.work.sizes)[kernel_node.kernel.int8]
+            for kernel_node in inspected.execution.nodes
+            if kernel_node.origin is not None
+            and kernel_node.origin not in inspected.constants
+            and not spec_of(kernel_node.origin).converts
         )
 
-    def time_share(self, steps: Iterable[OptimizedNode]) -> float | None:
+    def time_share(self, kernel_nodes: Iterable[OptimizedNode]) -> float | None:
         total = sum(self.kernel_ms.values())
-        return sum(self.kernel_ms.get(step, 0.0) for step in set(steps)) / total if total else None
+        return sum(self.kernel_ms.get(kernel_node, 0.0) for kernel_node in set(kernel_nodes)) / total if total else None
 
     def weigh(self, nodes: list[ir.Node]) -> tuple[float, str]:
         """The nodes' share of the time where it was measured, or else of the multiply-adds; also in words."""

@@ -74,13 +74,13 @@ def kernels_by_node(model: ir.Model, optimized: onnx.GraphProto) -> dict[str, Ke
 
 
 def execution_of(model: ir.Model, optimized: onnx.GraphProto) -> Execution:
-    steps: list[OptimizedNode] = []
+    kernel_nodes: list[OptimizedNode] = []
     optimized_of: dict[ir.Node, OptimizedNode] = {}
     codes: set[str] = set()
     constants = constant_nodes(model)
     for pairing in pair_graphs(model.graph, optimized):
-        found = _steps(pairing, codes)
-        steps += found
+        found = _kernel_nodes(pairing, codes)
+        kernel_nodes += found
         optimized_of |= _absorb(pairing.nodes, found, constants)
     kernels: dict[ir.Node, Kernel] = {}
     for node in model.graph.all_nodes():
@@ -91,7 +91,7 @@ def execution_of(model: ir.Model, optimized: onnx.GraphProto) -> Execution:
         else:
             source = _source(node)
             kernels[node] = Kernel(REMOVED.op, source is not None and _holds_codes(source, kernels, optimized_of))
-    return Execution(steps, optimized_of, kernels)
+    return Execution(kernel_nodes, optimized_of, kernels)
 
 
 def constant_nodes(model: ir.Model) -> set[ir.Node]:
@@ -117,14 +117,14 @@ def _holds_codes(
     return kernels.get(node, REMOVED).int8
 
 
-def _steps(pairing: GraphPairing, codes: set[str]) -> list[OptimizedNode]:
+def _kernel_nodes(pairing: GraphPairing, codes: set[str]) -> list[OptimizedNode]:
     """The optimized nodes with their kernels. Adds the names of 8-bit tensors to `codes`."""
     graph = pairing.optimized
     types = {v.name: v.type.tensor_type.elem_type for v in (*graph.input, *graph.value_info, *graph.output)}
     types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
     codes.difference_update(types)
     codes |= {name for name, dtype in types.items() if dtype in _EIGHT_BITS}
-    steps = []
+    kernel_nodes = []
     for node, origin in zip(graph.node, pairing.origins, strict=True):
         op, spec = node.op_type, kernel_spec(node.op_type)
         if _gives_codes(node, codes):
@@ -132,8 +132,8 @@ def _steps(pairing: GraphPairing, codes: set[str]) -> list[OptimizedNode]:
         writes_codes = not codes.isdisjoint(node.output[:1])
         converts = spec_of_kernel(op).converts or spec.casts
         int8 = multiplies_integers(node) or (writes_codes and not converts)
-        steps.append(OptimizedNode(node, Kernel(op, int8), origin, writes_codes))
-    return steps
+        kernel_nodes.append(OptimizedNode(node, Kernel(op, int8), origin, writes_codes))
+    return kernel_nodes
 
 
 def _gives_codes(node: onnx.NodeProto, codes: set[str]) -> bool:
@@ -149,13 +149,20 @@ def _gives_codes(node: onnx.NodeProto, codes: set[str]) -> bool:
     return spec.output_type is OutputType.CODES
 
 
-def _absorb(nodes: list[ir.Node], steps: list[OptimizedNode], constants: set[ir.Node]) -> dict[ir.Node, OptimizedNode]:
-    """Give each node its own step, or the one that it was fused into."""
-    optimized_of = {step.origin: step for step in steps if step.origin is not None}
+def _absorb(
+    nodes: list[ir.Node], kernel_nodes: list[OptimizedNode], constants: set[ir.Node]
+) -> dict[ir.Node, OptimizedNode]:
+    """Give each node its own optimized node, or the one that it was fused into."""
+    optimized_of = {kernel_node.origin: kernel_node for kernel_node in kernel_nodes if kernel_node.origin is not None}
     loose = [node for node in nodes if node not in optimized_of]
     computed = [node for node in loose if node not in constants]
-    surviving = {name for step in steps for name in step.node.output}
-    ends = {name: step for step in steps if _is_pattern(step) for name in step.node.output}
+    surviving = {name for kernel_node in kernel_nodes for name in kernel_node.node.output}
+    ends = {
+        name: kernel_node
+        for kernel_node in kernel_nodes
+        if _is_pattern(kernel_node)
+        for name in kernel_node.node.output
+    }
 
     def makers(node: ir.Node) -> list[OptimizedNode]:
         found = (value.producer() for value in node.inputs if value and value.name not in surviving)
@@ -166,48 +173,66 @@ def _absorb(nodes: list[ir.Node], steps: list[OptimizedNode], constants: set[ir.
         return [optimized_of[reader] for reader in found if reader in optimized_of]
 
     def assign(node: ir.Node, candidates: Iterable[OptimizedNode | None]) -> None:
-        if node not in optimized_of and (step := next(filter(None, candidates), None)):
-            optimized_of[node] = step
+        if node not in optimized_of and (kernel_node := next(filter(None, candidates), None)):
+            optimized_of[node] = kernel_node
 
     for node in computed:  # a pattern runs from its heart to its output
         if kernel_spec(node.op_type).ends_pattern:
-            assign(node, (step for step in makers(node) if kernel_spec(step.kernel.op).hearts and _is_pattern(step)))
+            assign(
+                node,
+                (
+                    kernel_node
+                    for kernel_node in makers(node)
+                    if kernel_spec(kernel_node.kernel.op).hearts and _is_pattern(kernel_node)
+                ),
+            )
     named = {name_of(value) for node in nodes for value in node.outputs}
     for node in reversed(computed):  # and back to the tensors that survive, which in a blocked layout none do
         spec = kernel_spec(node.op_type)
         near = spec.ends_pattern and not spec.joins_branches and len(node.outputs[0].consumers()) == 1
-        later = [step for step in readers(node) if _is_pattern(step) and (near or step.node.output[0] in named)]
+        later = [
+            kernel_node
+            for kernel_node in readers(node)
+            if _is_pattern(kernel_node) and (near or kernel_node.node.output[0] in named)
+        ]
         found = filter(None, [*(ends.get(name_of(value)) for value in node.outputs), *later])
-        assign(node, (step for step in found if not is_layer(node.op_type) or kernel_spec(step.kernel.op).holds_layers))
+        assign(
+            node,
+            (
+                kernel_node
+                for kernel_node in found
+                if not is_layer(node.op_type) or kernel_spec(kernel_node.kernel.op).holds_layers
+            ),
+        )
     for node in computed:  # any other kernel takes in what follows it
-        assign(node, (step for step in makers(node) if _takes_after(step, node)))
+        assign(node, (kernel_node for kernel_node in makers(node) if _takes_after(kernel_node, node)))
     for node in reversed(loose):  # and what leads up to it
-        assign(node, (step for step in readers(node) if _takes_before(step, node, constants)))
+        assign(node, (kernel_node for kernel_node in readers(node) if _takes_before(kernel_node, node, constants)))
     return {
-        node: step
-        for node, step in optimized_of.items()
-        if not kernel_spec(node.op_type).vanishes or step.origin is node
+        node: kernel_node
+        for node, kernel_node in optimized_of.items()
+        if not kernel_spec(node.op_type).vanishes or kernel_node.origin is node
     }
 
 
-def _is_pattern(step: OptimizedNode) -> bool:
-    spec = kernel_spec(step.kernel.op)
-    if step.origin is None:
+def _is_pattern(kernel_node: OptimizedNode) -> bool:
+    spec = kernel_spec(kernel_node.kernel.op)
+    if kernel_node.origin is None:
         return not spec.inserted
-    return bool(spec.hearts) and step.kernel.op != step.origin.op_type
+    return bool(spec.hearts) and kernel_node.kernel.op != kernel_node.origin.op_type
 
 
-def _takes_after(step: OptimizedNode, node: ir.Node) -> bool:
-    takes, follower = kernel_spec(step.kernel.op).takes_after, kernel_spec(node.op_type)
+def _takes_after(kernel_node: OptimizedNode, node: ir.Node) -> bool:
+    takes, follower = kernel_spec(kernel_node.kernel.op).takes_after, kernel_spec(node.op_type)
     if node.op_type == QUANTIZE or follower.clamps or follower.vanishes:
-        return step.kernel.int8 or takes
+        return kernel_node.kernel.int8 or takes
     return takes and not (spec_of(node).moves_data or spec_of(node).reads_shape or is_layer(node.op_type))
 
 
-def _takes_before(step: OptimizedNode, node: ir.Node, constants: set[ir.Node]) -> bool:
-    spec = kernel_spec(step.kernel.op)
+def _takes_before(kernel_node: OptimizedNode, node: ir.Node, constants: set[ir.Node]) -> bool:
+    spec = kernel_spec(kernel_node.kernel.op)
     if node.op_type in (DEQUANTIZE, DYNAMIC_QUANTIZE):
-        return step.kernel.int8 or spec.blocked
+        return kernel_node.kernel.int8 or spec.blocked
     if kernel_spec(node.op_type).clamps:
-        return step.kernel.op == QUANTIZE
+        return kernel_node.kernel.op == QUANTIZE
     return node not in constants and node.op_type in spec.takes_before

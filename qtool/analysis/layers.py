@@ -21,10 +21,7 @@ from qtool.analysis.report import Distribution, LayerError
 from qtool.feeds import Feed, Workload
 from qtool.graph.query import bodies, captured, defined_in, input_at, name_of, sole_reader
 from qtool.numerics.fidelity import EXACT_DB, ErrorMeter, noise_ratio
-from qtool.ops.kernels import (
-    CLAMPS,
-    DEQUANTIZE,
-)
+from qtool.ops.kernels import CLAMPS, DEQUANTIZE
 from qtool.ops.patterns.plateaus import WHOLE_LINE, useful_range
 from qtool.ops.table import spec_of
 from qtool.runtime.trace import Tracer
@@ -124,7 +121,7 @@ def _real(array: np.ndarray) -> np.ndarray:
 
 def _probes(inspected: InspectedModel, in_reference: Mapping[str, ir.Value]) -> Iterator[_Probe]:
     execution = inspected.execution
-    surviving = {name for step in execution.nodes for name in step.node.output}
+    surviving = {name for kernel_node in execution.nodes for name in kernel_node.node.output}
     for node in inspected.model.graph.all_nodes():
         if node in inspected.constants or not node.outputs or node not in execution.optimized_of:
             continue

@@ -15,12 +15,7 @@ import onnx
 import onnx_ir as ir
 
 from qtool.graph.query import attribute, input_at, is_constant, name_of, producer
-from qtool.ops.kernels import (
-    DEQUANTIZE,
-    QUANTIZE,
-    is_layer,
-    kernel_spec,
-)
+from qtool.ops.kernels import DEQUANTIZE, QUANTIZE, is_layer, kernel_spec
 from qtool.ops.table import spec_of
 
 _DECORATION = re.compile(

@@ -15,9 +15,7 @@ from qtool.analysis.kernels import FOLDED, Execution, Kernel
 from qtool.analysis.report import ADDED, NO_RULE, Finding, KernelCount, NodeGroup, NodeRow, Report
 from qtool.errors import InputError, nearest
 from qtool.graph.query import bodies, name_of
-from qtool.ops.kernels import (
-    kernel_spec,
-)
+from qtool.ops.kernels import kernel_spec
 from qtool.ops.table import spec_of
 
 
@@ -29,7 +27,7 @@ def node_rows(inspection: Inspection, findings: Iterable[Finding]) -> tuple[Node
             flagged[name].append(finding)
     holders = {inner: name_of(node) for node in inspected.listed for body in bodies(node) for inner in body}
     weights = _weight_bytes(inspected)
-    times = {step.origin: ms for step, ms in inspection.kernel_ms.items()}
+    times = {kernel_node.origin: ms for kernel_node, ms in inspection.kernel_ms.items()}
     rows = []
     for node in inspected.listed:
         name, kernel = name_of(node), inspected.execution.kernels.get(node, FOLDED)
@@ -61,20 +59,19 @@ def node_rows(inspection: Inspection, findings: Iterable[Finding]) -> tuple[Node
 def _undecided(node: ir.Node, kernel: Kernel, inspection: Inspection, findings: list[Finding]) -> tuple[str, str]:
     """The rule and reason of a node that qtool added, or of any node that another tool wrote."""
     rule = ADDED if inspection.decisions and inspection.quantized else NO_RULE
-    step = inspection.inspected.execution.optimized_of.get(node)
+    kernel_node = inspection.inspected.execution.optimized_of.get(node)
     if cause := next((finding.cause for finding in findings if finding.code == "unfused"), None):
         return rule, cause
-    if step is None:
+    if kernel_node is None:
         return rule, "computed once, at load" if kernel == FOLDED else "the runtime does without it"
-    if step.origin is not node:
+    if kernel_node.origin is not node:
         return rule, f"fused into {kernel.op}"
     if spec_of(node).converts:
         weight = node in inspection.inspected.constants
         return rule, "converts a weight on every run" if weight else "converts between float and 8 bits"
-    form = "an int8" if kernel.int8 else "a float or integer"
-    return rule, f"runs on {form} kernel" if kernel_spec(kernel.op).computes == kernel_spec(
-        node.op_type
-    ).computes else f"fused into {kernel.op}"
+    if kernel_spec(kernel.op).computes != kernel_spec(node.op_type).computes:
+        return rule, f"fused into {kernel.op}"
+    return rule, f"runs on {'an int8' if kernel.int8 else 'a float or integer'} kernel"
 
 
 def _weight_bytes(inspected: InspectedModel) -> dict[ir.Node, int]:
@@ -96,7 +93,7 @@ def _weight_bytes(inspected: InspectedModel) -> dict[ir.Node, int]:
 
 
 def kernel_counts(execution: Execution) -> tuple[KernelCount, ...]:
-    counts = Counter(step.kernel for step in execution.nodes)
+    counts = Counter(kernel_node.kernel for kernel_node in execution.nodes)
     return tuple(KernelCount(kernel.op, kernel.int8, count) for kernel, count in counts.most_common())
 
 

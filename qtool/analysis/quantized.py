@@ -8,11 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.query import attribute, constant, input_at, is_constant, producer, scalar, shape_of
-from qtool.ops.kernels import (
-    DEQUANTIZE,
-    QUANTIZE,
-    kernel_spec,
-)
+from qtool.ops.kernels import DEQUANTIZE, QUANTIZE, kernel_spec
 from qtool.ops.spec import RUNTIME_DOMAIN, Movement
 from qtool.ops.table import spec_of, spec_of_kernel
 

@@ -15,9 +15,7 @@ import onnxruntime as ort
 
 from qtool.analysis.report import KernelTime, Latency, Spread
 from qtool.feeds import Feed
-from qtool.ops.kernels import (
-    kernel_spec,
-)
+from qtool.ops.kernels import kernel_spec
 from qtool.runtime.cpu import cpu_name, int8_features
 from qtool.runtime.scratch import scratch_folder
 from qtool.runtime.session import Session

@@ -16,9 +16,7 @@ from qtool.analysis.kernels import Kernel
 from qtool.errors import InputError
 from qtool.feeds import Feed, synthetic_feed, synthetic_feed_fits
 from qtool.graph.query import input_at, input_specs, shape_of
-from qtool.ops.kernels import (
-    is_layer,
-)
+from qtool.ops.kernels import is_layer
 from qtool.ops.sizes import Sizes
 from qtool.ops.work import multiply_adds
 from qtool.runtime.session import RuntimeRefusal

@@ -12,9 +12,7 @@ from rich.text import Text
 
 from qtool.analysis.report import Finding, Report
 from qtool.analysis.wording import counted, in_decibels, percent, shorten, visible
-from qtool.ops.kernels import (
-    is_layer,
-)
+from qtool.ops.kernels import is_layer
 from qtool.ops.table import spec_of_kernel
 from qtool.render.gates import verdict
 from qtool.render.headlines import facts_of, fidelity_of, subtitle_of, title_of

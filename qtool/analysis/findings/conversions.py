@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -12,16 +11,9 @@ from qtool.analysis.inspection import Inspection, names
 from qtool.analysis.kernels import OptimizedNode
 from qtool.analysis.report import Finding, Severity
 from qtool.analysis.wording import amount, counted, percent, tally
-from qtool.graph.query import input_at, is_constant
-from qtool.ops.kernels import (
-    DEQUANTIZE,
-    DYNAMIC_QUANTIZE,
-    QUANTIZE,
-    is_layer,
-    kernel_spec,
-)
-from qtool.ops.layers.convolution import CONVOLUTION
-from qtool.ops.table import spec_of, spec_of_kernel
+from qtool.graph.query import is_constant
+from qtool.ops.kernels import DEQUANTIZE, DYNAMIC_QUANTIZE, QUANTIZE, kernel_spec
+from qtool.ops.table import spec_of_kernel
 
 _NOTABLE_OVERHEAD = 0.10
 _NOTABLE_LOSS = 0.02
@@ -37,7 +29,7 @@ def find(inspection: Inspection) -> Iterator[Finding]:
 
 
 class _Flow:
-    """The optimized graph's steps that depend on an input, how they connect, and the elements in each Q and DQ."""
+    """The optimized nodes that depend on an input, how they connect, and the elements in each Q and DQ."""
 
     def __init__(self, inspection: Inspection) -> None:
         inspected = inspection.inspected
@@ -46,58 +38,64 @@ class _Flow:
         makers: dict[str, OptimizedNode] = {}
         elements: dict[OptimizedNode, float] = {}
         inputs = {value.name for graph in inspected.model.graphs() for value in graph.inputs if not is_constant(value)}
-        for step in inspected.execution.nodes:
-            sources = [makers[name] for name in step.node.input if name in makers]
-            fixed = not sources and inputs.isdisjoint(step.node.input)
-            if step.origin in inspected.constants or (step.origin is None and fixed):
+        for kernel_node in inspected.execution.nodes:
+            sources = [makers[name] for name in kernel_node.node.input if name in makers]
+            fixed = not sources and inputs.isdisjoint(kernel_node.node.input)
+            if kernel_node.origin in inspected.constants or (kernel_node.origin is None and fixed):
                 continue
-            self.sources[step] = sources
-            makers |= dict.fromkeys(filter(None, step.node.output), step)
-            if step.origin is not None:
-                elements[step] = inspection.work.sizes.elements(step.origin.outputs[0])
+            self.sources[kernel_node] = sources
+            makers |= dict.fromkeys(filter(None, kernel_node.node.output), kernel_node)
+            if kernel_node.origin is not None:
+                elements[kernel_node] = inspection.work.sizes.elements(kernel_node.origin.outputs[0])
             else:  # a copy or a layout change, the size of what it reads
-                elements[step] = elements[sources[0]] if sources else 0.0
-            if spec_of_kernel(step.kernel.op).converts:
-                self.passes[step] = elements[step]
+                elements[kernel_node] = elements[sources[0]] if sources else 0.0
+            if spec_of_kernel(kernel_node.kernel.op).converts:
+                self.passes[kernel_node] = elements[kernel_node]
 
-    def conversion_ns(self, steps: Iterable[OptimizedNode]) -> float:
-        return sum(conversion_ns(step.kernel.op, self.passes.get(step, 0.0)) for step in steps)
+    def conversion_ns(self, kernel_nodes: Iterable[OptimizedNode]) -> float:
+        return sum(
+            conversion_ns(kernel_node.kernel.op, self.passes.get(kernel_node, 0.0)) for kernel_node in kernel_nodes
+        )
 
     def detours(self) -> list[OptimizedNode]:
-        """Float steps that read a DQ, and so make the model leave 8 bits."""
+        """Float optimized nodes that read a DQ, and so make the model leave 8 bits."""
 
-        def follows_dq(step: OptimizedNode) -> bool:
+        def follows_dq(kernel_node: OptimizedNode) -> bool:
             return any(
                 source.kernel.op == DEQUANTIZE or (kernel_spec(source.kernel.op).changes_layout and follows_dq(source))
-                for source in self.sources[step]
+                for source in self.sources[kernel_node]
             )
 
-        floats = (step for step in self.sources if not step.kernel.int8)
-        return [step for step in floats if _computes(step) and follows_dq(step)]
+        floats = (kernel_node for kernel_node in self.sources if not kernel_node.kernel.int8)
+        return [kernel_node for kernel_node in floats if _computes(kernel_node) and follows_dq(kernel_node)]
 
     def islands(self) -> list[list[OptimizedNode]]:
-        """Sets of steps joined by 8-bit tensors, with the Q and DQ nodes on their shores."""
-        parent = {step: step for step in self.sources if step.kernel.int8 or step in self.passes}
+        """Sets of optimized nodes joined by 8-bit tensors, with the Q and DQ nodes on their shores."""
+        parent = {
+            kernel_node: kernel_node
+            for kernel_node in self.sources
+            if kernel_node.kernel.int8 or kernel_node in self.passes
+        }
 
-        def root(step: OptimizedNode) -> OptimizedNode:
-            while parent[step] is not step:
-                parent[step] = parent[parent[step]]
-                step = parent[step]
-            return step
+        def root(kernel_node: OptimizedNode) -> OptimizedNode:
+            while parent[kernel_node] is not kernel_node:
+                parent[kernel_node] = parent[parent[kernel_node]]
+                kernel_node = parent[kernel_node]
+            return kernel_node
 
-        for step in parent:
-            for source in self.sources[step]:
+        for kernel_node in parent:
+            for source in self.sources[kernel_node]:
                 if source.writes_codes and source in parent:
-                    parent[root(source)] = root(step)
+                    parent[root(source)] = root(kernel_node)
         members = defaultdict(list)
-        for step in parent:
-            members[root(step)].append(step)
+        for kernel_node in parent:
+            members[root(kernel_node)].append(kernel_node)
         return list(members.values())
 
 
-def _computes(step: OptimizedNode) -> bool:
-    spec = spec_of_kernel(step.kernel.op)
-    return not (spec.converts or spec.reads_shape or kernel_spec(step.kernel.op).changes_layout)
+def _computes(kernel_node: OptimizedNode) -> bool:
+    spec = spec_of_kernel(kernel_node.kernel.op)
+    return not (spec.converts or spec.reads_shape or kernel_spec(kernel_node.kernel.op).changes_layout)
 
 
 def _overhead(inspection: Inspection, flow: _Flow, whole: float) -> Iterator[Finding]:
@@ -106,7 +104,7 @@ def _overhead(inspection: Inspection, flow: _Flow, whole: float) -> Iterator[Fin
     estimate = flow.conversion_ns(flow.passes) / whole
     share = estimate if measured is None else measured
     unfused = unfused_groups(inspection)
-    detours = [step for step in flow.detours() if step.origin not in unfused]
+    detours = [kernel_node for kernel_node in flow.detours() if kernel_node.origin not in unfused]
     # Where the estimate agrees, half as much measured time is enough, so that noise does not hide the finding.
     if max(share, min(estimate, 2 * share)) >= _NOTABLE_OVERHEAD and detours:
         figure = f"an estimated {share:.0%}" if measured is None else percent(share)
@@ -114,10 +112,10 @@ def _overhead(inspection: Inspection, flow: _Flow, whole: float) -> Iterator[Fin
             "conversion-overhead",
             "warning",
             f"Q/DQ overhead: {counted(len(flow.passes), 'conversion')} take {figure} of the time",
-            f"The model leaves 8 bits for float kernels ({tally(step.kernel.op for step in detours)}), converting "
+            f"The model leaves 8 bits for float kernels ({tally(detour.kernel.op for detour in detours)}), converting "
             f"{amount(elements)} values a run.",
             "Rewrite those operators to ones that fuse, or leave the cheap layers around them in float.",
-            names(step.origin for step in detours),
+            names(kernel_node.origin for kernel_node in detours),
             share,
         )
 
@@ -127,18 +125,25 @@ def _islands(inspection: Inspection, flow: _Flow, whole: float) -> Iterator[Find
     loss = 0.0
     unfused = unfused_groups(inspection)
     for island in flow.islands():
-        readers = (reader for step in island if step.origin for reader in step.origin.outputs[0].consumers())
-        if not any(step.kernel.int8 for step in island) and any(reader in unfused for reader in readers):
+        readers = (
+            reader
+            for kernel_node in island
+            if kernel_node.origin
+            for reader in kernel_node.origin.outputs[0].consumers()
+        )
+        if not any(kernel_node.kernel.int8 for kernel_node in island) and any(reader in unfused for reader in readers):
             continue  # what is left of a group that did not fuse, which has a finding of its own
         cost = flow.conversion_ns(island)
-        saving = sum(_saving(step, inspection) for step in island)
+        saving = sum(_saving(kernel_node, inspection) for kernel_node in island)
         # Without a Q it starts from stored codes, such as an embedding table, which is there to save space.
-        if cost > saving and any(step.kernel.op in (QUANTIZE, DYNAMIC_QUANTIZE) for step in island):
+        if cost > saving and any(kernel_node.kernel.op in (QUANTIZE, DYNAMIC_QUANTIZE) for kernel_node in island):
             losing.append(island)
             loss += cost - saving
     if loss / whole >= _NEGLIGIBLE_LOSS:
-        steps = [step for island in losing for step in island]
-        inside = [step.kernel.op for step in steps if step.kernel.int8 and _computes(step)]
+        kernel_nodes = [kernel_node for island in losing for kernel_node in island]
+        inside = [
+            kernel_node.kernel.op for kernel_node in kernel_nodes if kernel_node.kernel.int8 and _computes(kernel_node)
+        ]
         content = f"too little work ({tally(inside, 2)})" if inside else "no int8 kernel at all"
         severity: Severity = "warning" if loss / whole >= _NOTABLE_LOSS else "note"
         yield Finding(
@@ -147,13 +152,16 @@ def _islands(inspection: Inspection, flow: _Flow, whole: float) -> Iterator[Find
             f"{counted(len(losing), 'int8 island')} where Q and DQ cost more than int8 saves",
             f"Between their Q and DQ passes is {content}. Narrow and depthwise layers gain little in int8.",
             "Leave these nodes in float (qtool quantize --exclude), or join them to the int8 layers nearby.",
-            names(step.origin for step in sorted(steps, key=lambda step: not step.kernel.int8)),
+            names(
+                kernel_node.origin
+                for kernel_node in sorted(kernel_nodes, key=lambda kernel_node: not kernel_node.kernel.int8)
+            ),
             min(loss / whole, 1.0),
         )
 
 
-def _saving(step: OptimizedNode, inspection: Inspection) -> float:
-    if step.origin is None or not step.kernel.int8:
+def _saving(kernel_node: OptimizedNode, inspection: Inspection) -> float:
+    if kernel_node.origin is None or not kernel_node.kernel.int8:
         return 0.0
-    in_float, in_int8 = float_and_int8_ns(step.origin, inspection.work.sizes)
+    in_float, in_int8 = float_and_int8_ns(kernel_node.origin, inspection.work.sizes)
     return in_float - in_int8

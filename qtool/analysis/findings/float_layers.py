@@ -12,10 +12,7 @@ from qtool.analysis.inspection import Inspection, names
 from qtool.analysis.report import Finding, Severity
 from qtool.analysis.wording import tally
 from qtool.graph.query import name_of
-from qtool.ops.kernels import (
-    is_layer,
-    kernel_spec,
-)
+from qtool.ops.kernels import is_layer, kernel_spec
 from qtool.ops.layers.convolution import CONVOLUTION
 from qtool.ops.layers.product import PRODUCT
 from qtool.ops.table import spec_of_kernel

@@ -13,9 +13,7 @@ from qtool.analysis.report import Finding
 from qtool.analysis.wording import counted
 from qtool.graph.query import attribute, constant, input_at
 from qtool.numerics.pairs import conv_rows, saturating_pairs
-from qtool.ops.kernels import (
-    kernel_spec,
-)
+from qtool.ops.kernels import kernel_spec
 from qtool.ops.layers.convolution import CONVOLUTION
 from qtool.ops.layers.recurrent import RECURRENT
 from qtool.ops.table import spec_of

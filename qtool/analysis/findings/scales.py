@@ -13,9 +13,7 @@ from qtool.analysis.quantized import TensorScale, output_scale, quantizer
 from qtool.analysis.report import Finding
 from qtool.analysis.wording import counted
 from qtool.graph.query import input_at
-from qtool.ops.kernels import (
-    kernel_spec,
-)
+from qtool.ops.kernels import kernel_spec
 from qtool.ops.table import spec_of
 
 _HUGE = 1e8  # no trained activation spans this much

@@ -22,13 +22,7 @@ from qtool.analysis.quantized import (
 from qtool.analysis.report import Finding, Severity
 from qtool.analysis.wording import tally
 from qtool.graph.query import attribute, constant, input_at, is_constant, name_of, shape_of, sole_reader
-from qtool.ops.kernels import (
-    CLAMPS,
-    DEQUANTIZE,
-    QdqFusion,
-    is_layer,
-    kernel_spec,
-)
+from qtool.ops.kernels import CLAMPS, DEQUANTIZE, QdqFusion, is_layer, kernel_spec
 from qtool.ops.layers.convolution import CONVOLUTION
 from qtool.ops.layers.product import PRODUCT
 from qtool.ops.table import spec_of

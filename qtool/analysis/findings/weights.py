@@ -11,9 +11,7 @@ from qtool.analysis.inspection import Inspection, names
 from qtool.analysis.kernels import OptimizedNode
 from qtool.analysis.report import Finding, Severity
 from qtool.analysis.wording import amount, counted, percent
-from qtool.ops.kernels import (
-    DEQUANTIZE,
-)
+from qtool.ops.kernels import DEQUANTIZE
 from qtool.ops.spec import Movement
 from qtool.ops.table import spec_of
 
@@ -24,13 +22,13 @@ def find(inspection: Inspection) -> Iterator[Finding]:
     inspected, sizes = inspection.inspected, inspection.work.sizes
     tables: dict[OptimizedNode, ir.Node] = {}
     others: dict[OptimizedNode, ir.Node] = {}
-    for step in inspected.execution.nodes:
-        node = step.origin
-        if node is None or step.kernel.op != DEQUANTIZE or node not in inspected.constants:
+    for kernel_node in inspected.execution.nodes:
+        node = kernel_node.origin
+        if node is None or kernel_node.kernel.op != DEQUANTIZE or node not in inspected.constants:
             continue
         if sum(size > 1 for size in sizes.shape(node.outputs[0])) > 1:  # a bias or a gain costs next to nothing
             is_table = any(spec_of(reader).movement is Movement.SELECTS for reader in node.outputs[0].consumers())
-            (tables if is_table else others)[step] = node
+            (tables if is_table else others)[kernel_node] = node
     if tables:
         cause = "The DQ comes before the Gather, so all {} values are converted to look up a few rows."
         remedy = "Gather from the 8-bit table, then dequantize the rows, as qtool quantize does."
