@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from qtool.calibration.manifest import Manifest, ManifestHeader, StoredArray, StoredChannels, StoredTensor
+from qtool.calibration.manifest import ArrayEntry, Manifest, ManifestHeader, StoredChannels, StoredTensor
 from qtool.calibration.statistics import Calibration, ChannelStatistics, TensorStatistics
 from qtool.data.workloads import workload_of
 from qtool.errors import InputError
@@ -39,12 +39,12 @@ def is_calibration(path: Path) -> bool:
 def write_calibration(calibration: Calibration, path: Path) -> None:
     blob = bytearray()
 
-    def put(array: np.ndarray) -> StoredArray:
+    def put(array: np.ndarray) -> ArrayEntry:
         if array.dtype == object:
-            return StoredArray(strings=[str(item) for item in array.ravel()], shape=array.shape)
+            return ArrayEntry(strings=[str(item) for item in array.ravel()], shape=array.shape)
         dtype, offset = array.dtype.newbyteorder("<"), len(blob)
         blob.extend(array.astype(dtype).tobytes())
-        return StoredArray(dtype=dtype.str, shape=array.shape, offset=offset)
+        return ArrayEntry(dtype=dtype.str, shape=array.shape, offset=offset)
 
     def tensor(statistics: TensorStatistics) -> StoredTensor:
         return StoredTensor(
@@ -121,10 +121,10 @@ class _Reader:
             manifest.skipped_rewrites,
         )
 
-    def _feed(self, entry: dict[str, StoredArray]) -> Feed:
+    def _feed(self, entry: dict[str, ArrayEntry]) -> Feed:
         return {name: self._array(array) for name, array in entry.items()}
 
-    def _array(self, entry: StoredArray) -> np.ndarray:
+    def _array(self, entry: ArrayEntry) -> np.ndarray:
         if entry.strings is not None:
             return np.array(entry.strings, object).reshape(entry.shape)
         if entry.dtype is None or entry.offset is None:

@@ -11,7 +11,7 @@ Positive = Annotated[int, Meta(ge=1)]
 Float32 = Annotated[float, Meta(gt=-3.5e38, lt=3.5e38)]
 
 
-class StoredArray(Struct, kw_only=True, omit_defaults=True):
+class ArrayEntry(Struct, kw_only=True, omit_defaults=True):
     """Either text, given in full, or numbers at a byte offset into the file's arrays."""
 
     strings: list[str] | None = None
@@ -22,19 +22,19 @@ class StoredArray(Struct, kw_only=True, omit_defaults=True):
 
 class StoredChannels(Struct):
     count: Positive
-    low: StoredArray
-    high: StoredArray
-    runner_up: StoredArray
-    total: StoredArray
-    squares: StoredArray
+    low: ArrayEntry
+    high: ArrayEntry
+    runner_up: ArrayEntry
+    total: ArrayEntry
+    squares: ArrayEntry
 
 
 class StoredTensor(Struct):
     count: Count
     extremes: tuple[Float32, Float32] | None
     non_finite: bool
-    bins: StoredArray
-    counts: StoredArray
+    bins: ArrayEntry
+    counts: ArrayEntry
     channels: dict[int, StoredChannels]
 
 
@@ -52,5 +52,5 @@ class Manifest(ManifestHeader):
     state: dict[str, str]
     skipped_rewrites: tuple[str, ...]
     tensors: dict[str, StoredTensor]
-    held_out: list[dict[str, StoredArray]]
-    samples: Annotated[list[dict[str, StoredArray]], Meta(min_length=1)]
+    held_out: list[dict[str, ArrayEntry]]
+    samples: Annotated[list[dict[str, ArrayEntry]], Meta(min_length=1)]

@@ -14,6 +14,7 @@ from qtool.numerics.layouts import Layout
 from qtool.numerics.weights import round_compensated, round_nearest, row_scales
 from qtool.ops.layer import Layer
 from qtool.ops.spec import OpSpec
+from qtool.ops.table import spec_of_kernel
 
 
 class Format:
@@ -106,5 +107,5 @@ class NodePlan(NamedTuple):
     @property
     def adds_noise(self) -> bool:
         """Whether the node rounds anything, as opposed to moving codes about."""
-        computes = self.kernels[0].startswith(("Q", "MatMul")) and bool(self.reads)
+        computes = bool(self.reads) and (self.kernels[0].startswith("Q") or bool(spec_of_kernel(self.kernels[0]).layer))
         return self.format.rounds and (self.layer is not None or computes)

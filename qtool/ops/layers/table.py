@@ -15,7 +15,7 @@ from qtool.ops.spec import Movement, OpSpec
 TABLE = "table"
 
 
-class Table(LayerKind):
+class EmbeddingTable(LayerKind):
     name = TABLE
     needs_weights = False
     operators: ClassVar[Mapping[str, OpSpec]] = {"Gather": OpSpec(movement=Movement.SELECTS)}
@@ -24,4 +24,4 @@ class Table(LayerKind):
         return Layout(shape, (0, 1)) if len(shape) == 2 and attribute(node, "axis", 0) == 0 else None
 
 
-KIND = Table()
+KIND = EmbeddingTable()
