@@ -33,6 +33,7 @@ def calibrate(
     output: str | os.PathLike[str],
     *,
     config: str | Path = "default",
+    skip_padding: bool = False,
     data_options: DataOptions | None = None,
     threads: int = 0,
 ) -> CalibrateResult:
@@ -40,7 +41,7 @@ def calibrate(
 
     Raises InputError for anything wrong with the model, the data, the config or the output path.
     """
-    target, settings = Path(output), load_config(config)
+    target, settings = Path(output), load_config(config, skip_padding=skip_padding or None)
     check_output(target, (Path(model), *settings.files))  # at once, and again when all inputs are known
     source = load_float_model(Path(model))
     feeds = open_feeds(source, data, data_options)

@@ -80,6 +80,7 @@ def quantize(
     exclude: str | Iterable[str] = (),
     min_sqnr: float | None = None,
     tune: bool = False,
+    skip_padding: bool = False,
     save_config: PathLike | None = None,
     data_options: DataOptions | None = None,
     threads: int = 0,
@@ -91,7 +92,8 @@ def quantize(
     """
     target = Path(output)
     files = [Path(file) for file in ([calibration] if isinstance(calibration, str | os.PathLike) else calibration)]
-    settings = load_config(config, [exclude] if isinstance(exclude, str) else exclude, min_sqnr)
+    excluded = [exclude] if isinstance(exclude, str) else exclude
+    settings = load_config(config, excluded, min_sqnr, skip_padding=skip_padding or None)
     if data is not None and files:
         raise InputError("--data and --calibration", "both were given", "give one of them")
     if data is None and data_options:

@@ -21,7 +21,8 @@ from qtool.errors import InputError
 from qtool.feeds import Feed, Feeds
 from qtool.graph.load import ModelFile, load_model
 from qtool.graph.query import input_specs, is_constant, output_names
-from qtool.passes.pipeline import FOLD_SCALARS, REWRITE_NAMES, FloatModels, made_up_feeds, prepare
+from qtool.passes.padding.skip import skip_padding
+from qtool.passes.pipeline import FOLD_SCALARS, PADDING, REWRITE_NAMES, FloatModels, made_up_feeds, prepare
 from qtool.plan.node_info import NodeInfo, describe_nodes
 from qtool.plan.overrides import user_choices
 from qtool.plan.planner import make_plan
@@ -70,6 +71,8 @@ def prepare_model(
         feeds = made_up_feeds(source)
     unchecked = () if feeds else REWRITE_NAMES
     floats = prepare(source, feeds, {*config.skip, *skip, *unchecked} - {FOLD_SCALARS.name}, threads)
+    if config.skip_padding or PADDING not in config.skip:
+        floats = skip_padding(floats, feeds, asked=config.skip_padding, threads=threads)
     model = floats.model if FOLD_SCALARS.name in (*config.skip, *skip, *unchecked) else floats.folded
     info = describe_nodes(model, config)
     families = {name: known.family for name, known in info.items()}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from qtool.cli.common import FILE, common_options, config_option
+from qtool.cli.common import FILE, common_options, config_option, skip_padding_option
 from qtool.cli.console import file_size, print_json, printable
 from qtool.cli.data_options import data_options
 from qtool.data.options import DataOptions
@@ -17,6 +17,7 @@ from qtool.data.options import DataOptions
 @click.argument("model", type=FILE)
 @click.option("--output", "-o", type=FILE, required=True, metavar="FILE", help="Where to write the calibration.")
 @config_option
+@skip_padding_option
 @common_options
 @data_options
 def calibrate(
@@ -24,6 +25,7 @@ def calibrate(
     model: Path,
     output: Path,
     config: str,
+    skip_padding: bool,
     data: str | None,
     data_options: DataOptions,
     as_json: bool,
@@ -38,7 +40,9 @@ def calibrate(
         raise click.UsageError("Missing option '--data'.")
     from qtool.api.calibrate import calibrate as run
 
-    result = run(model, data, output, config=config, data_options=data_options, threads=threads)
+    result = run(
+        model, data, output, config=config, skip_padding=skip_padding, data_options=data_options, threads=threads
+    )
     if as_json:
         print_json(dataclasses.asdict(result))
     elif not quiet:

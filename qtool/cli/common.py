@@ -28,6 +28,9 @@ FILE = click.Path(path_type=Path)
 config_option = click.option(
     "--config", default="default", metavar="NAME|FILE", help="default, full, portable, dynamic, or a TOML file."
 )
+skip_padding_option = click.option(
+    "--skip-padding", is_flag=True, help="Skip padded tokens even if an output then holds zeros at their positions."
+)
 
 
 class Number(click.FloatRange):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from qtool.cli.common import FILE, MISSED, Number, common_options, config_option
+from qtool.cli.common import FILE, MISSED, Number, common_options, config_option, skip_padding_option
 from qtool.cli.console import complain, file_size, print_json, printable
 from qtool.cli.data_options import data_options
 
@@ -24,6 +24,7 @@ _SHOWN_OUTPUTS = 6
 @click.option("--output", "-o", type=FILE, required=True, metavar="FILE", help="Where to write the int8 model.")
 @click.option("--calibration", type=FILE, multiple=True, metavar="FILE", help="In place of --data; several merge.")
 @config_option
+@skip_padding_option
 @click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave the nodes whose name fits this glob in float.")
 @click.option("--min-sqnr", type=Number(), metavar="DB", help="The fidelity floor, on every output [20].")
 @click.option("--tune", is_flag=True, help="Time the candidates on this CPU; the result can differ between runs.")

@@ -122,6 +122,7 @@ class Config:
     layers: Choice = Choice()
     overrides: tuple[Override, ...] = ()
     skip: tuple[str, ...] = setting((), section="prepare")
+    skip_padding: bool = setting(False, section="prepare")
     search_speed: bool = setting(False, section="search", key="speed")
     search_fidelity: bool = setting(False, section="search", key="fidelity")
     min_sqnr: Decibels | None = setting()

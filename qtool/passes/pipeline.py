@@ -64,7 +64,8 @@ REWRITES = (
 FOLD_SCALARS = Rewrite("scalars", affine.match_scalars)
 _CHECKED_HERE = tuple(rewrite.name for rewrite in (*REWRITES, FOLD_SCALARS))
 ALIGN_CHANNELS, RESIDUAL_SHAPES = "align-channels", "residual-shapes"  # applied last, by qtool.passes
-REWRITE_NAMES = (*_CHECKED_HERE, ALIGN_CHANNELS, RESIDUAL_SHAPES)
+PADDING = "padding"  # applied, and checked, by qtool.passes.padding
+REWRITE_NAMES = (*_CHECKED_HERE, PADDING, ALIGN_CHANNELS, RESIDUAL_SHAPES)
 
 
 @dataclass(frozen=True)

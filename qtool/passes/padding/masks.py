@@ -1,0 +1,150 @@
+"""Finding a model's attention mask, and making up feeds that are padded in every way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.feeds import Feed, InputSpec
+from qtool.graph.query import (
+    attribute,
+    bodies,
+    captured,
+    constant,
+    input_at,
+    input_specs,
+    is_constant,
+    is_float,
+    name_of,
+    op_of,
+    rank_of,
+    scalar,
+)
+from qtool.ops.table import spec_of
+
+# Which positions of a made-up row are real, by the row's length. Two lengths tell the token axis from the others.
+_PATTERNS = {
+    7: (lambda at: at % 2 == 0, lambda at: at % 2 == 1, lambda at: at == at[-1]),
+    11: (lambda at: at <= at[-1] // 2, lambda at: at > at[-1] // 2),
+}
+
+
+@dataclass(frozen=True)
+class Mask:
+    """An input of [batch, token] that holds `padded` at padding, and the other of 0 and 1 at real tokens.
+
+    `picked` are the positions that the model reads whatever the mask says, as a classifier reads the first.
+    """
+
+    name: str
+    padded: int
+    picked: tuple[int, ...]
+
+    def input_of(self, graph: ir.Graph) -> ir.Value:
+        return next(value for value in graph.inputs if value.name == self.name)
+
+    def is_padding(self, feed: Feed) -> np.ndarray:
+        return np.asarray(feed[self.name] == self.padded)
+
+
+def possible_masks(model: ir.Model, feed: Feed) -> Iterator[Mask]:
+    """Booleans are tried both ways round: PyTorch's own encoder marks padding as true."""
+    for value in model.graph.inputs:
+        given = feed.get(name_of(value))
+        if given is not None and given.ndim == 2 and given.dtype.kind in "biuf":
+            readers = (
+                node for derived in computed_from(model.graph, [value], _has_weights) for node in derived.consumers()
+            )
+            if any(map(_attends, readers)):
+                picked = tuple(sorted({at for node in model.graph if (at := _picked_token(node)) is not None}))
+                yield from (
+                    Mask(name_of(value), padded, picked) for padded in ((0, 1) if given.dtype == bool else (0,))
+                )
+
+
+def has_cache(model: ir.Model) -> bool:
+    """Whether the model gives back an input with more appended, as a decoder does with its keys and values."""
+    grown = (node for value in model.graph.inputs if is_float(value) for node in value.consumers())
+    return any(op_of(node) == "Concat" and node.outputs[0].is_graph_output() for node in grown)
+
+
+def computed_from(
+    graph: ir.Graph, sources: Iterable[ir.Value], stops: Callable[[ir.Node], bool] = lambda _: False
+) -> dict[ir.Value, None]:
+    """The sources, and in graph order all that depends on their values and not just on their shapes."""
+    found = dict.fromkeys(sources)
+    for node in graph:
+        read = (*node.inputs, *(value for body in bodies(node) for value in captured(body)))
+        if any(value in found for value in read) and not spec_of(node).reads_shape and not stops(node):
+            found.update(dict.fromkeys(node.outputs))
+    return found
+
+
+def _has_weights(node: ir.Node) -> bool:
+    """Token ids and features reach an attention too, but through weights."""
+    weighted = spec_of(node).layer or op_of(node) == "Gather"
+    return bool(weighted) and any(is_constant(value) and is_float(value) for value in node.inputs)
+
+
+def _attends(node: ir.Node) -> bool:
+    return node.op_type == "Softmax" or node.op_type.endswith("Attention")
+
+
+def _picked_token(node: ir.Node) -> int | None:
+    """0 or -1, if the node takes the first or the last token of [batch, token, feature]."""
+    if op_of(node) not in ("Gather", "Slice") or not is_float(node.inputs[0]) or is_constant(node.inputs[0]):
+        return None
+    if rank_of(node.inputs[0]) not in (3, None):
+        return None
+    if op_of(node) == "Gather":
+        at = scalar(node.inputs[1]) if attribute(node, "axis", 0) in (1, -2) else None
+        return int(at) if at in (0, -1) else None
+    start, end = token_bounds(node) or (None, None)
+    return start if start == -1 or (start, end) == (0, 1) else None
+
+
+def token_bounds(node: ir.Node) -> tuple[int, int] | None:
+    """The constant start and end that a Slice has on axis 1."""
+    starts, ends, axes = (constant(input_at(node, index)) for index in (1, 2, 3))
+    if starts is None or ends is None:
+        return None
+    bounds = zip(range(len(starts)) if axes is None else axes, starts, ends, strict=True)
+    return next(((int(start), int(end)) for axis, start, end in bounds if axis == 1), None)
+
+
+def padded_feeds(model: ir.Model, feed: Feed, mask: Mask, *, by_name: bool) -> list[Feed]:
+    """The feed's first row under each made-up mask, cut short where the model allows it.
+
+    The axes that follow the mask's are those with the same name or, without `by_name`, the same size.
+    """
+    specs = {spec.name: _declared(spec, feed[spec.name]) for spec in input_specs(model) if spec.name in feed}
+    given, declared = feed[mask.name], specs[mask.name]
+    feeds = []
+    for short, patterns in _PATTERNS.items():
+        batch, length = (
+            size if isinstance(size, int) else free for size, free in zip(declared, (len(patterns), short), strict=True)
+        )
+        rows = np.array([pattern(np.arange(length)) for pattern in patterns])
+        rows[:, list(mask.picked)] = True
+        rows[~rows.any(axis=1)] = True
+        wanted = np.zeros(batch, np.intp), np.arange(length) % given.shape[1]
+        keys: Sequence[object] = declared if by_name else given.shape
+        resized = dict(feed)
+        for name, axes in specs.items():
+            for axis, size in enumerate(axes):
+                key = size if by_name else feed[name].shape[axis]
+                # Where both sizes are equal, the first axis is the batch.
+                like = [which for which in ((1, 0) if axis else (0, 1)) if key is not None and keys[which] == key]
+                if like and not isinstance(size, int):
+                    resized[name] = np.take(resized[name], wanted[like[0]], axis, mode="wrap")
+        for first in range(0, len(rows), batch):
+            real = np.take(rows, np.arange(first, first + batch), 0, mode="wrap")
+            feeds.append(resized | {mask.name: (real != bool(mask.padded)).astype(given.dtype)})
+    return feeds
+
+
+def _declared(spec: InputSpec, given: np.ndarray) -> tuple[int | str | None, ...]:
+    return (None,) * given.ndim if spec.shape is None else spec.shape

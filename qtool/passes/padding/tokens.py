@@ -1,0 +1,57 @@
+"""The nodes that work out, from the mask, which tokens are computed and where each one's result is found."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.graph.edit import Editor
+from qtool.graph.query import opset_of
+from qtool.passes.padding.masks import Mask
+
+KEPT_TOKENS = "kept_tokens"
+
+
+@dataclass(frozen=True)
+class TokenIndex:
+    size: ir.Value  # the batch size and the length
+    is_padding: ir.Value  # [batch, token]
+    kept: ir.Value  # [1, kept]: the place of each computed token among all of the batch
+    slots: ir.Value  # [batch, token]: the place of each token among the computed ones
+
+
+def index_tokens(editor: Editor, mask: Mask, like: ir.Value) -> TokenIndex:
+    """`like` is a tensor of [batch, token, feature].
+
+    A row is computed whole, and so exactly as before, unless the mask is sure to hide its padding. That takes only
+    zeros and ones, and real tokens wherever the model picks one: attention that has nothing real to look at looks
+    at the padding.
+    """
+
+    def op(kind: str, *inputs: ir.Value, **attributes: object) -> ir.Value:
+        return editor.op(kind, inputs, f"{mask.name}_{kind}", **attributes)
+
+    def along_rows(kind: str, x: ir.Value) -> ir.Value:
+        return op(kind, x, editor.integers(1)) if opset_of(editor.model) >= 18 else op(kind, x, axes=[1])
+
+    given = mask.input_of(editor.model.graph)
+    size = op("Slice", op("Shape", like), editor.integers(0), editor.integers(2))
+    values = op("Expand", op("Cast", given, to=ir.DataType.FLOAT), size)
+    is_padding, is_real = (
+        op("Equal", values, editor.constant(np.float32(number), "mask_value"))
+        for number in (mask.padded, 1 - mask.padded)
+    )
+    padding, real = (op("Cast", flags, to=ir.DataType.INT64) for flags in (is_padding, is_real))
+    binary = along_rows("ReduceMin", op("Add", padding, real))
+    if mask.picked:
+        grounded = along_rows("ReduceMin", op("Gather", real, editor.integers(*mask.picked), axis=1))
+    else:
+        grounded = along_rows("ReduceMax", real)
+    keep = op("Sub", editor.integers(1), op("Mul", padding, op("Mul", binary, grounded)))
+    flat = op("Reshape", keep, editor.integers(-1))
+    before = op("Reshape", op("CumSum", flat, editor.constant(np.int64(0), "axis"), exclusive=1), size)
+    # A skipped token borrows from its own row, since another row may be all NaN, and NaN survives a weight of zero.
+    slots = op("Min", before, along_rows("ReduceMax", op("Mul", before, keep)))
+    return TokenIndex(size, is_padding, editor.op("NonZero", [flat], KEPT_TOKENS), slots)
