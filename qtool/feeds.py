@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from qtool.limits import MAX_FEED_BYTES
+
+_CACHE = re.compile("past|cache", re.IGNORECASE)
+_ENCODER = re.compile("encoder|cross", re.IGNORECASE)
 
 Feed = dict[str, np.ndarray]
 Outputs = dict[str, Any]  # arrays, or lists and dicts for sequence and map outputs
@@ -23,6 +27,13 @@ class InputSpec:
     name: str
     dtype: np.dtype
     shape: tuple[int | str | None, ...] | None
+
+    @property
+    def is_cache(self) -> bool:
+        """Whether it holds a decoder's keys or values, for as many earlier positions as there are."""
+        axes = self.shape or ()
+        grows = len(axes) > 2 and not all(isinstance(size, int) for size in axes[1:])
+        return grows and self.dtype.kind == "f" and bool(_CACHE.search(self.name))
 
 
 Run = Callable[[Feed], Outputs]
@@ -71,21 +82,44 @@ class Feeds:
 
 def synthetic_feed_fits(inputs: tuple[InputSpec, ...], length: int) -> bool:
     """Whether a made-up feed, which is drawn in float64, stays within the limit for one feed."""
-    return 8 * sum(math.prod(_synthetic_shape(spec, length)) for spec in inputs) <= MAX_FEED_BYTES
+    return 8 * sum(map(math.prod, _synthetic_shapes(inputs, length, length, length))) <= MAX_FEED_BYTES
 
 
-def _synthetic_shape(spec: InputSpec, length: int) -> list[int]:
-    return [size if isinstance(size, int) else length if axis else 1 for axis, size in enumerate(spec.shape or ())]
-
-
-def synthetic_feed(inputs: tuple[InputSpec, ...], length: int, seed: int = 0) -> Feed:
-    """Made-up input: a batch of one, `length` on other dynamic axes, and integers that suit ids and masks alike."""
-    rng = np.random.default_rng(seed)
-    feed = {}
+def _synthetic_shapes(inputs: tuple[InputSpec, ...], length: int, past: int, new: int) -> Iterator[list[int]]:
+    decoder = any(spec.is_cache for spec in inputs)
     for spec in inputs:
-        shape = _synthetic_shape(spec, length)
-        if spec.dtype.kind == "f":
+        axes = spec.shape or ()
+        sizes = [length if axis else 1 for axis in range(len(axes))]
+        if decoder and axes and not _ENCODER.search(spec.name):
+            positions = past if spec.is_cache else new
+            sizes = [1 if not axis or "batch" in str(name) else positions for axis, name in enumerate(axes)]
+            if "mask" in spec.name:
+                sizes[-1] = past + new
+            elif "position" in spec.name:
+                sizes[-1] = new
+        yield [given if isinstance(given, int) else size for given, size in zip(axes, sizes, strict=True)]
+
+
+def synthetic_feed(
+    inputs: tuple[InputSpec, ...], length: int, seed: int = 0, *, past: int | None = None, new: int | None = None
+) -> Feed:
+    """Made-up input: a batch of one, `length` on other dynamic axes, and integers that suit ids and masks alike.
+
+    A decoder gets `new` tokens after a cache of `past` ones, both `length` unless given, with a mask and positions
+    to match.
+    """
+    rng, decoder = np.random.default_rng(seed), any(spec.is_cache for spec in inputs)
+    past, new = (length if count is None else count for count in (past, new))
+    feed = {}
+    for spec, shape in zip(inputs, _synthetic_shapes(inputs, length, past, new), strict=True):
+        if decoder and "mask" in spec.name:
+            feed[spec.name] = np.ones(shape, spec.dtype)
+        elif spec.dtype.kind == "f":
             feed[spec.name] = np.asarray(rng.standard_normal(shape)).astype(spec.dtype)
+        elif decoder and shape and "position" in spec.name:
+            feed[spec.name] = np.broadcast_to(past + np.arange(shape[-1]), shape).astype(spec.dtype)
+        elif decoder and _CACHE.search(spec.name) and spec.dtype.kind == "b":  # a merged export's choice of branch
+            feed[spec.name] = np.full(shape, past > 0)
         else:
             feed[spec.name] = np.full(shape, "a" if spec.dtype.kind == "O" else 1, spec.dtype)
     return feed

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from qtool.analysis.execution import OptimizedNode
 from qtool.analysis.inspected import InspectedModel, blamed_on, normalize
-from qtool.analysis.kernels import OptimizedNode
 from qtool.analysis.layers import compare_layers
 from qtool.analysis.outputs import AccuracyMeter, OutputMeter
 from qtool.analysis.report import Accuracy, Comparison, LayerError, OutputError
@@ -60,6 +60,7 @@ def compare(
     timed: list[Feed],
     labels: np.ndarray | None,
     rescaled: Mapping[str, int],
+    min_speedup: float | None,
 ) -> tuple[Comparison, dict[OptimizedNode, float]]:
     """The comparison, and the milliseconds that each of the model's optimized nodes takes."""
     with blamed_on(reference.path, "load it", "give --reference the float model that was quantized"):
@@ -67,7 +68,7 @@ def compare(
     count, outputs, accuracy = _compare_outputs(inspected, session, reference.path, feeds, labels)
     with blamed_on(reference.path, f"run it on {feeds.source}", _CHECK_DATA):
         logger.info("Timing both models")
-        latency = measure_latency(session, inspected.session, timed, inspected.threads)
+        latency = measure_latency(session, inspected.session, timed, inspected.threads, min_speedup)
         del session
         before = profile(reference.path, timed, inspected.threads, latency.reference_ms.median)
         after = profile(inspected.runnable, timed, inspected.threads, latency.model_ms.median)

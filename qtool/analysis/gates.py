@@ -46,7 +46,9 @@ class Limits:
             worst = min(comparison.outputs, key=lambda output: output.sqnr_db)
             yield _gate("min-sqnr", self.sqnr, worst.sqnr_db, "dB", worst.name)
         if self.speedup is not None:
-            yield _gate("min-speedup", self.speedup, comparison.speedup, "x")
+            bounds = comparison.latency.speedup_bounds
+            sure = bounds is not None and bounds[0] >= self.speedup
+            yield Gate("min-speedup", self.speedup, comparison.speedup, "x", sure, bounds=bounds)
         if self.agreement is not None:
             answer = comparison.outputs[0]
             if answer.agreement is None:

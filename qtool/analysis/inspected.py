@@ -11,7 +11,8 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, LiftConstantsToInitializersPass
 
-from qtool.analysis.kernels import Execution, constant_nodes, execution_of, label_of
+from qtool.analysis.execution import Execution
+from qtool.analysis.kernels import constant_nodes, execution_of, label_of
 from qtool.errors import InputError
 from qtool.runtime.session import RuntimeRefusal, Session, open_optimized
 

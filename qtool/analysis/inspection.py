@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from qtool.analysis.estimates import float_and_int8_ns
+from qtool.analysis.execution import Kernel, OptimizedNode
 from qtool.analysis.inspected import InspectedModel
-from qtool.analysis.kernels import OptimizedNode
 from qtool.analysis.report import Comparison
 from qtool.analysis.wording import percent
 from qtool.analysis.work import Work, int8_percent
@@ -31,9 +31,16 @@ class Inspection:
     kernel_ms: Mapping[OptimizedNode, float] = field(default_factory=dict)
 
     @property
+    def work_by_name(self) -> dict[str, float]:
+        return {name_of(node): work for node, work in self.work.by_node.items()}
+
+    @property
+    def kernels_by_name(self) -> dict[str, Kernel]:
+        return {name_of(node): kernel for node, kernel in self.inspected.execution.kernels.items()}
+
+    @property
     def int8_percent(self) -> float:
-        kernels = {name_of(node): kernel for node, kernel in self.inspected.execution.kernels.items()}
-        return int8_percent({name_of(node): work for node, work in self.work.by_node.items()}, kernels)
+        return int8_percent(self.work_by_name, self.kernels_by_name)
 
     @functools.cached_property
     def computing_ns(self) -> float:

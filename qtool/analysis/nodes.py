@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 import onnx_ir as ir
 
-from qtool.analysis.inspected import InspectedModel
+from qtool.analysis.execution import FOLDED, Execution, Kernel
 from qtool.analysis.inspection import Inspection
-from qtool.analysis.kernels import FOLDED, Execution, Kernel
-from qtool.analysis.report import ADDED, NO_RULE, Finding, KernelCount, NodeGroup, NodeRow, Report
+from qtool.analysis.remainder import float_remainder, stored_tensors
+from qtool.analysis.report import (
+    ADDED,
+    NO_RULE,
+    UNDECIDED,
+    Finding,
+    FloatHolder,
+    KernelCount,
+    NodeGroup,
+    NodeRow,
+    Report,
+)
 from qtool.errors import InputError, nearest
 from qtool.graph.query import bodies, name_of
 from qtool.ops.kernels import kernel_spec
@@ -26,7 +36,7 @@ def node_rows(inspection: Inspection, findings: Iterable[Finding]) -> tuple[Node
         for name in finding.nodes:
             flagged[name].append(finding)
     holders = {inner: name_of(node) for node in inspected.listed for body in bodies(node) for inner in body}
-    weights = _weight_bytes(inspected)
+    weights = stored_tensors(inspected.model)
     times = {kernel_node.origin: ms for kernel_node, ms in inspection.kernel_ms.items()}
     rows = []
     for node in inspected.listed:
@@ -48,7 +58,7 @@ def node_rows(inspection: Inspection, findings: Iterable[Finding]) -> tuple[Node
                 family=decision.family if decision else "",
                 subgraph=holders.get(node, ""),
                 multiply_adds=round(inspection.work.by_node.get(node, 0)),
-                weight_bytes=weights.get(node, 0),
+                weight_bytes=sum(tensor.nbytes for tensor in weights.get(node, ())),
                 ms=times.get(node),
                 findings=tuple(dict.fromkeys(finding.code for finding in flagged[name])),
             )
@@ -74,22 +84,9 @@ def _undecided(node: ir.Node, kernel: Kernel, inspection: Inspection, findings: 
     return rule, f"runs on {'an int8' if kernel.int8 else 'a float or integer'} kernel"
 
 
-def _weight_bytes(inspected: InspectedModel) -> dict[ir.Node, int]:
-    """Each stored tensor counts once, for the first node that uses it on an activation."""
-    seen: set[ir.Value] = set()
-
-    def stored(node: ir.Node) -> Iterator[int]:
-        pending = list(node.inputs)
-        while pending:
-            value = pending.pop()
-            if value is not None and value not in seen and inspected.is_fixed(value):
-                seen.add(value)
-                if value.const_value is not None:
-                    yield 0 if value.const_value.dtype == ir.DataType.STRING else value.const_value.nbytes
-                elif maker := value.producer():
-                    pending += maker.inputs
-
-    return {node: sum(stored(node)) for node in inspected.model.graph.all_nodes() if node not in inspected.constants}
+def left_in_float(inspection: Inspection, rows: tuple[NodeRow, ...]) -> tuple[FloatHolder, ...]:
+    reasons = {row.name: row.reason for row in rows if row.rule not in UNDECIDED or "unfused" in row.findings}
+    return float_remainder(inspection.inspected.model, inspection.work_by_name, inspection.kernels_by_name, reasons)
 
 
 def kernel_counts(execution: Execution) -> tuple[KernelCount, ...]:

@@ -25,12 +25,15 @@ class Finding:
 
 @dataclass(frozen=True)
 class Gate:
+    """`bounds` hold the true figure, as far as the measurement can tell."""
+
     name: str
     limit: float
     value: float
     unit: str
     passed: bool
     output: str | None = None
+    bounds: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,18 @@ class NodeGroup:
 
 
 @dataclass(frozen=True)
+class FloatHolder:
+    """The nodes of one operator that compute in float or have float weights. `reason` is that of most of them."""
+
+    op: str
+    nodes: int
+    work_percent: float
+    weight_percent: float
+    weight_bytes: int
+    reason: str
+
+
+@dataclass(frozen=True)
 class KernelCount:
     kernel: str
     int8: bool
@@ -105,6 +120,8 @@ class Spread:
 
 @dataclass(frozen=True)
 class Latency:
+    """`speedup_bounds` hold the median speed-up with 99.5% confidence; too few rounds give none."""
+
     model_ms: Spread
     reference_ms: Spread
     speedup: Spread
@@ -112,17 +129,19 @@ class Latency:
     threads: int
     cpu: str
     int8_features: tuple[str, ...]
+    speedup_bounds: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
 class KernelTime:
-    """Calls and milliseconds per feed, from onnxruntime's profiler."""
+    """Calls and milliseconds per feed. `computes` is the same for a float kernel and the int8 ones that replace it."""
 
     kernel: str
     calls: float
     ms: float
     reference_calls: float
     reference_ms: float
+    computes: str
 
 
 @dataclass(frozen=True)
@@ -192,6 +211,7 @@ class Report:
     multiply_adds: int = 0
     int8_percent: float = 0.0
     planned_int8_percent: float | None = None
+    left_in_float: tuple[FloatHolder, ...] = ()
     findings: tuple[Finding, ...] = ()
     gates: tuple[Gate, ...] = ()
     kernels: tuple[KernelCount, ...] = ()

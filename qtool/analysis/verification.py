@@ -9,8 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.analysis.kernels import kernels_by_node
+from qtool.analysis.remainder import float_remainder, remainder_sentences
 from qtool.analysis.work import int8_percent
+from qtool.decisions import Decision
 from qtool.feeds import Feed
+from qtool.ops.table import spec_of_kernel
 from qtool.runtime.session import Session, open_optimized
 from qtool.runtime.timing import alternate
 
@@ -29,6 +32,7 @@ def verify_model(
     model: ir.Model,
     work: Mapping[str, float],
     promised: Iterable[str],
+    decisions: Mapping[str, Decision],
     original: Session | None,
     feeds: list[Feed],
     threads: int,
@@ -45,8 +49,9 @@ def verify_model(
         times = alternate([original, session], feeds, _TIMING_SECONDS)
         speedup = float(np.median(times[:, 0] / times[:, 1]))
     share = int8_percent(work, kernels)
-    if not share:
+    if not any(kernel.int8 and spec_of_kernel(kernel.op).layer for kernel in kernels.values()):
         notes.append("int8 gains nothing on this model: no layer runs on an int8 kernel")
     elif speedup is not None and speedup < _SLOWER:
         notes.append("int8 gains no speed here: the result is slower than the float model; try --tune")
-    return Verification(share, speedup, tuple(notes))
+    holders = float_remainder(model, work, kernels, {name: decision.reason for name, decision in decisions.items()})
+    return Verification(share, speedup, (*notes, *remainder_sentences(holders)))

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
+from qtool.analysis.execution import Kernel
 from qtool.analysis.inspected import InspectedModel
-from qtool.analysis.kernels import Kernel
 from qtool.errors import InputError
-from qtool.feeds import Feed, synthetic_feed, synthetic_feed_fits
-from qtool.graph.query import input_at, input_specs, shape_of
+from qtool.feeds import Feed, InputSpec, synthetic_feed, synthetic_feed_fits
+from qtool.graph.query import input_at, shape_of
 from qtool.ops.kernels import is_layer
+from qtool.ops.layers.attention import inputs_with_head_sizes
 from qtool.ops.sizes import Sizes
 from qtool.ops.work import multiply_adds
 from qtool.runtime.session import RuntimeRefusal
@@ -74,9 +76,23 @@ def measure_work(inspected: InspectedModel, feeds: list[Feed]) -> Work:
     return Work(sizes, shapes, by_node, refusal, complete)
 
 
+def _prompt_and_step(inspected: InspectedModel, specs: tuple[InputSpec, ...]) -> Iterator[Feed]:
+    """Those of the two that the decoder takes. A merged export runs one of its branches for each."""
+    length = _LENGTHS[0]
+    declared = inspected.model.graph.outputs[0].shape
+    steps_only = declared is not None and len(declared) > 2 and str(declared[1]) == "1"
+    calls = [(length, 1)] if steps_only else [(0, length), (length, 1)]
+    for past, new in calls if synthetic_feed_fits(specs, length) else ():
+        with contextlib.suppress(RuntimeRefusal):
+            inspected.session.run(feed := synthetic_feed(specs, length, past=past, new=new))
+            yield feed
+
+
 def _made_up_feeds(inspected: InspectedModel) -> tuple[list[Feed], str]:
-    """One feed that the model runs on, or why there is none."""
-    specs = input_specs(inspected.model)
+    """Feeds that the model runs on, or why there are none."""
+    specs = inputs_with_head_sizes(inspected.model)
+    if any(spec.is_cache for spec in specs) and (calls := list(_prompt_and_step(inspected, specs))):
+        return calls, ""
     free = any(spec.shape is None or not all(isinstance(size, int) for size in spec.shape[1:]) for spec in specs)
     refusal = ""
     for length in _LENGTHS if free else _LENGTHS[:1]:

@@ -12,7 +12,7 @@ from qtool.analysis.findings import find_all
 from qtool.analysis.gates import Limits
 from qtool.analysis.inspected import open_inspected
 from qtool.analysis.inspection import Inspection
-from qtool.analysis.nodes import by_family, by_operator, kernel_counts, node_rows
+from qtool.analysis.nodes import by_family, by_operator, kernel_counts, left_in_float, node_rows
 from qtool.analysis.quantized import is_quantized
 from qtool.analysis.ranges import calibration_report
 from qtool.analysis.report import Report
@@ -101,11 +101,12 @@ def inspect(
     inspection = Inspection(inspected, work, quantized, decisions.nodes if decisions else {})
     if original and feeds:
         comparison, kernel_ms = compare(
-            inspected, original, feeds, few, classes, decisions.rescaled if decisions else {}
+            inspected, original, feeds, few, classes, decisions.rescaled if decisions else {}, min_speedup
         )
         inspection = replace(inspection, comparison=comparison, kernel_ms=kernel_ms)
 
     findings = find_all(inspection)
+    rows = node_rows(inspection, findings)
     report = Report(
         str(path),
         "quantized" if quantized else "float",
@@ -114,10 +115,11 @@ def inspect(
         shapes=work.shapes,
         multiply_adds=round(work.total),
         int8_percent=inspection.int8_percent,
+        left_in_float=left_in_float(inspection, rows) if quantized else (),
         findings=findings,
         gates=tuple(limits.judge(inspection.int8_percent, inspection.comparison)),
         kernels=kernel_counts(inspected.execution),
-        nodes=node_rows(inspection, findings),
+        nodes=rows,
         comparison=inspection.comparison,
     )
     del source, original, inspected, inspection, work  # a preview loads the model again

@@ -23,4 +23,5 @@ def verify(
     if feeds := calibration.judging_feeds[:_TIMED_FEEDS] or made_up_feeds(source):
         original = Session(prepared.model if needs_stand_in(source.model) else source.model, threads)
         feeds = [feed for feed, _ in calibration.workload.calls(original.run, feeds)]
-    return verify_model(outcome.model, work, promised, original, feeds, threads)
+    decisions = outcome.plan.decisions("").nodes
+    return verify_model(outcome.model, work, promised, decisions, original, feeds, threads)

@@ -12,11 +12,6 @@ MAX_CODE = 127
 MAX_PAIR = 128
 
 
-def conv_rows(weight: np.ndarray) -> np.ndarray:
-    """A convolution's weights as [output channel, K], in the order in which the kernel pairs them."""
-    return np.moveaxis(weight, 1, -1).reshape(len(weight), -1)
-
-
 def pair_sums(rows: np.ndarray) -> np.ndarray:
     paired = rows.shape[1] // 2 * 2
     return rows[:, 0:paired:2] + rows[:, 1:paired:2]

@@ -15,6 +15,7 @@ from qtool.graph.load import ModelFile
 from qtool.graph.query import input_specs, opset_of, top_graphs
 from qtool.graph.shapes import forget_shapes, infer_shapes
 from qtool.numerics.fidelity import ErrorMeter, as_array
+from qtool.ops.layers.attention import inputs_with_head_sizes
 from qtool.passes import (
     affine,
     batch_first,
@@ -110,11 +111,13 @@ def made_up_feeds(source: ModelFile) -> list[Feed]:
     """A feed on which the model runs, if one can be guessed."""
     model = _normalized(source)
     session = _open(model, source, 1)
+    sized = {spec.name: spec for spec in inputs_with_head_sizes(source.model) if spec.is_cache}
+    specs = tuple(sized.get(spec.name, spec) for spec in input_specs(model))
     for length in (32, 224, 1):
-        if not synthetic_feed_fits(input_specs(model), length):
+        if not synthetic_feed_fits(specs, length):
             continue
         try:
-            session.run(feed := synthetic_feed(input_specs(model), length))
+            session.run(feed := synthetic_feed(specs, length))
         except (RuntimeRefusal, MemoryError, ValueError):
             continue
         return [feed]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
+from qtool.analysis.remainder import remainder_sentences
 from qtool.analysis.report import Comparison, Latency, OutputError, Report
 from qtool.analysis.wording import amount, counted, in_decibels, milliseconds, percent
 
@@ -38,6 +39,7 @@ def facts_of(report: Report) -> Iterator[tuple[str, str]]:
         yield "Preview", f'config "{Path(report.config or "").name}" would put {share} of them on int8 kernels'
     else:
         yield "int8", f"{percent(report.int8_percent, 100)} of {work}"
+        yield from (("Float", sentence) for sentence in remainder_sentences(report.left_in_float, most=2))
     if report.comparison:
         yield from _measured(report.comparison)
 

@@ -92,6 +92,18 @@ def kernel_table(report: Report) -> TextTable:
     )
 
 
+def remainder_table(report: Report) -> TextTable:
+    return _table(
+        "Left in float",
+        report.left_in_float,
+        ("Op", "word", lambda holder: holder.op),
+        ("Nodes", "number", lambda holder: f"{holder.nodes:,}"),
+        ("Work", "number", lambda holder: percent(holder.work_percent, 100) if holder.work_percent else ""),
+        ("Weights", "number", lambda holder: percent(holder.weight_percent, 100) if holder.weight_percent else ""),
+        ("Reason", "prose", lambda holder: holder.reason),
+    )
+
+
 def _group_table(title: str, heading: str, groups: tuple[NodeGroup, ...], report: Report) -> TextTable:
     total, ruled = sum(group.multiply_adds for group in report.operators), report.config is not None
     return _table(
@@ -148,7 +160,7 @@ def tensor_table(report: Report, *, marked_first: bool = False) -> TextTable:
 
 def detail_tables(report: Report) -> list[TextTable]:
     """The tables between the findings and the node table that have any rows."""
-    makers = (output_table, layer_table, kernel_table, family_table, operator_table)
+    makers = (output_table, layer_table, kernel_table, remainder_table, family_table, operator_table)
     return [table for make in makers if (table := make(report)).rows]
 
 

@@ -138,7 +138,8 @@ def _facts(report: Report, width: int, outputs: int) -> Iterator[Text]:
             kept.append(item)
         yield from [line(label, ", ".join(kept))] * bool(kept)
 
-    yield from (line(*fact) for fact in facts_of(report))
+    for label, text in facts_of(report):
+        yield from _wrapped(label, text, width, "bold")
     if not (comparison := report.comparison):
         if report.kind == "quantized":
             kernels = sorted(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from qtool.numerics.moments import MAX_BLOCK, Moments, patches
-from qtool.numerics.pairs import conv_rows, saturating_pairs
+from qtool.numerics.pairs import saturating_pairs
 from qtool.numerics.weights import bias_codes, round_compensated, round_nearest, row_scales, scales_for_bias
 
 
@@ -96,5 +96,5 @@ def test_patches_times_rows_are_the_convolution(rng, dilation):
     dilated = np.zeros((3, 2 * dilation + 1), np.float32)
     dilated[:, ::dilation] = weight[0]
     wanted = sum(np.correlate(channel, taps, "same") for channel, taps in zip(x[0], dilated, strict=True))
-    got = patches(x, (3,), (dilation,), 99, rng) @ conv_rows(weight)[0]
+    got = patches(x, (3,), (dilation,), 99, rng) @ weight[0].T.ravel()
     np.testing.assert_allclose(np.sort(got), np.sort(wanted), atol=1e-5)

@@ -60,6 +60,11 @@ def test_the_charts_are_drawn(visit, report):
     assert "is below 99 dB" in page.inner_text(".missed")
 
 
+def test_a_float_kernel_stands_beside_the_int8_one_that_replaced_it(visit, report):
+    labels = visit(report).locator("#times text.strong").all_text_contents()
+    assert labels[labels.index("MatMul") + 1] == "QLinearMatMul"
+
+
 def test_names_stay_text(visit, report):
     page = visit(report)
     assert page.evaluate("[window.hacked ?? null, document.images.length, document.scripts.length]") == [None, 0, 1]

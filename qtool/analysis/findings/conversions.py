@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from qtool.analysis.estimates import conversion_ns, float_and_int8_ns
+from qtool.analysis.execution import OptimizedNode
 from qtool.analysis.findings.unfused import unfused_groups
 from qtool.analysis.inspection import Inspection, names
-from qtool.analysis.kernels import OptimizedNode
 from qtool.analysis.report import Finding, Severity
 from qtool.analysis.wording import amount, counted, percent, tally
 from qtool.graph.query import is_constant

@@ -18,25 +18,31 @@ from qtool.ops.layers.product import PRODUCT
 from qtool.ops.table import spec_of_kernel
 
 _NOTABLE_SHARE = 0.05
+_BLOCKED: tuple[Severity, str, str] = (
+    "warning",
+    "Their weights are in blocks of few bits, but at this accuracy level the kernel multiplies floats.",
+    "Set accuracy_level to 4, at which it quantizes its input and multiplies integers.",
+)
 
 
 def find(inspection: Inspection) -> Iterator[Finding]:
     if not inspection.quantized:
         return
     explained = unfused_groups(inspection)
-    alike: dict[tuple[str, bool], list[ir.Node]] = defaultdict(list)
+    alike: dict[tuple[str, bool, bool], list[ir.Node]] = defaultdict(list)
     for node, kernel in inspection.inspected.execution.kernels.items():
         # A product of two activations, as in attention, is often better left in float.
         weighted = is_layer(node.op_type) and any(map(inspection.inspected.is_fixed, node.inputs[:2]))
         if weighted and kernel.runs and not kernel.int8 and node not in explained:
-            alike[kernel_spec(node.op_type).computes, inspection.float_by_choice(node)].append(node)
-    for (kind, by_choice), nodes in alike.items():
+            blocked = kernel_spec(kernel.op).blocked
+            alike[kernel_spec(node.op_type).computes, inspection.float_by_choice(node), blocked].append(node)
+    for (kind, by_choice, blocked), nodes in alike.items():
         nodes.sort(key=lambda node: -inspection.work.by_node.get(node, 0.0))
         share, words = inspection.weigh(nodes)
         # A recurrent layer takes far more time than its multiply-adds suggest.
         if share >= _NOTABLE_SHARE or spec_of_kernel(kind).integer_twin:
             reason = inspection.decisions[name_of(nodes[0])].reason if by_choice else None
-            severity, cause, remedy = _explain(kind, reason)
+            severity, cause, remedy = _BLOCKED if blocked else _explain(kind, reason)
             title = f"{tally((node.op_type for node in nodes), 2)} left in float{words}"
             yield Finding("float-layer", severity, title, cause, remedy, names(nodes), share)
 

@@ -12,8 +12,9 @@ from qtool.analysis.quantized import weight_codes
 from qtool.analysis.report import Finding
 from qtool.analysis.wording import counted
 from qtool.graph.query import attribute, constant, input_at
-from qtool.numerics.pairs import conv_rows, saturating_pairs
+from qtool.numerics.pairs import saturating_pairs
 from qtool.ops.kernels import kernel_spec
+from qtool.ops.layers import LAYER_KINDS
 from qtool.ops.layers.convolution import CONVOLUTION
 from qtool.ops.layers.recurrent import RECURRENT
 from qtool.ops.table import spec_of
@@ -65,8 +66,8 @@ def _weight_rows(node: ir.Node) -> Iterator[np.ndarray]:
         if codes is None or codes.dtype != np.int8 or not codes.size:
             continue
         if spec_of(node).layer == CONVOLUTION:
-            if not (codes.shape[1] == 1 and codes.shape[0] == attribute(node, "group", 1) > 1):  # not depthwise
-                yield conv_rows(codes)
+            if (layout := LAYER_KINDS[CONVOLUTION].layout(node, codes.shape)) and layout.paired:
+                yield layout.rows(codes)
         elif codes.ndim == 1 or attribute(node, "transB", 0):
             yield np.atleast_2d(codes)
         else:

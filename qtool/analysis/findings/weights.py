@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator
 
-import onnx_ir as ir
-
 from qtool.analysis.estimates import conversion_ns
+from qtool.analysis.execution import OptimizedNode
 from qtool.analysis.inspection import Inspection, names
-from qtool.analysis.kernels import OptimizedNode
 from qtool.analysis.report import Finding, Severity
 from qtool.analysis.wording import amount, counted, percent
 from qtool.ops.kernels import DEQUANTIZE
@@ -16,33 +16,49 @@ from qtool.ops.spec import Movement
 from qtool.ops.table import spec_of
 
 _NOTABLE_SHARE = 0.02
+# The noun, the cause and the remedy.
+_TABLE = (
+    "embedding table",
+    "The DQ comes before the Gather, so all {} values are converted to look up a few rows.",
+    "Gather from the 8-bit table, then dequantize the rows, as qtool quantize does.",
+)
+_WEIGHT = (
+    "weight",
+    "Their layers run in float, and onnxruntime never folds a DQ: it converts {} values each time.",
+    "Make the layers fuse, or store the weights as int8, Cast, Mul, which is folded at load.",
+)
+_UNFOLDED = (
+    "weight",
+    "onnxruntime does not fold their Cast at load, so it converts {} values each time.",
+    "Remove the weights from the graph's inputs, if they are listed there.",
+)
+_VECTOR = (
+    "bias or gain vector",
+    "Their readers run in float, and onnxruntime never folds a DQ: it converts {} values each time.",
+    "None is needed unless they take time; then store them in float.",
+)
 
 
 def find(inspection: Inspection) -> Iterator[Finding]:
-    inspected, sizes = inspection.inspected, inspection.work.sizes
-    tables: dict[OptimizedNode, ir.Node] = {}
-    others: dict[OptimizedNode, ir.Node] = {}
-    for kernel_node in inspected.execution.nodes:
-        node = kernel_node.origin
-        if node is None or kernel_node.kernel.op != DEQUANTIZE or node not in inspected.constants:
-            continue
-        if sum(size > 1 for size in sizes.shape(node.outputs[0])) > 1:  # a bias or a gain costs next to nothing
-            is_table = any(spec_of(reader).movement is Movement.SELECTS for reader in node.outputs[0].consumers())
-            (tables if is_table else others)[kernel_node] = node
-    if tables:
-        cause = "The DQ comes before the Gather, so all {} values are converted to look up a few rows."
-        remedy = "Gather from the 8-bit table, then dequantize the rows, as qtool quantize does."
-        yield _describe(inspection, tables, "embedding table", cause, remedy)
-    if others:
-        cause = "Their layers run in float, and onnxruntime never folds a DQ: it converts {} values each time."
-        remedy = "Make the layers fuse, or store the weights as int8, Cast, Mul, which is folded at load."
-        yield _describe(inspection, others, "weight", cause, remedy)
+    alike: dict[tuple[str, str, str], list[OptimizedNode]] = defaultdict(list)
+    for kernel_node in inspection.inspected.execution.nodes:
+        if math.prod(kernel_node.dequantized_weight) > 1:
+            alike[_wording(kernel_node)].append(kernel_node)
+    for wording, found in alike.items():
+        yield _describe(inspection, found, *wording)
 
 
-def _describe(
-    inspection: Inspection, found: dict[OptimizedNode, ir.Node], noun: str, cause: str, remedy: str
-) -> Finding:
-    elements = sum(inspection.work.sizes.elements(node.outputs[0]) for node in found.values())
+def _wording(kernel_node: OptimizedNode) -> tuple[str, str, str]:
+    if kernel_node.kernel.op != DEQUANTIZE:
+        return _UNFOLDED
+    if sum(size > 1 for size in kernel_node.dequantized_weight) == 1:
+        return _VECTOR
+    readers = kernel_node.origin.outputs[0].consumers() if kernel_node.origin else ()
+    return _TABLE if any(spec_of(reader).movement is Movement.SELECTS for reader in readers) else _WEIGHT
+
+
+def _describe(inspection: Inspection, found: list[OptimizedNode], noun: str, cause: str, remedy: str) -> Finding:
+    elements = sum(math.prod(kernel_node.dequantized_weight) for kernel_node in found)
     share = inspection.time_share(found)
     words = "" if share is None else f" ({percent(share)} of the time)"
     if share is None:
@@ -50,5 +66,5 @@ def _describe(
         share = converting / (converting + inspection.computing_ns or 1)
     severity: Severity = "warning" if share >= _NOTABLE_SHARE else "note"
     title = f"{counted(len(found), noun)} dequantized on every run{words}"
-    cause = cause.format(amount(elements))
-    return Finding("weight-dequantized", severity, title, cause, remedy, names(found.values()), share)
+    nodes = names(kernel_node.origin for kernel_node in found)
+    return Finding("weight-dequantized", severity, title, cause.format(amount(elements)), remedy, nodes, share)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -11,7 +13,7 @@ from qtool.analysis.report import Distribution, KernelTime, LayerError
 
 _WIDTH = 540
 _LOWEST_DB, _HIGHEST_DB = -20, 60  # beyond these, nothing is worse or better in practice
-_KERNELS = 9
+_BARS = 14
 
 
 @dataclass(frozen=True)
@@ -72,20 +74,24 @@ class TimeChart:
 
 
 def time_chart(times: Sequence[KernelTime]) -> TimeChart:
-    """Two bars for each kernel: its time in the reference, and in the model."""
-    ordered = sorted(times, key=lambda time: -max(time.ms, time.reference_ms))
-    rows = [(time.kernel, time.reference_ms, time.ms) for time in ordered]
-    if len(rows) > _KERNELS:
-        rest = rows[_KERNELS - 1 :]
-        rows[_KERNELS - 1 :] = [(f"{len(rest)} others", sum(row[1] for row in rest), sum(row[2] for row in rest))]
-    scale = (_WIDTH - TimeChart.left - 64) / (max(max(row[1:]) for row in rows) or 1)
+    """For each operator, the reference's kernels and then those that replaced them. The slowest come first."""
+    alike: dict[str, list[tuple[str, str, float]]] = defaultdict(list)
+    for time in sorted(times, key=lambda time: -time.reference_ms):
+        alike[time.computes] += [(time.kernel, "reference", time.reference_ms)] * bool(time.reference_ms)
+    for time in times:
+        alike[time.computes] += [(time.kernel, "model", time.ms)] * bool(time.ms)
+    groups = sorted(filter(None, alike.values()), key=lambda group: -sum(ms for _, _, ms in group))
+    shown = sum(count <= _BARS for count in itertools.accumulate(map(len, groups))) or 1
+    if rest := [bar for group in groups[shown:] for bar in group]:
+        totals = {side: sum(ms for _, of, ms in rest if of == side) for side in ("reference", "model")}
+        groups[shown:] = [[("all others", side, ms) for side, ms in totals.items() if ms]]
+    scale = (_WIDTH - TimeChart.left - 64) / max((ms for group in groups for _, _, ms in group), default=1)
     bars, y = [], 28.0
-    for kernel, before, after in rows:
-        for side, ms in (("reference", before), ("model", after)):
-            if ms:
-                bars.append(TimeBar(kernel, side, ms, y, max(ms * scale, 1.0)))
-                y += 12
-        y += 8
+    for group in groups:
+        for kernel, side, ms in group:
+            bars.append(TimeBar(kernel, side, ms, y, max(ms * scale, 1.0)))
+            y += 13
+        y += 9
     return TimeChart(bars, y)
 
 

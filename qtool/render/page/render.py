@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import jinja2
 
-from qtool.analysis.kernels import FOLDED
+from qtool.analysis.execution import FOLDED
 from qtool.analysis.report import NodeRow, Report
 from qtool.analysis.wording import amount, counted, in_decibels, interval, milliseconds, percent, shorten, visible
 from qtool.ops.table import spec_of_kernel

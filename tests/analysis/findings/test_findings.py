@@ -108,6 +108,44 @@ def test_convolutions_pair_channels_and_depthwise_ones_are_safe(tmp_path):
     assert not findings(conv(tmp_path, depthwise, w_q=np.full((32, 1, 3, 3), 127, np.int8)), "saturation")
 
 
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "taps", "saturates"), [(1, 1, 3, False), (1, 8, 3, True), (1, 8, 1, False), (4, 8, 3, True)]
+)
+def test_one_input_channel_pairs_its_taps_unless_it_has_one_output(tmp_path, inputs, outputs, taps, saturates):
+    text = f"""g (float[1, {inputs}, 8, 8] x) => (float[1, {outputs}, H, W] y) {{
+        {qdq("x", "a")} w = DequantizeLinear(w_q, s) b = Conv<group = {inputs}>(a, w) {qdq("b", "y")}
+    }}"""
+    path = write(tmp_path / "m.onnx", text, **RANGE, w_q=np.full((outputs, 1, taps, taps), 127, np.int8))
+    assert bool(findings(path, "saturation")) == saturates
+
+
+BRANCH = """y = If(flag) <
+    then_branch = a () => (float[2, 32] t) { t = Neg(x) },
+    else_branch = b () => (float[2, 32] e) { [dq] w = DequantizeLinear(w_q, w_s) e = Gemm<transB = 1>(x, w) }
+>"""
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "shape"),
+    [
+        (", bool flag", BRANCH, (32, 32)),
+        ("", "[dq] w = com.microsoft.DequantizeLinear(w_q, w_s) y = Gemm<transB = 1>(x, w)", (32, 32)),
+        (", int8[32, 32] w_q", "[dq] c = Cast<to = 1>(w_q) w = Mul(c, w_s) y = MatMul(x, w)", (32, 32)),
+        ("", "[dq] w = DequantizeLinear(w_q, w_s) y = Mul(x, w)", (32,)),
+    ],
+    ids=["branch-not-taken", "runtime-domain", "cast-not-folded", "gain"],
+)
+def test_a_weight_dequantized_on_every_run_always_has_a_finding(tmp_path, inputs, body, shape):
+    text = f"g (float[2, 32] x{inputs}) => (float[2, 32] y) {{ {body} }}"
+    (finding,) = findings(write(tmp_path / "m.onnx", text, **codes("w", random(*shape))), "weight-dequantized")
+    assert finding.nodes == ("dq",)
+
+
+def test_a_weight_that_is_folded_at_load_has_none(tmp_path):
+    text = "g (float[2, 32] x) => (float[2, 32] y) { c = Cast<to = 1>(w_q) w = Mul(c, w_s) y = MatMul(x, w) }"
+    assert not findings(write(tmp_path / "m.onnx", text, **codes("w", random(32, 32))), "weight-dequantized")
+
+
 def test_float_weights_that_the_runtime_quantizes(tmp_path):
     body = "[conv] b = Conv<pads = [1, 1, 1, 1]>(a, v)" + qdq("b", "y")
     report = inspect(conv(tmp_path, body, v=random(32, 32, 3, 3)), threads=1)

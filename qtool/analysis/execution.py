@@ -1,0 +1,52 @@
+"""What onnxruntime runs for a model, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import onnx
+import onnx_ir as ir
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An operator of the optimized graph, and whether it works on 8-bit numbers.
+
+    A node that was fused has the kernel that took it in. `op` is "folded" for a node computed once, at load, and
+    "removed" for one that the runtime found it can do without.
+    """
+
+    op: str
+    int8: bool
+
+    @property
+    def runs(self) -> bool:
+        return self.op not in (FOLDED.op, REMOVED.op)
+
+
+FOLDED = Kernel("folded", False)
+REMOVED = Kernel("removed", False)
+
+
+@dataclass(frozen=True, eq=False)
+class OptimizedNode:
+    """A node of the optimized graph, and the model's node that it chiefly stands for.
+
+    `dequantized_weight` is the shape of the stored integers that it turns into floats on every run, if it does.
+    """
+
+    node: onnx.NodeProto
+    kernel: Kernel
+    origin: ir.Node | None
+    writes_codes: bool
+    dequantized_weight: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Execution:
+    """All that the runtime does for a model. `optimized_of` lacks the nodes that were folded or removed."""
+
+    nodes: list[OptimizedNode]
+    optimized_of: Mapping[ir.Node, OptimizedNode]
+    kernels: Mapping[ir.Node, Kernel]

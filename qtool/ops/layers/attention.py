@@ -1,0 +1,54 @@
+"""Attention on given queries, keys and values. It has no weights: its products are counted, and not quantized."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import ClassVar
+
+import onnx_ir as ir
+
+from qtool.feeds import InputSpec
+from qtool.graph.query import attribute, input_at, input_specs, op_of, shape_of
+from qtool.numerics.layouts import Layout
+from qtool.ops.layer import LayerKind
+from qtool.ops.sizes import Sizes
+from qtool.ops.spec import RUNTIME_DOMAIN, OpSpec
+
+_WITH_HEADS = 4  # the rank of [batch, head, position, channel]
+
+
+class Attention(LayerKind):
+    name = "dot-product-attention"
+    operators: ClassVar[Mapping[str, OpSpec]] = {
+        "Attention": OpSpec(layer=name),
+        f"{RUNTIME_DOMAIN}.GroupQueryAttention": OpSpec(layer=name),
+        f"{RUNTIME_DOMAIN}.MultiHeadAttention": OpSpec(layer=name),
+    }
+
+    def layout(self, node: ir.Node, shape: tuple[int, ...]) -> Layout | None:
+        return None
+
+    def multiply_adds(self, node: ir.Node, spec: OpSpec, sizes: Sizes) -> float:
+        # The first of these that exists spans all the keys: the new cache, the keys, or the queries packed with them.
+        shapes = map(sizes.shape, (*node.outputs[1:2], input_at(node, 1), input_at(node, 0)))
+        keys = next((shape[2 if len(shape) == _WITH_HEADS else 1] for shape in shapes if len(shape) > 2), 0)
+        return 2 * keys * sizes.elements(node.outputs[0])
+
+
+KIND = Attention()
+
+
+def inputs_with_head_sizes(model: ir.Model) -> tuple[InputSpec, ...]:
+    """The model's inputs. Where a cache leaves the size of a head open, the attention that reads it tells."""
+    head_sizes: dict[str | None, int] = {}
+    for node in model.graph.all_nodes():
+        width = (shape_of(node.outputs[0]) or (None,))[-1] if op_of(node) in KIND.operators else None
+        if width and (heads := attribute(node, "num_heads")):
+            head_sizes |= {value.name: width // heads for value in node.inputs[1:5] if value is not None}
+    return tuple(
+        replace(spec, shape=(*spec.shape[:-1], head_sizes[spec.name]))
+        if spec.name in head_sizes and spec.is_cache and spec.shape and not isinstance(spec.shape[-1], int)
+        else spec
+        for spec in input_specs(model)
+    )
