@@ -25,6 +25,17 @@ Edit = Callable[[Editor], None]
 Match = Callable[[ir.Node], Edit | None]
 
 
+def whole_graph(plan: Callable[[ir.Graph], Edit | None]) -> Match:
+    """For a rewrite that needs all the model in view: it is asked once, at the last node of the main graph."""
+
+    def match(node: ir.Node) -> Edit | None:
+        graph = node.graph
+        # Only the main graph imports operator sets.
+        return plan(graph) if graph is not None and graph.opset_imports and node is graph[-1] else None
+
+    return match
+
+
 def close(number: float | None, wanted: float) -> bool:
     return number is not None and math.isclose(number, wanted, rel_tol=2e-4)
 
@@ -76,3 +87,11 @@ def axes_of(node: ir.Node) -> list[int] | None:
     given = constant(input_at(node, 1))
     axes = attribute(node, "axes") if given is None else given.ravel().tolist()
     return None if axes is None else list(axes)
+
+
+def unscaled(value: ir.Value) -> tuple[ir.Value, float]:
+    """`x` and `c`, such that the value is `x * c`, through any number of scalar factors."""
+    factor = 1.0
+    while step := with_scalar(value, "Mul"):
+        value, factor = step[0], factor * step[1]
+    return value, factor

@@ -18,15 +18,22 @@ from qtool.numerics.fidelity import ErrorMeter, as_array
 from qtool.ops.layers.attention import inputs_with_head_sizes
 from qtool.passes import (
     affine,
+    attention,
     batch_first,
+    cached_keys,
     canonical,
+    equal_weights,
     gelu,
     hard_swish,
     layer_norm,
     no_ops,
     one_token,
+    packed_qkv,
+    rotary,
+    shape_arithmetic,
     short_conv,
     softmax,
+    tied_table,
 )
 from qtool.passes.constants import ConstantTooLarge, fold_constants
 from qtool.passes.half_precision import uses_half, widen_half
@@ -61,6 +68,13 @@ REWRITES = (
     Rewrite("affine", affine.match),
     Rewrite("short-conv", short_conv.match),
     Rewrite("one-token", one_token.match),
+    Rewrite("equal-weights", equal_weights.match),
+    Rewrite("shape-arithmetic", shape_arithmetic.match),
+    Rewrite("tied-table", tied_table.match),
+    Rewrite("rotary", rotary.match),
+    Rewrite("attention", attention.match),
+    Rewrite("cached-keys", cached_keys.match),
+    Rewrite("packed-qkv", packed_qkv.match),
 )
 FOLD_SCALARS = Rewrite("scalars", affine.match_scalars)
 _CHECKED_HERE = tuple(rewrite.name for rewrite in (*REWRITES, FOLD_SCALARS))

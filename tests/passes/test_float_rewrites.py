@@ -15,6 +15,16 @@ from qtool.graph.save import serialize
 from qtool.passes import pipeline
 
 NAMES = [rewrite.name for rewrite in (*pipeline.REWRITES, pipeline.FOLD_SCALARS)]
+# These have their cases in test_decoder_rewrites.py.
+DECODER_REWRITES = {
+    "equal-weights",
+    "shape-arithmetic",
+    "tied-table",
+    "rotary",
+    "attention",
+    "cached-keys",
+    "packed-qkv",
+}
 SIGNAL = (3, WIDTH, 8)
 
 
@@ -154,7 +164,7 @@ def prepared(tmp_path, net, output, only):
 
 
 def test_every_rewrite_has_cases_of_both_kinds():
-    assert set(CASES) == set(NAMES)
+    assert set(CASES) == set(NAMES) - DECODER_REWRITES
     assert all({ops is None for *_, ops in cases} == {True, False} for cases in CASES.values())
 
 

@@ -1,0 +1,82 @@
+"""Sizes that are known only at run time, as sums of other tensors' axes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One axis of a tensor. For a model's input, `label` is the name that it is declared with."""
+
+    value: ir.Value
+    index: int
+    label: str | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Sum:
+    """`offset` plus a whole multiple of each axis. It has at least one axis."""
+
+    terms: tuple[tuple[Axis, int], ...]
+    offset: int = 0
+
+
+Size = int | Sum
+
+
+def length_of(value: ir.Value, index: int, label: str | None = None) -> Sum:
+    return Sum(((Axis(value, index, label), 1),))
+
+
+def add(a: Size, b: Size, times: int = 1) -> Size:
+    """`a + times * b`."""
+    counts: Counter[Axis] = Counter()
+    offset = 0
+    for size, factor in ((a, 1), (b, times)):
+        offset += factor * (size if isinstance(size, int) else size.offset)
+        for axis, count in _terms(size):
+            counts[axis] += factor * count
+    terms = tuple((axis, count) for axis, count in counts.items() if count)
+    return Sum(terms, offset) if terms else offset
+
+
+def multiply(a: Size, b: Size) -> Size | None:
+    return add(0, b, a) if isinstance(a, int) else add(0, a, b) if isinstance(b, int) else None
+
+
+def never_negative(size: Size) -> bool:
+    return size >= 0 if isinstance(size, int) else size.offset >= 0 and all(count > 0 for _, count in size.terms)
+
+
+def by_name(size: Size) -> Hashable:
+    """What equal sizes have in common, if inputs' axes with one name have one length. `past + new` is read as a sum."""
+    if isinstance(size, int):
+        return size
+    counts: Counter[Axis | str] = Counter()
+    for axis, count in size.terms:
+        parts: Iterable[Axis | str] = [part.strip() for part in axis.label.split("+")] if axis.label else [axis]
+        for part in parts:
+            counts[part] += count
+    return size.offset, frozenset(counts.items())
+
+
+def same(a: Size | None, b: Size | None) -> bool:
+    return a is not None and b is not None and (a == b or by_name(a) == by_name(b))
+
+
+def same_shape(a: tuple[Size | None, ...] | None, b: tuple[Size | None, ...] | None) -> bool:
+    return a is not None and b is not None and len(a) == len(b) and all(map(same, a, b))
+
+
+def from_inputs(size: Size | None) -> bool:
+    """Whether the size follows from the shapes of the model's inputs alone."""
+    return size is not None and all(axis.label is not None for axis, _ in _terms(size))
+
+
+def _terms(size: Size) -> tuple[tuple[Axis, int], ...]:
+    return () if isinstance(size, int) else size.terms

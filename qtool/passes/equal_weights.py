@@ -1,0 +1,47 @@
+"""Equal weights as one, such as those that each branch of a merged decoder brings along."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.graph.edit import Editor, prune
+from qtool.graph.query import constant, is_float, shape_of
+from qtool.passes.pattern import Edit, whole_graph
+
+# Smaller ones are biases and gains, which each layer is free to change for itself.
+_LEAST_ENTRIES = 1024
+_SAMPLE = 64
+
+
+@whole_graph
+def match(graph: ir.Graph) -> Edit | None:
+    alike: dict[tuple[int | None, ...], list[ir.Value]] = defaultdict(list)
+    for value in graph.initializers.values():
+        shape, exposed = shape_of(value) or (), value.is_graph_input() or value.is_graph_output()
+        if is_float(value) and not exposed and len(shape) > 1 and math.prod(n or 0 for n in shape) >= _LEAST_ENTRIES:
+            alike[shape].append(value)
+    twins = [pair for weights in alike.values() if len(weights) > 1 for pair in _twins(weights)]
+
+    def edit(_: Editor) -> None:
+        for copy, first in twins:
+            copy.replace_all_uses_with(first)
+            prune(copy)
+
+    return edit if twins else None
+
+
+def _twins(weights: list[ir.Value]) -> Iterator[tuple[ir.Value, ir.Value]]:
+    """Each weight that equals an earlier one, with that one. At most two are in memory at a time."""
+    by_sample: dict[bytes, list[ir.Value]] = defaultdict(list)
+    for value in weights:
+        array = np.asarray(constant(value))
+        similar = by_sample[array.flat[:: array.size // _SAMPLE + 1].tobytes()]
+        if first := next((known for known in similar if np.array_equal(np.asarray(constant(known)), array)), None):
+            yield value, first
+        else:
+            similar.append(value)

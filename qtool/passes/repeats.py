@@ -1,0 +1,43 @@
+"""Computing once what each block of a model computes again from the same tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import onnx_ir as ir
+
+from qtool.graph.edit import prune
+from qtool.graph.query import RANDOM_OPS, array_of, bodies
+
+_SMALL = 8  # constants of up to so many entries are told apart by content
+
+
+def merge_repeats(model: ir.Model) -> None:
+    for graph in list(model.graphs()):
+        first: dict[Hashable, ir.Value] = {}
+        for node in graph:
+            if len(node.outputs) != 1 or node.op_type in (*RANDOM_OPS, "Dropout") or any(True for _ in bodies(node)):
+                continue
+            output = node.outputs[0]
+            key = (
+                node.op_identifier(),
+                tuple(map(_identity, node.inputs)),
+                tuple(map(_setting, node.attributes.values())),
+            )
+            if first.setdefault(key, output) is not output and not output.is_graph_output():
+                output.replace_all_uses_with(first[key])
+                prune(output)
+
+
+def _identity(value: ir.Value | None) -> Hashable:
+    tensor = None if value is None else value.const_value
+    return value if tensor is None or tensor.size > _SMALL else _content(tensor)
+
+
+def _setting(setting: ir.Attr) -> Hashable:
+    return setting.name, _content(setting.value) if setting.type == ir.AttributeType.TENSOR else repr(setting.value)
+
+
+def _content(tensor: ir.TensorProtocol) -> Hashable:
+    array = array_of(tensor)
+    return tensor.dtype, array.shape, array.tobytes()
