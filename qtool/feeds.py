@@ -27,6 +27,7 @@ class InputSpec:
     name: str
     dtype: np.dtype
     shape: tuple[int | str | None, ...] | None
+    has_default: bool = False  # a feed may leave it out
 
     @property
     def is_cache(self) -> bool:

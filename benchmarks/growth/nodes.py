@@ -9,7 +9,7 @@ from benchmarks.case import Case
 from benchmarks.growth.runs import labelled, quantize
 from benchmarks.growth.synthetic import write_stack
 from benchmarks.markdown import table
-from qtool.api.stages import calibrate_model, first_feed, open_feeds, prepare_model
+from qtool.api.stages import calibrate_model, open_feeds, prepare_model
 from qtool.config.read import read_config
 from qtool.graph.load import load_model
 from qtool.parameters.activations import ActivationData
@@ -40,7 +40,7 @@ def measure_nodes(work: Path, nodes: int) -> str:
 def _stage_seconds(case: Case) -> dict[str, float]:
     source, config = load_model(case.model), read_config(PRESET, (), None)
     feeds = open_feeds(source, case.calibration, None)
-    prepared = prepare_model(source, config, first_feed(feeds), THREADS)
+    prepared = prepare_model(source, config, feeds, THREADS)
     calibration = calibrate_model(source, prepared, config, feeds, THREADS)
 
     # A new one for each repeat, because a workbench remembers the parameters that it has worked out.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qtool.api.settings import load_config
-from qtool.api.stages import calibrate_model, first_feed, load_float_model, open_feeds, prepare_model
+from qtool.api.stages import calibrate_model, load_float_model, open_feeds, prepare_model
 from qtool.calibration.file import write_calibration
 from qtool.data.options import DataOptions
 from qtool.data.source import Data
@@ -46,7 +46,7 @@ def calibrate(
     source = load_float_model(Path(model))
     feeds = open_feeds(source, data, data_options)
     check_output(target, (*source.files, *settings.files, *feeds.files))
-    prepared = prepare_model(source, settings, first_feed(feeds), threads)
+    prepared = prepare_model(source, settings, feeds, threads)
     found = calibrate_model(source, prepared, settings, feeds, threads)
     write_calibration(found, target)
     counts = found.feed_count, len(found.held_out), len(found.held_out) + len(found.samples), len(found.tensors)

@@ -29,7 +29,7 @@ from qtool.errors import InputError
 from qtool.feeds import Feed
 from qtool.files import check_output, write_text
 from qtool.graph.load import load_model
-from qtool.passes.pipeline import check_constants
+from qtool.passes.standard_form import check_constants
 from qtool.render.page.render import render_html
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,6 @@ from qtool.api.settings import load_config
 from qtool.api.stages import (
     PreparedModel,
     calibrate_model,
-    first_feed,
     load_float_model,
     open_feeds,
     prepare_model,
@@ -31,10 +30,10 @@ from qtool.data.options import DataOptions
 from qtool.data.source import Data
 from qtool.decisions import METADATA_KEY
 from qtool.errors import InputError
+from qtool.feeds import Feeds
 from qtool.files import check_output, write_text
 from qtool.graph.load import ModelFile
 from qtool.graph.save import save_model
-from qtool.passes.pipeline import made_up_feeds
 from qtool.plan.planner import make_plan
 from qtool.runtime.session import RuntimeRefusal
 from qtool.search.search import SearchResult, search, without_data
@@ -105,7 +104,7 @@ def quantize(
 
     parts = _read_calibrations(files, source)
     if feeds is not None:
-        prepared = prepare_model(source, settings, first_feed(feeds), threads)
+        prepared = prepare_model(source, settings, feeds, threads)
         found = calibrate_model(source, prepared, settings, feeds, threads)
         found = complete(found, prepared.model, wanted_by(prepared.info, prepared.choices), threads)
     elif parts:
@@ -123,12 +122,12 @@ def quantize(
                 check_feeds(part, file, prepared.model, threads)
             raise
     else:
-        outcome = without_data(prepared.model, prepared.info, prepared.choices, made_up_feeds(source), threads)
+        outcome = without_data(prepared.model, prepared.info, prepared.choices, [*prepared.floats.feeds], threads)
     if found.feed_count == 1:
         logger.warning("with one feed, fidelity is measured on the data that set the ranges, which flatters it")
 
     outcome.model.metadata_props[METADATA_KEY] = outcome.plan.decisions(settings.preset).to_json()
-    checked = verify(source, prepared.floats, outcome, found, threads)
+    checked = verify(prepared.floats, outcome, found, threads)
     size = save_model(outcome.model, target)
     if save_config is not None:
         write_text(Path(save_config), config_text(settings, outcome.choices))
@@ -158,9 +157,12 @@ def _from_calibrations(
     parts: Mapping[Path, Calibration], source: ModelFile, settings: Config, threads: int
 ) -> tuple[PreparedModel, Calibration]:
     """Each part is completed on its own feeds, so that no range of the merge rests on only some of the parts."""
-    feed = min((part.samples[0] for part in parts.values()), key=content_rank)
+    ordered = sorted(parts.values(), key=lambda part: content_rank(part.samples[0]))
+    workload = ordered[0].workload
+    kept = [feed for part in ordered for feed in (*part.samples, *part.held_out[: 1 if workload.ordered else None])]
+    feeds = Feeds(lambda: iter(kept), len(kept), "the calibration", workload=workload)
     skipped = [name for part in parts.values() for name in part.skipped_rewrites]
-    prepared = prepare_model(source, settings, [feed], threads, skipped)
+    prepared = prepare_model(source, settings, feeds, threads, skipped)
     wanted, completed = wanted_by(prepared.info, prepared.choices), []
     for file, part in parts.items():
         check_channels(part, file, prepared.model, wanted, threads)

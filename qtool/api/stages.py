@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,11 +17,11 @@ from qtool.data.source import Data, open_data
 from qtool.data.workloads import workload_of
 from qtool.decisions import METADATA_KEY
 from qtool.errors import InputError
-from qtool.feeds import Feed, Feeds
+from qtool.feeds import Feeds, Workload
 from qtool.graph.load import ModelFile, load_model
 from qtool.graph.query import input_specs, is_constant, output_names
 from qtool.passes.padding.skip import skip_padding
-from qtool.passes.pipeline import FOLD_SCALARS, PADDING, REWRITE_NAMES, FloatModels, made_up_feeds, prepare
+from qtool.passes.pipeline import FOLD_SCALARS, PADDING, FloatModels, prepare
 from qtool.plan.node_info import NodeInfo, describe_nodes
 from qtool.plan.overrides import user_choices
 from qtool.plan.planner import make_plan
@@ -55,25 +54,19 @@ def open_feeds(source: ModelFile, data: Data, options: DataOptions | None) -> Fe
             raise InputError(source.path, fact, "export it with tensor inputs, or use --config dynamic without data")
     if not input_specs(source.model):
         raise InputError(source.path, "has no inputs to give the data to", "export it with its inputs")
-    feeds = open_data(data, input_specs(source.model), output_names(source.model), options or DataOptions())
+    inputs = input_specs(source.model, defaults_too=True)
+    feeds = open_data(data, inputs, output_names(source.model), options or DataOptions())
     return replace(feeds, workload=workload_of(feeds.state))
 
 
-def first_feed(feeds: Feeds) -> list[Feed]:
-    return list(itertools.islice(feeds, 1))
-
-
 def prepare_model(
-    source: ModelFile, config: Config, feeds: Sequence[Feed] | None, threads: int, skip: Sequence[str] = ()
+    source: ModelFile, config: Config, feeds: Feeds | None, threads: int, skip: Sequence[str] = ()
 ) -> PreparedModel:
-    """Without feeds, the rewrites are checked on a made-up one, and left out if the model takes none."""
-    if feeds is None:
-        feeds = made_up_feeds(source)
-    unchecked = () if feeds else REWRITE_NAMES
-    floats = prepare(source, feeds, {*config.skip, *skip, *unchecked} - {FOLD_SCALARS.name}, threads)
+    skipped = {*config.skip} - {FOLD_SCALARS.name} | {*skip}
+    floats = prepare(source, feeds, skipped, threads, feeds.workload if feeds else Workload())
     if config.skip_padding or PADDING not in config.skip:
-        floats = skip_padding(floats, feeds, asked=config.skip_padding, threads=threads)
-    model = floats.model if FOLD_SCALARS.name in (*config.skip, *skip, *unchecked) else floats.folded
+        floats = skip_padding(floats, floats.feeds, asked=config.skip_padding, threads=threads)
+    model = floats.model if FOLD_SCALARS.name in config.skip else floats.folded
     info = describe_nodes(model, config)
     families = {name: known.family for name, known in info.items()}
     return PreparedModel(floats, model, info, user_choices(config, model, source.model, families))

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 from qtool.analysis.verification import Verification, verify_model
 from qtool.calibration.statistics import Calibration
-from qtool.graph.load import ModelFile
 from qtool.graph.query import name_of
 from qtool.ops.work import multiply_adds
-from qtool.passes.pipeline import FloatModels, made_up_feeds, needs_stand_in
+from qtool.passes.pipeline import FloatModels
 from qtool.runtime.session import Session
 from qtool.search.search import SearchResult
 
 _TIMED_FEEDS = 2
 
 
-def verify(
-    source: ModelFile, prepared: FloatModels, outcome: SearchResult, calibration: Calibration, threads: int
-) -> Verification:
+def verify(prepared: FloatModels, outcome: SearchResult, calibration: Calibration, threads: int) -> Verification:
     promised = [n for n, planned in outcome.plan.nodes.items() if planned.layer and planned.format.own_kernel]
     work = {name_of(node): multiply_adds(node, outcome.sizes) for node in prepared.folded.graph.all_nodes()}
     original = None
-    if feeds := calibration.judging_feeds[:_TIMED_FEEDS] or made_up_feeds(source):
-        original = Session(prepared.model if needs_stand_in(source.model) else source.model, threads)
+    if feeds := list(calibration.judging_feeds[:_TIMED_FEEDS] or prepared.feeds):
+        original = Session(prepared.reference, threads)
         feeds = [feed for feed, _ in calibration.workload.calls(original.run, feeds)]
     decisions = outcome.plan.decisions("").nodes
     return verify_model(outcome.model, work, promised, decisions, original, feeds, threads)

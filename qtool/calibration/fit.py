@@ -20,11 +20,12 @@ def check_origin(calibration: Calibration, path: Path, source: ModelFile, finger
     if calibration.fingerprint != fingerprint:
         fact = f"was made for another model ('{calibration.model_name}' as it was then), not for {source.path}"
         raise InputError(path, fact, "run `qtool calibrate` on this model")
-    types, state = {spec.name: spec.dtype for spec in input_specs(source.model)}, calibration.workload.state
+    types = {spec.name: spec.dtype for spec in input_specs(source.model, defaults_too=True)}
+    required, state = {spec.name for spec in input_specs(source.model)}, calibration.workload.state
     if not (set(state) <= set(output_names(source.model)) and set(state.values()) <= set(types)):
         raise _damaged(path, "its state names no output or input of the model")
     whole, continuing = [*calibration.samples, *calibration.held_out[:1]], calibration.held_out[1:]
-    for feeds, needed in ((whole, set(types)), (continuing, set(types) - set(state.values()))):
+    for feeds, needed in ((whole, required), (continuing, required - set(state.values()))):
         if not all(needed <= set(feed) and all(a.dtype == types.get(n) for n, a in feed.items()) for feed in feeds):
             raise _damaged(path, "a feed in it does not suit the model's inputs")
 

@@ -23,7 +23,7 @@ def conform(batch: Batch, request: Request) -> Feed:
             feed[spec.name] = _cast(_filled(spec, values, batch.arrays, request), spec, ["--fill"])
         elif spec.name in batch.arrays:
             feed[spec.name] = _cast(batch.arrays[spec.name], spec, batch.places)
-        else:
+        elif not spec.has_default:
             feed[spec.name] = _filled(spec, (0,), batch.arrays, request).astype(spec.dtype)
     return feed
 

@@ -24,7 +24,7 @@ class Request:
     def wanted(self) -> tuple[InputSpec, ...]:
         """The inputs that the data must supply."""
         supplied = {*self.options.state.values(), *self.options.fill}
-        return tuple(spec for spec in self.inputs if spec.name not in supplied)
+        return tuple(spec for spec in self.inputs if spec.name not in supplied and not spec.has_default)
 
     def spec(self, name: str) -> InputSpec:
         return next(spec for spec in self.inputs if spec.name == name)

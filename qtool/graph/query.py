@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from qtool.feeds import InputSpec
 
+FEEDABLE_DEFAULTS_IR = 4  # before it, every initializer is listed as an input and none can be fed
 RANDOM_OPS = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
 )
@@ -141,13 +142,14 @@ def captured(body: ir.Graph) -> list[ir.Value]:
     return list(dict.fromkeys(value for value in read if value.graph not in inner))
 
 
-def input_specs(model: ir.Model) -> tuple[InputSpec, ...]:
-    """The inputs that a caller has to feed."""
+def input_specs(model: ir.Model, *, defaults_too: bool = False) -> tuple[InputSpec, ...]:
+    """The inputs that a caller has to feed, and on request those with a default that a caller may feed."""
     specs = []
     for value in model.graph.inputs:
-        if not is_constant(value):
+        if not is_constant(value) or (defaults_too and model.ir_version >= FEEDABLE_DEFAULTS_IR):
             shape = None if value.shape is None else tuple(_axis(size) for size in value.shape)
-            specs.append(InputSpec(name_of(value), np.dtype((value.dtype or ir.DataType.FLOAT).numpy()), shape))
+            dtype = np.dtype((value.dtype or ir.DataType.FLOAT).numpy())
+            specs.append(InputSpec(name_of(value), dtype, shape, is_constant(value)))
     return tuple(specs)
 
 

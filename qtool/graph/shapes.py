@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import onnx
 import onnx_ir as ir
 
 from qtool.graph.maps import holds_map
-from qtool.graph.query import array_of, name_of
+from qtool.graph.query import array_of, name_of, opset_of
 from qtool.graph.save import SMALL_TENSOR_BYTES, serialize
+from qtool.graph.stand_ins import doubtful_axes, graphs_in, like_input, put_stand_ins
 
 
 def skeleton(model: ir.Model) -> onnx.ModelProto:
     """The model without the content of its large weights, and without shapes that inference could trip over."""
     proto = serialize(model, lambda _: ("absent", 0))
-    for value in proto.graph.output:
-        if value.type.HasField("tensor_type"):
-            value.type.tensor_type.ClearField("shape")
+    for graph in graphs_in(proto.graph):
+        for value in graph.output:
+            if value.type.HasField("tensor_type"):
+                value.type.tensor_type.ClearField("shape")
     for value in proto.graph.input:
         for axis in value.type.tensor_type.shape.dim:
             if axis.dim_value < 0 or axis.dim_param == "?":
@@ -31,43 +36,63 @@ def forget_shapes(model: ir.Model, *, types_too: bool = False) -> None:
                 value.type = None if types_too else value.type
 
 
-def infer_shapes(model: ir.Model) -> None:
+@contextmanager
+def shapes_forgotten(model: ir.Model) -> Iterator[None]:
+    known = {value: value.shape for node in model.graph.all_nodes() for value in node.outputs}
     forget_shapes(model)
-    proto = skeleton(model)
+    try:
+        yield
+    finally:
+        for value, shape in known.items():
+            value.shape = shape
+
+
+def infer_shapes(model: ir.Model, *, outputs_too: bool = False) -> None:
+    """The outputs of graphs keep their declared shapes, unless `outputs_too`."""
+    forget_shapes(model)
+    found = inferred_types(model, skeleton(model))
+    parsed: dict[bytes, ir.Shape | None] = {}  # most tensors have the shape of another
+    for node in model.graph.all_nodes():
+        for value in node.outputs:
+            if (proto := found.get(name_of(value))) is None or holds_map(proto):
+                continue
+            if not (value.is_graph_output() and node.graph is model.graph):
+                value.type = value.type or ir.serde.deserialize_type_proto_for_type(proto)
+            if not value.is_graph_output() or (outputs_too and isinstance(value.type, ir.TensorType)):
+                if (key := proto.SerializeToString()) not in parsed:
+                    parsed[key] = ir.serde.deserialize_type_proto_for_shape(proto)
+                value.shape = parsed[key]
+
+
+def inferred_types(model: ir.Model, proto: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
+    """By tensor name. Takes the model's skeleton, and uses it up."""
+    put_stand_ins(model, proto)
+    fed = {value.name for value in proto.graph.input}
+    for index in reversed([index for index, tensor in enumerate(proto.graph.initializer) if tensor.name in fed]):
+        del proto.graph.initializer[index]  # only a default
     for opset in proto.opset_import:
         if not opset.domain and opset.version == 13:
             opset.version = 14  # the same shapes, but it can follow a computed one through Reshape
     try:
         inferred = onnx.shape_inference.infer_shapes(proto, data_prop=True)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
-        return  # what stays unknown is left in float
-    found = _declared_types(inferred.graph)
+        return {}  # what stays unknown is left in float
+    return {v.name: v.type for graph in graphs_in(inferred.graph) for v in (*graph.value_info, *graph.output)}
+
+
+def infer_new_nodes(model: ir.Model, old: set[ir.Node]) -> None:
+    """Much quicker than `infer_shapes`, after edits that leave the shapes of the old tensors as they were."""
     for node in model.graph.all_nodes():
-        for value in node.outputs:
-            if value.name in found and not (value.is_graph_output() and node.graph is model.graph):
-                _set_type(value, found[name_of(value)])
-
-
-def _declared_types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
-    found = {value.name: value.type for value in (*graph.value_info, *graph.output)}
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                found |= _declared_types(attribute.g)
-    return found
-
-
-def _set_type(value: ir.Value, proto: onnx.TypeProto) -> None:
-    if holds_map(proto):
-        return
-    value.type = ir.serde.deserialize_type_proto_for_type(proto) or value.type
-    if not value.is_graph_output():
-        value.shape = ir.serde.deserialize_type_proto_for_shape(proto)
+        if node not in old and any(value.shape is None or value.type is None for value in node.outputs):
+            infer_node(node, opset_of(model))
 
 
 def infer_node(node: ir.Node, opset: int) -> None:
     """Bring one node's output shapes up to date with its inputs."""
     inputs = [value for value in node.inputs if value is not None]
+    for index in like_input(node):
+        node.outputs[index].shape = inputs[0].shape or node.outputs[index].shape
+        node.outputs[index].type = node.outputs[index].type or inputs[0].type
     if node.domain or any(value.type is None for value in inputs):
         return
     types, data = {}, {}
@@ -79,10 +104,17 @@ def infer_node(node: ir.Node, opset: int) -> None:
         if value.const_value is not None and value.const_value.nbytes <= SMALL_TENSOR_BYTES:
             data[name_of(value)] = ir.serde.serialize_tensor(ir.Tensor(array_of(value.const_value), name=value.name))
     try:
+        if doubt := doubtful_axes(node):
+            for axis in doubt[1]:
+                types[name_of(inputs[0])].tensor_type.shape.dim[axis].Clear()
         schema = onnx.defs.get_schema(node.op_type, opset)
         found = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, data)
     except Exception:  # onnx has several errors for "cannot tell"
         return
     for value in node.outputs:
-        if value.name in found and not value.is_graph_output():
-            _set_type(value, found[name_of(value)])
+        if (proto := found.get(name_of(value))) is None or holds_map(proto):
+            continue
+        if not value.is_graph_output():
+            value.type = ir.serde.deserialize_type_proto_for_type(proto) or value.type
+        if not value.is_graph_output() or isinstance(value.type, ir.TensorType):
+            value.shape = ir.serde.deserialize_type_proto_for_shape(proto)

@@ -19,12 +19,21 @@ _REGION, _SCALES, _SIZES = 1, 2, 3
 
 
 def match_pad(node: ir.Node) -> Edit | None:
-    axes, rank = constant(input_at(node, _AXES)), rank_of(node.inputs[0])
-    if axes is None or not rank:
+    given, rank = input_at(node, _AXES), rank_of(node.inputs[0])
+    if given is None or not rank:
         return None
 
     def edit(editor: Editor) -> None:
-        _complete(editor, node, _WIDTHS, axes.tolist(), np.zeros((2, rank), np.int64))
+        none, name = np.zeros((2, rank), np.int64), f"{node.name}_all_axes"
+        if (axes := constant(given)) is not None:
+            _complete(editor, node, _WIDTHS, axes.tolist(), none)
+        else:
+            table = editor.constant(np.arange(2 * rank, dtype=np.int64).reshape(2, rank), name)
+            places = editor.op(
+                "Reshape", [editor.op("Gather", [table, given], name, axis=1), editor.integers(-1)], name
+            )
+            inputs = [editor.constant(none.ravel(), name), places, operand(node, _WIDTHS)]
+            editor.set_input(node, _WIDTHS, editor.op("ScatterElements", inputs, name))
         editor.set_input(node, _AXES, None)
         node.resize_inputs(_FILL if node.inputs[_FILL] is None else _AXES)
 

@@ -19,11 +19,16 @@ from qtool.graph.query import (
     shape_of,
 )
 from qtool.passes import all_axes
+from qtool.passes.exactness import must_be_exact
 from qtool.passes.pattern import Edit, axes_of
+
+_INEXACT = ("ReduceMean", "Div", "Pow", "MatMul", "Gemm")  # their other spelling may round differently
 
 
 def match(node: ir.Node) -> Edit | None:
     respell = _RESPELLINGS.get(op_of(node))
+    if op_of(node) in _INEXACT and must_be_exact(node):
+        return None
     return respell(node) if respell and is_float(node.outputs[0]) else None
 
 

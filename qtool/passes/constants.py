@@ -24,6 +24,7 @@ from qtool.graph.query import (
 )
 from qtool.graph.shapes import infer_node
 from qtool.limits import MAX_FOLDED_BYTES
+from qtool.passes.default_inputs import reads_default
 from qtool.passes.normalize import replace_with_constant
 from qtool.runtime.session import RuntimeRefusal, Session, unoptimized
 
@@ -37,14 +38,16 @@ class ConstantTooLarge(Exception):
     """onnxruntime would compute this constant while loading the model, and exhaust the memory."""
 
 
-def fold_constants(model: ir.Model) -> None:
-    """One sweep in graph order, in which each new constant sharpens the shapes after it."""
+def fold_constants(model: ir.Model) -> bool:
+    """One sweep in graph order, in which each new constant sharpens the shapes after it. Returns whether any did."""
     editor = Editor(model)
     sharpened: set[ir.Value | None] = set()
     unfolded: set[ir.Value | None] = set()
     cache: dict[str, list[np.ndarray] | None] = {}
     for node in model.graph.all_nodes():
         if node.graph is None or node.domain or node.op_type in _NEVER or any(True for _ in bodies(node)):
+            continue
+        if reads_default(node):
             continue
         inputs = [value for value in node.inputs if value is not None]
         fixed = all(is_constant(value) or value in unfolded for value in inputs)
@@ -64,6 +67,7 @@ def fold_constants(model: ir.Model) -> None:
                 if node.graph is not None and (readers or value.is_graph_output()):
                     replace_with_constant(editor, value, ir.Tensor(array))
                     sharpened.update(reader.inputs[index] for reader, index in readers)
+    return bool(sharpened)
 
 
 def _known_shape(node: ir.Node) -> list[np.ndarray] | None:

@@ -21,6 +21,7 @@ from qtool.graph.query import (
     operand,
     producer,
     rank_of,
+    scalar,
     sole_reader,
 )
 from qtool.numerics.ranges import QuantParams
@@ -28,6 +29,7 @@ from qtool.ops.patterns.constants import clamp_bounds
 from qtool.ops.table import SPECS
 
 _TRANSPARENT = tuple(op for op, spec in SPECS.items() if spec.passes_qdq)
+_PAD_AXES = 3
 _CLAMPS = ("Relu", "Clip")
 _AFFINE = ("Add", "Mul", "BatchNormalization")
 _PRODUCTS = ("Gemm", "MatMul")
@@ -48,14 +50,34 @@ def add_fences(editor: Editor, in_int8: Mapping[str, bool], *, has_int8_layers: 
             fence = editor.at(node).op("Sum", [node.inputs[position]], f"{node.name}_fence")
             node.replace_input_with(position, fence)
     if has_int8_layers:
-        for node in filter(_needs_channels_first, list(editor.model.graph.all_nodes())):
-            same = editor.constant(np.zeros(4, np.int64), f"{node.name}_same_shape")
-            node.replace_input_with(0, editor.at(node).op("Reshape", [node.inputs[0], same], f"{node.name}_fence"))
+        for node in list(editor.model.graph.all_nodes()):
+            if _needs_channels_first(node):
+                same = editor.constant(np.zeros(4, np.int64), f"{node.name}_same_shape")
+                node.replace_input_with(0, editor.at(node).op("Reshape", [node.inputs[0], same], f"{node.name}_fence"))
+            if _names_axes(node):
+                _fix_layout(editor.at(node), node)
 
 
 def _needs_channels_first(node: ir.Node) -> bool:
     """onnxruntime 1.20 carries an int8 Conv's layout into this node and then fails to load. A Reshape stops that."""
     return op_of(node) == "Resize" and attribute(node, "mode") == "cubic" and rank_of(node.outputs[0]) == 4
+
+
+def _names_axes(node: ir.Node) -> bool:
+    """onnxruntime overlooks `axes` when it carries an int8 Conv's layout into the node."""
+    if op_of(node) == "Pad":
+        return input_at(node, _PAD_AXES) is not None
+    return op_of(node) == "Resize" and "axes" in node.attributes
+
+
+def _fix_layout(editor: Editor, node: ir.Node) -> None:
+    """No layout passes a Flatten. It goes before a DQ, which has to stay next to the node."""
+    name, dequantize = f"{node.name}_fence", producer(node.inputs[0], "DequantizeLinear")
+    if dequantize and scalar(dequantize.inputs[1]) is None:
+        dequantize = None
+    x = (dequantize or node).inputs[0]
+    x = editor.op("Reshape", [editor.op("Flatten", [x], name), editor.op("Shape", [x], name)], name, allowzero=1)
+    editor.set_input(node, 0, editor.op("DequantizeLinear", [x, *dequantize.inputs[1:]], name) if dequantize else x)
 
 
 def _input_to_fence(node: ir.Node, in_int8: Mapping[str, bool]) -> int | None:

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from qtool.graph.edit import Editor
 from qtool.graph.query import attribute, constant, input_at, is_float, op_of, operand, scalar, shape_of
+from qtool.passes.default_inputs import reads_default
 from qtool.passes.pattern import Edit
 
 _NEUTRAL = {"Add": 0.0, "Sub": 0.0, "Mul": 1.0, "Div": 1.0}
@@ -14,7 +15,7 @@ _NEUTRAL = {"Add": 0.0, "Sub": 0.0, "Mul": 1.0, "Div": 1.0}
 
 def match(node: ir.Node) -> Edit | None:
     source = _unchanged_input(node)
-    if source is None:
+    if source is None or reads_default(node):
         return None
 
     def edit(editor: Editor) -> None:

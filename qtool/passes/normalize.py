@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from qtool.graph.edit import Editor, Names, prune_all
-from qtool.graph.modules import inherit_shared_classes, record_classes
-from qtool.graph.query import defined_in, is_constant, name_of, op_of, top_graphs
+from qtool.graph.modules import classes_of, inherit_shared_classes, record_classes
+from qtool.graph.query import defined_in, name_of, op_of, top_graphs
+from qtool.passes.default_inputs import freeze_weights, shield_defaults
 
 _CALL = "qtool.call:"
 
 
-def normalize(model: ir.Model) -> None:
-    """Takes a model whose graphs are sorted."""
+def normalize(model: ir.Model, fed: Collection[str] = ()) -> list[str]:
+    """Takes a model whose graphs are sorted. Returns the weights that are inputs no more, since they are not `fed`."""
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     _inline_functions(model)
+    frozen = freeze_weights(model, fed)
     tidy(model)
+    shield_defaults(model)
     model.opset_imports.setdefault("", 13)
     model.ir_version = max(model.ir_version, 4)  # before 4, every initializer is an input too
+    return frozen
 
 
 def tidy(model: ir.Model) -> None:
@@ -37,15 +42,17 @@ def _inline_functions(model: ir.Model) -> None:
             if node.op_identifier() in model.functions:
                 module_class = re.sub(r"\.\d+$", "", op_of(node))
                 node.metadata_props[_CALL + module_class] = node.name or node.op_type
-    passes.InlinePass()(model)
+    if model.functions:
+        passes.InlinePass()(model)
     model.functions.clear()
     for node in model.graph.all_nodes():
         calls = {key: node.metadata_props.pop(key) for key in list(node.metadata_props) if key.startswith(_CALL)}
         record_classes(node, [key.removeprefix(_CALL) for key in calls])
         if calls and not name_of(node).startswith("/"):
             node.name = "/".join(["", *(call.strip("/") for call in calls.values()), node.name or node.op_type])
-    for node in model.graph.all_nodes():
-        inherit_shared_classes(node)
+    if any(map(classes_of, model.graph.all_nodes())):
+        for node in model.graph.all_nodes():
+            inherit_shared_classes(node)
     passes.RemoveUnusedOpsetsPass()(model)
 
 
@@ -63,9 +70,6 @@ def _make_names_unique(model: ir.Model) -> None:
 
 def _gather_constants(model: ir.Model) -> None:
     """Make every constant an initializer of the main graph, and nothing else."""
-    fed = [value for value in model.graph.inputs if not is_constant(value)]
-    model.graph.inputs.clear()
-    model.graph.inputs.extend(fed)
     editor = Editor(model)
     for node in model.graph.all_nodes():
         if op_of(node) == "Constant" and (tensor := ir.convenience.get_const_tensor(node.outputs[0])) is not None:

@@ -7,9 +7,11 @@ import onnx_ir as ir
 
 from qtool.graph.edit import Names
 from qtool.graph.maps import hide_maps
-from qtool.graph.query import initializers, name_of
-from qtool.graph.shapes import forget_shapes, skeleton
+from qtool.graph.query import defined_in, initializers, name_of, opset_of
+from qtool.graph.shapes import infer_new_nodes, shapes_forgotten, skeleton
+from qtool.graph.stand_ins import graphs_in
 from qtool.passes.normalize import tidy
+from qtool.passes.old_operators import HIDDEN_DOMAIN, is_hidden, keep_meaning
 
 PER_CHANNEL_OPSET = 13
 HIGHEST_QDQ_OPSET = 27  # onnxruntime loads 28, but has no QuantizeLinear for it
@@ -20,10 +22,17 @@ class OpsetError(Exception):
 
 
 def convert_opset(model: ir.Model, version: int) -> None:
-    forget_shapes(model)
+    """The tensors keep the shapes that they had."""
+    old = opset_of(model)
+    known = {name_of(v): (v.type, v.shape) for graph in model.graphs() for v in defined_in(graph)}
+    with shapes_forgotten(model):
+        proto = skeleton(model)
+    for node in (node for graph in graphs_in(proto.graph) for node in graph.node):
+        if not node.domain and is_hidden(node, old):
+            node.domain = HIDDEN_DOMAIN
+    proto.opset_import.append(onnx.helper.make_opsetid(HIDDEN_DOMAIN, 1))
     try:
-        proto = onnx.version_converter.convert_version(skeleton(model), version)
-        converted = ir.serde.deserialize_model(hide_maps(proto))
+        converted = ir.serde.deserialize_model(hide_maps(_converted(proto, version)))
     except Exception as error:  # the converter's errors share no narrower base class
         raise OpsetError(str(error).rpartition("failed: ")[2].strip().rstrip(".")[:200]) from error
     _restore(model, converted)
@@ -31,7 +40,27 @@ def convert_opset(model: ir.Model, version: int) -> None:
     model.ir_version = max(
         model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
     )
+    for value in (value for graph in model.graphs() for value in defined_in(graph) if value.name in known):
+        value.type, value.shape = known[name_of(value)][0] or value.type, known[name_of(value)][1]
     tidy(model)
+    keep_meaning(model, old, version)
+    infer_new_nodes(model, {node for node in model.graph.all_nodes() if all(v.name in known for v in node.outputs)})
+
+
+def _converted(proto: onnx.ModelProto, version: int) -> onnx.ModelProto:
+    converted = onnx.version_converter.convert_version(proto, version)
+    kept = [opset for opset in converted.opset_import if opset.domain != HIDDEN_DOMAIN]
+    converted.ClearField("opset_import")
+    converted.opset_import.extend(kept)
+    for graph in graphs_in(converted.graph):
+        # The converter's own inference believes what onnxruntime does not compute.
+        for value in graph.value_info:
+            if value.type.HasField("tensor_type"):
+                value.type.tensor_type.ClearField("shape")
+        for node in graph.node:
+            if node.domain == HIDDEN_DOMAIN:
+                node.domain = ""
+    return converted
 
 
 def _restore(original: ir.Model, converted: ir.Model) -> None:

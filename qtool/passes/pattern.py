@@ -36,6 +36,16 @@ def whole_graph(plan: Callable[[ir.Graph], Edit | None]) -> Match:
     return match
 
 
+def apply_match(model: ir.Model, match: Match) -> bool:
+    """Make the edit at every node that matches. Returns whether there was one."""
+    editor = None
+    for node in list(model.graph.all_nodes()):
+        if node.graph is not None and (edit := match(node)):
+            editor = editor or Editor(model)
+            edit(editor.at(node))
+    return editor is not None
+
+
 def close(number: float | None, wanted: float) -> bool:
     return number is not None and math.isclose(number, wanted, rel_tol=2e-4)
 

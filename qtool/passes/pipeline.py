@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+import bisect
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
+import onnxruntime as ort
 
 from qtool.errors import InputError
-from qtool.feeds import Feed, Outputs, synthetic_feed, synthetic_feed_fits
-from qtool.graph.edit import Editor
+from qtool.feeds import Feed, Workload
 from qtool.graph.load import ModelFile
-from qtool.graph.query import input_specs, opset_of, top_graphs
-from qtool.graph.shapes import forget_shapes, infer_shapes
-from qtool.numerics.fidelity import ErrorMeter, as_array
-from qtool.ops.layers.attention import inputs_with_head_sizes
+from qtool.graph.query import opset_of
+from qtool.graph.shapes import infer_new_nodes, infer_shapes
 from qtool.passes import (
     affine,
     attention,
-    batch_first,
     cached_keys,
     canonical,
+    carried_weights,
+    einsum,
     equal_weights,
+    fused_attention,
+    fused_embedding,
+    fused_layers,
     gelu,
     hard_swish,
     layer_norm,
@@ -35,18 +38,19 @@ from qtool.passes import (
     softmax,
     tied_table,
 )
-from qtool.passes.constants import ConstantTooLarge, fold_constants
-from qtool.passes.half_precision import uses_half, widen_half
-from qtool.passes.normalize import normalize
-from qtool.passes.opset import HIGHEST_QDQ_OPSET, PER_CHANNEL_OPSET, OpsetError, convert_opset
-from qtool.passes.pattern import Match
-from qtool.runtime.session import RuntimeRefusal, Session
-from qtool.runtime.types import ask_runtime_for_types
+from qtool.passes.check_feeds import choose_check_feeds, made_up_feeds
+from qtool.passes.constants import fold_constants
+from qtool.passes.declarations import put_back, without_stale
+from qtool.passes.equivalence import Expected, for_few_runs
+from qtool.passes.exactness import must_be_exact
+from qtool.passes.opset import PER_CHANNEL_OPSET, OpsetError, convert_opset
+from qtool.passes.pattern import Edit, Match, apply_match
+from qtool.passes.standard_form import StandardForm, needs_stand_in, open_model, standard_form
+from qtool.runtime.session import Configure, RuntimeRefusal, unoptimized
 
 logger = logging.getLogger(__name__)
 
-# Two float models agree far better than this; a wrong rewrite, or even int8, far worse.
-_EQUAL_DB, _EQUAL_HALF_DB, _EQUAL_LABELS_DB = 60, 40, 20
+_NAMED_WEIGHTS = 3
 
 
 @dataclass(frozen=True)
@@ -56,25 +60,36 @@ class Rewrite:
     name: str
     match: Match
     opset: int = PER_CHANNEL_OPSET
+    exact: bool = False  # it is asked at any node, since it changes no bit where `must_be_exact` holds
+    keeps_shapes: bool = False  # only the tensors that it adds need their shapes inferred
+    finds_constants: bool = False  # more can be folded after it
+
+    def edit_at(self, node: ir.Node) -> Edit | None:
+        return self.match(node) if self.exact or not must_be_exact(node) else None
 
 
 REWRITES = (
-    Rewrite("no-ops", no_ops.match),
-    Rewrite("gelu", gelu.match, gelu.OPSET),
-    Rewrite("layer-norm", layer_norm.match, layer_norm.OPSET),
-    Rewrite("softmax", softmax.match),
-    Rewrite("hard-swish", hard_swish.match),
-    Rewrite("canonical", canonical.match),
-    Rewrite("affine", affine.match),
-    Rewrite("short-conv", short_conv.match),
+    Rewrite("carried-weights", carried_weights.match, exact=True, finds_constants=True),
+    Rewrite("fused-layers", fused_layers.match, exact=True),
+    Rewrite("fused-embedding", fused_embedding.match, fused_embedding.OPSET),
+    Rewrite("fused-attention", fused_attention.match),
+    Rewrite("einsum", einsum.match),
+    Rewrite("no-ops", no_ops.match, exact=True, keeps_shapes=True),
+    Rewrite("gelu", gelu.match, gelu.OPSET, keeps_shapes=True),
+    Rewrite("layer-norm", layer_norm.match, layer_norm.OPSET, keeps_shapes=True),
+    Rewrite("softmax", softmax.match, exact=True),
+    Rewrite("hard-swish", hard_swish.match, keeps_shapes=True),
+    Rewrite("canonical", canonical.match, exact=True, keeps_shapes=True),
+    Rewrite("affine", affine.match, keeps_shapes=True),
+    Rewrite("short-conv", short_conv.match, keeps_shapes=True),
     Rewrite("one-token", one_token.match),
-    Rewrite("equal-weights", equal_weights.match),
-    Rewrite("shape-arithmetic", shape_arithmetic.match),
-    Rewrite("tied-table", tied_table.match),
-    Rewrite("rotary", rotary.match),
-    Rewrite("attention", attention.match),
+    Rewrite("equal-weights", equal_weights.match, exact=True),
+    Rewrite("shape-arithmetic", shape_arithmetic.match, exact=True),
+    Rewrite("tied-table", tied_table.match, exact=True),
+    Rewrite("rotary", rotary.match, exact=True),
+    Rewrite("attention", attention.match, exact=True),
     Rewrite("cached-keys", cached_keys.match),
-    Rewrite("packed-qkv", packed_qkv.match),
+    Rewrite("packed-qkv", packed_qkv.match, exact=True),
 )
 FOLD_SCALARS = Rewrite("scalars", affine.match_scalars)
 _CHECKED_HERE = tuple(rewrite.name for rewrite in (*REWRITES, FOLD_SCALARS))
@@ -86,166 +101,131 @@ REWRITE_NAMES = (*_CHECKED_HERE, PADDING, ALIGN_CHANNELS, RESIDUAL_SHAPES)
 @dataclass(frozen=True)
 class FloatModels:
     """`model` is for the rule table as written. `folded` also has scalar Adds and Muls folded into their layers;
-    it computes no tensor that `model` does not, so one calibration serves both."""
+    it computes no tensor that `model` does not, so one calibration serves both.
+
+    `reference` is the user's own model, or its equal where onnxruntime cannot run that or runs it wrongly.
+    `feeds` has one whole feed, from the data or made up, unless there is none.
+    """
 
     model: ir.Model
     folded: ir.Model
     skipped: tuple[str, ...]
+    reference: ir.Model
+    feeds: tuple[Feed, ...]
 
 
-def prepare(source: ModelFile, feeds: Sequence[Feed], skip: Collection[str] = (), threads: int = 0) -> FloatModels:
-    """The model with every rewrite that leaves its outputs on these feeds as they were."""
-    base = _normalized(source)
-    original = _open_original(source, base, threads)
-    try:
-        wanted = [original.run(feed) for feed in feeds]
-    except RuntimeRefusal as error:
-        raise InputError(source.path, f"fails on the data ({error})", "check the data's shapes and values") from error
-    del original
-    floor = _EQUAL_HALF_DB if uses_half(source.model) else _EQUAL_DB
+def prepare(
+    source: ModelFile,
+    feeds: Iterable[Feed] | None,
+    skip: Collection[str] = (),
+    threads: int = 0,
+    workload: Workload = Workload(),  # noqa: B008 (it is frozen)
+) -> FloatModels:
+    """The model with every rewrite that leaves its outputs as they were, on each shape among the feeds.
 
-    def attempt(skipped: Collection[str]) -> FloatModels | None:
-        prepared = _rewritten(base, skipped)
-        return prepared if _agrees(prepared.folded, feeds, wanted, floor, threads) else None
+    Without feeds, the rewrites are checked on a made-up one, and left out if the model takes none.
+    """
+    chosen = None if feeds is None else choose_check_feeds(source.model, feeds, workload)
+    fed = {*workload.state.values(), *(name for feed in chosen or () for name in feed)}
+    form = standard_form(source, fed)
 
-    if prepared := attempt(skip):
-        return prepared
-    if not (prepared := attempt(REWRITE_NAMES)):
-        fact = f"gives other outputs once it is tidied and moved to opset {opset_of(base)}"
-        raise InputError(source.path, fact, "export it again at opset 17 or later, in float32")
-    for name in (name for name in _CHECKED_HERE if name not in skip):
-        if better := attempt(set(prepared.skipped) - {name}):
-            prepared = better
+    def expect(model: ir.Model, configure: Configure = for_few_runs) -> Expected:
+        session = open_model(model, source, threads, configure)
+        given = made_up_feeds(source.model, session) if chosen is None else chosen
+        try:
+            return Expected.of(source.model, session, given, workload)
+        except RuntimeRefusal as error:
+            remedy = "check the data's shapes and values"
+            raise InputError(source.path, f"fails on the data ({error})", remedy) from error
+
+    def attempt(skipped: Collection[str], first: StandardForm | None = None) -> tuple[FloatModels, list[str]]:
+        # Only a failed check needs the standard form again, so it is made anew and not kept.
+        model, folded, applied = _rewritten(first or standard_form(source, fed), skipped, expected)
+        left_out = tuple(name for name in _CHECKED_HERE if name in skipped)
+        return FloatModels(model, folded, left_out, reference, expected.feeds[:1]), applied
+
+    def agrees(skipped: Collection[str]) -> bool:
+        return expected.is_met_by(attempt(skipped)[0].folded, threads)
+
+    reference = _stand_in(source, fed) if needs_stand_in(source.model) else source.model
+    expected = expect(reference)
+    _tell_of_frozen(form.frozen)
+    skipped = set(skip if expected.feeds else REWRITE_NAMES)
+    prepared, applied = attempt(skipped, form)
+    while not expected.is_met_by(prepared.folded, threads):
+        if culprit := _first_wrong(applied, agrees):
+            logger.warning("the float rewrite '%s' changes this model's outputs, so it is left out", culprit)
+            skipped.add(culprit)
+        elif reference is source.model and expect(reference, _as_written).is_met_by(
+            plain := _stand_in(source, fed), threads
+        ):
+            logger.warning(
+                "onnxruntime changes the float model's outputs as it optimizes it, as a stale declared shape can "
+                "make it do; the result follows what the model's nodes compute"
+            )
+            expected = expect(reference := plain)
         else:
-            logger.warning("the float rewrite '%s' changes this model's outputs, so it is left out", name)
+            fact = f"gives other outputs once it is tidied and moved to opset {opset_of(prepared.model)}"
+            raise InputError(source.path, fact, "export it again at opset 17 or later, in float32")
+        prepared, applied = attempt(skipped)
     return prepared
 
 
-def made_up_feeds(source: ModelFile) -> list[Feed]:
-    """A feed on which the model runs, if one can be guessed."""
-    model = _normalized(source)
-    session = _open(model, source, 1)
-    sized = {spec.name: spec for spec in inputs_with_head_sizes(source.model) if spec.is_cache}
-    specs = tuple(sized.get(spec.name, spec) for spec in input_specs(model))
-    for length in (32, 224, 1):
-        if not synthetic_feed_fits(specs, length):
-            continue
+def _first_wrong(applied: Sequence[str], agrees: Callable[[Collection[str]], bool]) -> str | None:
+    """The rewrite with which the outputs first change, found by halving. None if they change without any."""
+    count = bisect.bisect(range(len(applied)), False, key=lambda n: not agrees(set(REWRITE_NAMES) - {*applied[:n]}))
+    return applied[count - 1] if count else None
+
+
+def _stand_in(source: ModelFile, fed: Collection[str]) -> ir.Model:
+    form = standard_form(source, fed)
+    put_back(form.model, without_stale(form.model, form.declared, {}))
+    return form.model
+
+
+def _as_written(options: ort.SessionOptions) -> None:
+    unoptimized(options)
+    options.enable_mem_reuse = False  # which goes by the declared shapes too
+
+
+def _tell_of_frozen(names: Sequence[str]) -> None:
+    if names:
+        some = ", ".join(f"'{name}'" for name in names[:_NAMED_WEIGHTS]) + (", ..." if names[_NAMED_WEIGHTS:] else "")
+        logger.warning(
+            "weights that the model lists as inputs cannot be fed to the result (%d: %s); "
+            "to keep one as an input, give it in the data",
+            len(names),
+            some,
+        )
+
+
+def _rewritten(form: StandardForm, skip: Collection[str], expected: Expected) -> tuple[ir.Model, ir.Model, list[str]]:
+    """Uses the form up. Gives the model without and with the scalars folded, and the rewrites that applied."""
+    model = folded = form.model
+    declared = without_stale(model, form.declared, expected.shapes())
+    applied = [rewrite.name for rewrite in REWRITES if rewrite.name not in skip and _apply(model, rewrite)]
+    put_back(model, declared)
+    if FOLD_SCALARS.name not in skip and any(map(FOLD_SCALARS.edit_at, model.graph.all_nodes())):
+        apply_match(folded := model.clone(), FOLD_SCALARS.edit_at)
+        applied.append(FOLD_SCALARS.name)
+    return model, folded, applied
+
+
+def _apply(model: ir.Model, rewrite: Rewrite) -> bool:
+    if opset_of(model) < rewrite.opset:
+        if not any(map(rewrite.edit_at, model.graph.all_nodes())):
+            return False
         try:
-            session.run(feed := synthetic_feed(specs, length))
-        except (RuntimeRefusal, MemoryError, ValueError):
-            continue
-        return [feed]
-    return []
-
-
-def check_constants(source: ModelFile) -> None:
-    """Refuse a model whose constants would exhaust the memory as soon as onnxruntime loads it."""
-    try:
-        model = _tidied(source)
-        infer_shapes(model)
-        fold_constants(model)
-    except ConstantTooLarge as error:
-        raise _too_large(source, error) from error
-    except (InputError, MemoryError):
-        raise
-    except Exception:  # the caller loads the model next, and onnxruntime says best what is wrong with it
-        logger.debug("the constants of %s could not be checked", source.path, exc_info=True)
-
-
-def _too_large(source: ModelFile, error: ConstantTooLarge) -> InputError:
-    return InputError(source.path, str(error), "check the shapes it was exported with")
-
-
-def _tidied(source: ModelFile) -> ir.Model:
-    for graph in top_graphs(source.model):
-        graph.sort()
-    model = source.model.clone()
-    normalize(model)
-    return model
-
-
-def _normalized(source: ModelFile) -> ir.Model:
-    try:
-        model = _tidied(source)
-        if uses_half(model):
-            widen_half(model)
-        forget_shapes(model, types_too=True)
-        _apply(model, batch_first.match)
-        if (usable := min(max(opset_of(model), PER_CHANNEL_OPSET), HIGHEST_QDQ_OPSET)) != opset_of(model):
-            convert_opset(model, usable)
-        infer_shapes(model)
-        fold_constants(model)
-        infer_shapes(model)
-        ask_runtime_for_types(model)
-    except ConstantTooLarge as error:
-        raise _too_large(source, error) from error
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:
-        _open(source.model, source, 1)  # a model that the runtime refuses too is bad input, not a fault here
-        if isinstance(error, OpsetError):
-            fact = f"cannot be moved from opset {opset_of(source.model)} to one with int8 operators ({error})"
-            raise InputError(source.path, fact, "export it again at opset 17") from error
-        raise
-    return model
-
-
-def _open_original(source: ModelFile, normalized: ir.Model, threads: int) -> Session:
-    """A session on the model as the user gave it, or on its equal if only its recurrent layout stands in the way."""
-    return _open(normalized if needs_stand_in(source.model) else source.model, source, threads)
-
-
-def needs_stand_in(model: ir.Model) -> bool:
-    return any(batch_first.is_batch_first(node) for graph in top_graphs(model) for node in graph.all_nodes())
-
-
-def _open(model: ir.Model, source: ModelFile, threads: int) -> Session:
-    try:
-        return Session(model, threads)
-    except RuntimeRefusal as error:
-        remedy = "export it with standard operators at an opset that this onnxruntime supports, or upgrade onnxruntime"
-        raise InputError(source.path, f"onnxruntime cannot load it ({error})", remedy) from error
-
-
-def _rewritten(base: ir.Model, skip: Collection[str]) -> FloatModels:
-    model = base.clone()
-    for rewrite in (rewrite for rewrite in REWRITES if rewrite.name not in skip):
-        if opset_of(model) < rewrite.opset:
-            if not any(map(rewrite.match, model.graph.all_nodes())):
-                continue
-            try:
-                convert_opset(model, rewrite.opset)
-            except OpsetError:
-                continue
-            infer_shapes(model)
-        if _apply(model, rewrite.match):
-            infer_shapes(model)
-    folded = model
-    if FOLD_SCALARS.name not in skip and any(map(FOLD_SCALARS.match, model.graph.all_nodes())):
-        folded = model.clone()
-        _apply(folded, FOLD_SCALARS.match)
-    return FloatModels(model, folded, tuple(name for name in _CHECKED_HERE if name in skip))
-
-
-def _apply(model: ir.Model, match: Match) -> bool:
-    editor, changed = Editor(model), False
-    for node in list(model.graph.all_nodes()):
-        if node.graph is not None and (edit := match(node)):
-            edit(editor.at(node))
-            changed = True
-    return changed
-
-
-def _agrees(model: ir.Model, feeds: Sequence[Feed], wanted: Sequence[Outputs], floor: float, threads: int) -> bool:
-    try:
-        session = Session(model, threads)
-        got = [session.run(feed) for feed in feeds]
-    except RuntimeRefusal:
+            convert_opset(model, rewrite.opset)
+        except OpsetError:
+            return False
+    old = set(model.graph.all_nodes())
+    if not apply_match(model, rewrite.edit_at):
         return False
-    for before, after in zip(wanted, got, strict=True):
-        for name, output in before.items():
-            meter = ErrorMeter()
-            meter.add(output, after[name])
-            if meter.sqnr_db < (floor if as_array(output).dtype.kind == "f" else _EQUAL_LABELS_DB):
-                return False
+    if rewrite.keeps_shapes:
+        infer_new_nodes(model, old)
+    else:
+        infer_shapes(model, outputs_too=True)
+    if rewrite.finds_constants and fold_constants(model):
+        infer_shapes(model, outputs_too=True)
     return True

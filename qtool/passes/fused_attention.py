@@ -1,0 +1,76 @@
+"""onnxruntime's Attention, which holds its projections, as a product and a MultiHeadAttention, which holds none."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.graph.edit import Editor, inherit_name
+from qtool.graph.query import attribute, input_at, is_constant, is_float, name_of, op_of, rank_of, shape_of
+from qtool.ops.spec import RUNTIME_DOMAIN
+from qtool.passes.pattern import Edit
+
+_WEIGHT, _BIAS, _MASK, _PAST, _SCORE_BIAS = range(1, 6)
+_KEPT = ("num_heads", "scale", "mask_filter_value", "unidirectional")
+_UNMATCHED = ("do_rotary", "past_present_share_buffer")
+
+
+def match(node: ir.Node) -> Edit | None:
+    if op_of(node) != f"{RUNTIME_DOMAIN}.Attention" or any(attribute(node, name, 0) for name in _UNMATCHED):
+        return None
+    weight, mask = input_at(node, _WEIGHT), input_at(node, _MASK)
+    if not is_constant(weight) or not is_float(weight) or rank_of(weight) != 2 or (rank_of(mask) or 0) > 3:
+        return None
+
+    def edit(editor: Editor) -> None:
+        name = name_of(node)
+        projected = product = editor.op("MatMul", node.inputs[:2], f"{name}_product")
+        if (bias := input_at(node, _BIAS)) is not None:
+            projected = editor.op("Add", [product, bias], f"{name}_bias")
+        widths = attribute(node, "qkv_hidden_sizes") or [((shape_of(weight) or ())[1] or 0) // 3] * 3
+        parts = editor.node("Split", [projected, editor.integers(*widths)], f"{name}_parts", 3, axis=2).outputs
+        inputs = [*parts, None, _key_mask(editor, node), input_at(node, _SCORE_BIAS)]
+        if (past := input_at(node, _PAST)) is not None:  # the keys and the values, stacked
+            inputs += [
+                editor.op("Gather", [past, editor.constant(np.int64(i), "half")], f"{name}_past") for i in (0, 1)
+            ]
+        while inputs[-1] is None:
+            inputs.pop()
+        present = next((value for value in node.outputs[1:] if value.uses() or value.is_graph_output()), None)
+        kept = {key: found for key, found in node.attributes.items() if key in _KEPT}
+        count = 1 if past is None and present is None else 3
+        mixed, *cache = editor.node(
+            f"{RUNTIME_DOMAIN}.MultiHeadAttention", inputs, f"{name}_heads", count, **kept
+        ).outputs
+        if present is not None:
+            halves = [editor.op("Unsqueeze", [half, editor.integers(0)], f"{name}_present") for half in cache]
+            editor.replace(present, editor.op("Concat", halves, f"{name}_present", axis=0))
+        editor.replace(node.outputs[0], mixed)
+        inherit_name(product, name)
+
+    return edit
+
+
+def _key_mask(editor: Editor, node: ir.Node) -> ir.Value | None:
+    """A 1-D mask holds where each row ends, and perhaps then where it starts. Only Attention takes the starts."""
+    mask, name = input_at(node, _MASK), f"{node.name}_mask"
+    source = None if mask is None else mask.producer()
+    if rank_of(mask) != 1 or (source is not None and source.op_type in ("EmbedLayerNormalization", "ReduceSum")):
+        return mask
+
+    def op(kind: str, *inputs: ir.Value | None, **attributes: object) -> ir.Value:
+        return editor.op(kind, inputs, name, **attributes)
+
+    def size(value: ir.Value | None, axis: int) -> ir.Value:
+        return op("Gather", op("Shape", value), editor.constant(np.int64(axis), "axis"))
+
+    length = size(node.inputs[0], 1)
+    if (past := input_at(node, _PAST)) is not None:
+        length = op("Add", length, size(past, 3))
+    places = op("Range", editor.constant(np.int64(0), "zero"), length, editor.constant(np.int64(1), "one"))
+    rows = op("Unsqueeze", size(node.inputs[0], 0), editor.integers(0))
+    shape = op("Concat", editor.integers(-1), rows, editor.integers(1), axis=0)
+    # Zeros follow, to be the starts if there are none.
+    bounds = op("Pad", op("Reshape", op("Cast", mask, to=ir.DataType.INT64), shape), editor.integers(0, 0, 0, 1, 0, 0))
+    ends, starts = (op("Gather", bounds, editor.constant(np.int64(i), "half")) for i in (0, 1))
+    return op("Cast", op("And", op("Less", places, ends), op("GreaterOrEqual", places, starts)), to=ir.DataType.INT32)

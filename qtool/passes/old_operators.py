@@ -1,0 +1,110 @@
+"""What onnx's opset converter gets wrong or refuses, and how it is put right."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from qtool.graph.edit import Editor, inherit_name
+from qtool.graph.query import attribute, constant, input_at, name_of, op_of, operand, shape_of
+
+HIDDEN_DOMAIN = "qtool.unconverted"
+# onnxruntime runs these at opsets where onnx has none of that name, and they mean the same at every one.
+_RUNTIME_ONLY = {"LayerNormalization": 17, "ThresholdedRelu": 10, "SimplifiedLayerNormalization": 1000}
+_SCALES = 2
+
+
+def is_hidden(node: onnx.NodeProto, old: int) -> bool:
+    """Whether the converter must pass the node by."""
+    if node.op_type == "Resize":  # a mode that opset 13 dropped and onnxruntime kept
+        return any(found.s == b"tf_half_pixel_for_nn" for found in node.attribute)
+    if node.op_type == "BatchNormalization":
+        return any(found.name == "spatial" and not found.i for found in node.attribute)
+    return old < _RUNTIME_ONLY.get(node.op_type, 0) or node.op_type in ("ImageScaler", "Affine", "GroupNormalization")
+
+
+def keep_meaning(model: ir.Model, old: int, new: int) -> None:
+    """Repair a model that the converter has just moved between these opsets."""
+    nodes = [n for n in model.graph.all_nodes() if op_of(n) in _REPAIRS and old < _REPAIRS[op_of(n)][0] <= new]
+    if nodes:
+        editor = Editor(model)
+        for node in nodes:
+            _REPAIRS[op_of(node)][1](editor.at(node), node)
+
+
+def _nearest_resize(editor: Editor, node: ir.Node) -> None:
+    """Before opset 11, onnxruntime rounds a position up on an axis that shrinks and down on one that grows."""
+    if attribute(node, "mode", "nearest") != "nearest":
+        return
+    scales, name = operand(node, _SCALES), name_of(node)
+    known = constant(scales)
+    if known is not None and (known.min() >= 1 or known.max() <= 1):
+        node.attributes["nearest_mode"] = ir.AttrString("nearest_mode", "floor" if known.min() >= 1 else "ceil")
+        return
+    one = editor.constant(np.float32(1), "one")
+    down, up = (editor.op(op, [scales, one], f"{name}_scales") for op in ("Min", "Max"))
+    modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "ceil"}
+    editor.set_input(node, 0, editor.op("Resize", [node.inputs[0], None, down], f"{name}_shrunk", **modes))
+    editor.set_input(node, _SCALES, up)
+    node.attributes["nearest_mode"] = ir.AttrString("nearest_mode", "floor")
+
+
+def _pad(editor: Editor, node: ir.Node) -> None:
+    """The fill stays behind as an attribute in other modes, and is float32 whatever the data is."""
+    node.attributes.pop("value", None)
+    fill, dtype = input_at(node, 2), node.outputs[0].dtype or operand(node, 0).dtype
+    if fill is not None and dtype not in (None, ir.DataType.FLOAT):
+        editor.set_input(node, 2, editor.op("Cast", [fill], f"{node.name}_fill", to=dtype))
+
+
+def _as_gain_and_shift(editor: Editor, node: ir.Node, gain: ir.Value, shift: ir.Value) -> None:
+    name = name_of(node)
+    total = editor.op("Add", [editor.op("Mul", [node.inputs[0], gain], f"{name}_gain"), shift], f"{name}_shift")
+    editor.replace(node.outputs[0], total)
+    inherit_name(total, name)
+
+
+def _scaler(editor: Editor, node: ir.Node) -> None:
+    """ImageScaler and Affine, which were dropped at opset 10."""
+    gain, shift = attribute(node, "alpha", 1.0), attribute(node, "beta", 0.0)
+    if node.op_type == "ImageScaler":
+        gain, shift = attribute(node, "scale", 1.0), np.reshape(attribute(node, "bias", [0.0]), (-1, 1, 1))
+    arrays = (np.asarray(numbers, np.float32) for numbers in (gain, shift))
+    _as_gain_and_shift(editor, node, *(editor.constant(array, f"{node.name}_term") for array in arrays))
+
+
+def _batch_norm(editor: Editor, node: ir.Node) -> None:
+    """With `spatial=0`, each position has moments of its own."""
+    if attribute(node, "spatial", 1):
+        return
+    name, (_, scale, offset, mean, variance) = f"{node.name}_term", node.inputs
+    epsilon = editor.constant(np.float32(attribute(node, "epsilon", 1e-5)), name)
+    gain = editor.op("Div", [scale, editor.op("Sqrt", [editor.op("Add", [variance, epsilon], name)], name)], name)
+    _as_gain_and_shift(editor, node, gain, editor.op("Sub", [offset, editor.op("Mul", [mean, gain], name)], name))
+
+
+def _group_norm(editor: Editor, node: ir.Node) -> None:
+    """Opset 21 takes a gain and a shift for each channel, where 18 took one for each group."""
+    name, groups = f"{node.name}_channels", attribute(node, "num_groups")
+    channels = (shape_of(node.inputs[0]) or (None, None))[1]
+    count = editor.integers(channels) if channels else editor.op("Shape", node.inputs[:1], name, start=1, end=2)
+    repeats = editor.op("Div", [count, editor.integers(groups)], name)
+    for position in (1, 2):
+        column = editor.op("Reshape", [node.inputs[position], editor.integers(-1, 1)], name)
+        editor.set_input(
+            node, position, editor.op("Reshape", [editor.op("Expand", [column, repeats], name), count], name)
+        )
+
+
+# The opset at which an operator changed, and its repair.
+_REPAIRS: dict[str, tuple[int, Callable[[Editor, ir.Node], None]]] = {
+    "BatchNormalization": (9, _batch_norm),
+    "ImageScaler": (10, _scaler),
+    "Affine": (10, _scaler),
+    "Resize": (11, _nearest_resize),
+    "Pad": (11, _pad),
+    "GroupNormalization": (21, _group_norm),
+}
