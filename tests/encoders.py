@@ -43,12 +43,15 @@ class Encoder(Net):
     def feed_forward(self, x, name):
         return self.linear(self.Relu(self.linear(x, f"{name}_up", fan_out=2 * WIDTH)), f"{name}_down", 2 * WIDTH)
 
+    def project(self, x, name):
+        return [self.linear(x, f"{name}_{part}") for part in "qkv"]
+
     def attention(self, x, name):
         size = self.Slice(self.Shape(x), [0], [2])
         split = self.Concat(size, [-1, WIDTH // HEADS], axis=0)
         q, k, v = (
-            self.Transpose(self.Reshape(self.linear(x, f"{name}_{part}"), split), perm=order)
-            for part, order in (("q", [0, 2, 1, 3]), ("k", [0, 2, 3, 1]), ("v", [0, 2, 1, 3]))
+            self.Transpose(self.Reshape(part, split), perm=order)
+            for part, order in zip(self.project(x, name), ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]), strict=True)
         )
         weights = getattr(self, f"_mask_{self.masking}")(self.Mul(self.MatMul(q, k, name=f"{name}_scores"), 0.35))
         heads = self.Transpose(self.MatMul(weights, v, name=f"{name}_mix"), perm=[0, 2, 1, 3])

@@ -128,6 +128,17 @@ def test_tokens_may_mix_once_the_padding_is_zeroed(tmp_path):
     assert_same_outputs(net, *skipping(tmp_path, net, net.classify(net.hidden(between=masked_sum))))
 
 
+@pytest.mark.parametrize("one_product", [False, True])
+def test_gathering_the_tokens_takes_the_place_of_attentions_transposes(tmp_path, one_product):
+    net = Encoder()
+    if one_product:
+        net.project = lambda x, name: net.Split(net.linear(x, name, fan_out=3 * WIDTH), axis=-1, outputs=3)
+    model, after = skipping(tmp_path, net, net.mean_pool(net.hidden()))
+    assert_same_outputs(net, model, after)
+    open_session(serialize(after), tmp_path / "optimized.onnx")
+    assert "Transpose" not in [node.op_type for node in onnx.load(tmp_path / "optimized.onnx").graph.node]
+
+
 def test_the_last_block_of_a_classifier_still_runs_on_one_token(tmp_path):
     net = Encoder()
     _, after = skipping(tmp_path, net, net.classify(net.hidden()))

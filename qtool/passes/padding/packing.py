@@ -8,14 +8,15 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from qtool.graph.edit import Editor
-from qtool.graph.query import bodies, is_constant, is_float, name_of, op_of, operand
+from qtool.graph.edit import Editor, prune_all
+from qtool.graph.query import attribute, bodies, is_constant, is_float, name_of, op_of, operand, producer, sole_reader
 from qtool.graph.shapes import infer_shapes
 from qtool.passes.padding.masks import Mask, computed_from
 from qtool.passes.padding.region import TokenShapes, token_wise_nodes
-from qtool.passes.padding.tokens import index_tokens
+from qtool.passes.padding.tokens import head_slots, index_tokens, kept_heads
 
 PACKED = "_packed"
+_SWAP_HEADS, _HEADS_THEN_LAST = (0, 2, 1, 3), (0, 2, 3, 1)
 
 
 def packed(original: ir.Model, mask: Mask, shapes: TokenShapes, zeroed: Collection[str]) -> ir.Model:
@@ -36,6 +37,8 @@ def packed(original: ir.Model, mask: Mask, shapes: TokenShapes, zeroed: Collecti
     for output in list(model.graph.outputs):
         if output.name in zeroed:
             packer.zero_padding(output)
+    prune_all(model)
+    model.graph.sort()  # the places of heads are worked out beside their first use, not before all
     for value in changed:
         if value.name and is_float(value) and not value.is_graph_output():
             value.name = packer.editor.values.claim(f"{value.name}{PACKED}")
@@ -50,30 +53,55 @@ class _Packer:
         self._index = index_tokens(editor.at(region[0]), mask, first)
         self._packed: dict[ir.Value, ir.Value] = {}
         self._integers = functools.cache(editor.integers)
+        self._head_slots = functools.cache(functools.partial(head_slots, editor, self._index))
+        self._kept_heads = functools.cache(functools.partial(kept_heads, editor, self._index))
 
     def pack_inputs(self, node: ir.Node) -> None:
         for position, value in enumerate(node.inputs):
             if value is not None and not is_constant(value) and value.producer() not in self._region:
                 if value not in self._packed:
-                    self.editor.at(node)
-                    self._packed[value] = self._rows(value, self._index.kept, f"{value.name}_kept")
+                    self._packed[value] = self._kept_rows(self.editor.at(node), value)
                 node.replace_input_with(position, self._packed[value])
+
+    def _kept_rows(self, editor: Editor, value: ir.Value) -> ir.Value:
+        """Where the value is an attention's heads side by side, one Gather does the Transpose's work too."""
+        width, name = self._shapes.width(value), f"{value.name}_kept"
+        merge = producer(value, "Reshape")
+        swap = producer(merge.inputs[0], "Transpose") if merge else None
+        if swap and _order(swap) == _SWAP_HEADS and (split := self._shapes.of(swap.outputs[0])):
+            heads = self._rows(editor, operand(swap, 0), split[1], self._kept_heads(split[0]), f"{name}_heads")
+            return editor.op("Reshape", [heads, self._integers(1, -1, width)], name)
+        return self._rows(editor, value, width, self._index.kept, name)
 
     def unpack(self, value: ir.Value, node: ir.Node) -> None:
         """Give the readers outside the region a tensor of the shape that they expect."""
-        editor = self.editor
-        for reader in value.consumers():
-            if op_of(reader) == "Shape":
-                sizes = [self._index.size, self._integers(self._shapes.width(value))]
-                self._replace_shape(reader, editor.at(reader).op("Concat", sizes, f"{value.name}_shape", axis=0))
+        editor, width = self.editor, self._shapes.width(value)
         outside = [use for use in value.uses() if use.node not in self._region]
-        if outside or value.is_graph_output():
-            editor.after(node)
-            whole = self._rows(value, self._index.slots, f"{value.name}_spread")
-            for reader, position in outside:
-                reader.replace_input_with(position, whole)
-            if value.is_graph_output():
-                _give_out(editor, value, whole)
+        whole = self._rows(editor.after(node), value, width, self._index.slots, f"{value.name}_spread")
+        for reader, position in outside:
+            reader.replace_input_with(position, whole)
+            if op_of(reader) == "Shape":
+                editor.take_over(reader.outputs[0], self._shape(editor.at(reader), reader, width))
+            elif swap := self._swap_into_heads(reader):
+                swap.outputs[0].replace_all_uses_with(self._heads(editor.after(node), value, swap))
+        if value.is_graph_output():
+            _give_out(editor, value, whole)
+
+    def _swap_into_heads(self, reader: ir.Node) -> ir.Node | None:
+        """The Transpose after a Reshape to [batch, token, head, feature]. One Gather can do its work too."""
+        if op_of(reader) != "Reshape" or len(self._shapes.of(reader.outputs[0]) or ()) != 2:
+            return None
+        swap = sole_reader(reader.outputs[0], "Transpose")
+        fits = swap and _order(swap) in (_SWAP_HEADS, _HEADS_THEN_LAST) and not swap.outputs[0].is_graph_output()
+        return swap if fits else None
+
+    def _heads(self, editor: Editor, value: ir.Value, swap: ir.Node) -> ir.Value:
+        count, width = self._shapes.of(swap.inputs[0]) or ()
+        heads = self._rows(editor, value, width, self._head_slots(count), f"{value.name}_heads")
+        if _order(swap) == _SWAP_HEADS:
+            return heads
+        # onnxruntime leaves this Transpose to the product that follows.
+        return editor.op("Transpose", [heads], f"{value.name}_flipped", perm=[0, 1, 3, 2])
 
     def zero_padding(self, output: ir.Value) -> None:
         editor = self.editor.after(self.editor.model.graph[-1])
@@ -83,16 +111,21 @@ class _Packer:
         zero = editor.constant(np.zeros((), (output.dtype or ir.DataType.FLOAT).numpy()), "zero")
         _give_out(editor, output, editor.op("Where", [where, zero, output], f"{output.name}_zeroed"))
 
-    def _rows(self, value: ir.Value, indices: ir.Value, name: str) -> ir.Value:
-        rows = self.editor.op("Reshape", [value, self._integers(-1, self._shapes.width(value))], f"{name}_rows")
-        return self.editor.op("Gather", [rows, indices], name)
+    def _rows(self, editor: Editor, value: ir.Value, width: int, indices: ir.Value, name: str) -> ir.Value:
+        rows = editor.op("Reshape", [value, self._integers(-1, width)], f"{name}_rows")
+        return editor.op("Gather", [rows, indices], name)
 
-    def _replace_shape(self, reader: ir.Node, sizes: ir.Value) -> None:
-        if reader.attributes:
-            start, end = (reader.attributes.get_int(key, usual) for key, usual in (("start", 0), ("end", 3)))
-            bounds = self._integers(start), self._integers(end)
-            sizes = self.editor.op("Slice", [sizes, *bounds], f"{operand(reader, 0).name}_axes")
-        self.editor.replace(reader.outputs[0], sizes)
+    def _shape(self, editor: Editor, reader: ir.Node, width: int) -> ir.Value:
+        """What a Shape node would give, without the tensor."""
+        shape = editor.op("Concat", [self._index.size, self._integers(width)], f"{reader.name}_sizes", axis=0)
+        if not reader.attributes:
+            return shape
+        bounds = self._integers(attribute(reader, "start", 0)), self._integers(attribute(reader, "end", 3))
+        return editor.op("Slice", [shape, *bounds], f"{reader.name}_axes")
+
+
+def _order(transpose: ir.Node) -> tuple[int, ...]:
+    return tuple(attribute(transpose, "perm", ()))
 
 
 def _give_out(editor: Editor, old: ir.Value, new: ir.Value) -> None:

@@ -55,3 +55,21 @@ def index_tokens(editor: Editor, mask: Mask, like: ir.Value) -> TokenIndex:
     # A skipped token borrows from its own row, since another row may be all NaN, and NaN survives a weight of zero.
     slots = op("Min", before, along_rows("ReduceMax", op("Mul", before, keep)))
     return TokenIndex(size, is_padding, editor.op("NonZero", [flat], KEPT_TOKENS), slots)
+
+
+def head_slots(editor: Editor, index: TokenIndex, heads: int) -> ir.Value:
+    """[batch, head, token]: the place of each head of each token, among the heads of the computed tokens."""
+    slots = editor.op("Unsqueeze", [index.slots, editor.integers(1)], "head_slots")
+    first = editor.op("Mul", [slots, editor.integers(heads)], "head_slots")
+    return editor.op("Add", [first, editor.constant(np.arange(heads, dtype=np.int64)[:, None], "heads")], "head_slots")
+
+
+def kept_heads(editor: Editor, index: TokenIndex, heads: int) -> ir.Value:
+    """[kept, head]: the place of each head of each computed token in [batch, head, token]."""
+
+    def op(kind: str, *inputs: ir.Value) -> ir.Value:
+        return editor.op(kind, inputs, "kept_heads")
+
+    kept, length = op("Reshape", index.kept, editor.integers(-1, 1)), op("Gather", index.size, editor.integers(1))
+    other_heads_before = op("Mul", op("Div", kept, length), editor.integers(heads - 1))
+    return op("Add", kept, op("Mul", op("Add", other_heads_before, editor.integers(*range(heads))), length))
