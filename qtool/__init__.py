@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from qtool.api.calibrate import CalibrateResult, calibrate
     from qtool.api.inspect import inspect
     from qtool.api.quantize import QuantizeResult, quantize
+    from qtool.api.record import RecordResult, record
     from qtool.data.options import DataOptions
 
 __all__ = [
@@ -17,10 +18,12 @@ __all__ = [
     "DataOptions",
     "InputError",
     "QuantizeResult",
+    "RecordResult",
     "__version__",
     "calibrate",
     "inspect",
     "quantize",
+    "record",
 ]
 
 # Imported on first use, so that `qtool --help` need not wait for onnxruntime.
@@ -28,9 +31,11 @@ _HOMES = {
     "CalibrateResult": "qtool.api.calibrate",
     "DataOptions": "qtool.data.options",
     "QuantizeResult": "qtool.api.quantize",
+    "RecordResult": "qtool.api.record",
     "calibrate": "qtool.api.calibrate",
     "inspect": "qtool.api.inspect",
     "quantize": "qtool.api.quantize",
+    "record": "qtool.api.record",
 }
 
 

@@ -5,6 +5,7 @@ import click
 from qtool.cli.calibrate import calibrate
 from qtool.cli.inspect import inspect
 from qtool.cli.quantize import quantize
+from qtool.cli.record import record
 from qtool.version import __version__
 
 
@@ -20,3 +21,4 @@ def main() -> None:
 main.add_command(inspect)
 main.add_command(calibrate)
 main.add_command(quantize)
+main.add_command(record)

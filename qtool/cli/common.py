@@ -7,7 +7,8 @@ import math
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -58,25 +59,30 @@ def common_options(command: Callable[..., None]) -> Callable[..., None]:
     def guarded(*, threads: int | None, quiet: bool, **options: Any) -> None:
         steady_streams()
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # nothing about a user's model leaves the machine
-        try:
-            with stopping_on_signals(), reporting(quiet):
-                command(threads=threads or 0, quiet=quiet, **options)
-        except (click.ClickException, click.exceptions.Exit):
-            raise
-        except InputError as error:
-            complain("error: ", error)
-            sys.exit(BAD_INPUT)
-        except MemoryError:
-            complain("error: ", "out of memory; use smaller feeds, or a machine with three times the model's size")
-            sys.exit(BAD_INPUT)
-        except KeyboardInterrupt as stop:
-            complain("", "interrupted; no output is left half-written")
-            sys.exit(128 + stop.number if isinstance(stop, Stopped) else INTERRUPTED)
-        except Exception as error:
-            _report_fault(error)
-            sys.exit(FAULT)
+        with failures_as_exit_codes(), stopping_on_signals(), reporting(quiet):
+            command(threads=threads or 0, quiet=quiet, **options)
 
     return guarded
+
+
+@contextmanager
+def failures_as_exit_codes() -> Iterator[None]:
+    try:
+        yield
+    except (click.ClickException, click.exceptions.Exit):
+        raise
+    except InputError as error:
+        complain("error: ", error)
+        sys.exit(BAD_INPUT)
+    except MemoryError:
+        complain("error: ", "out of memory; use smaller feeds, or a machine with three times the model's size")
+        sys.exit(BAD_INPUT)
+    except KeyboardInterrupt as stop:
+        complain("", "interrupted; no output is left half-written")
+        sys.exit(128 + stop.number if isinstance(stop, Stopped) else INTERRUPTED)
+    except Exception as error:
+        _report_fault(error)
+        sys.exit(FAULT)
 
 
 def _report_fault(error: Exception) -> None:

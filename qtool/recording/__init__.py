@@ -1,0 +1,1 @@
+"""Running a user's program, and saving what it feeds to onnxruntime."""

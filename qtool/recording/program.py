@@ -1,0 +1,118 @@
+"""Running the user's program as if qtool were not there: with its streams, its signals and its exit code."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from qtool.errors import InputError
+from qtool.files import cause_of
+
+_STARTUP = Path(__file__).resolve().with_name("startup")
+_RELAYED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM")
+_POLL_SECONDS, _WITNESS_SECONDS, _TIDY_SECONDS = 0.05, 0.2, 2.0
+# Says that it is ready, then echoes the number of each signal that it gets, until its input is closed.
+_WITNESS = """
+import os, signal, sys
+os.set_blocking(1, False)
+signal.set_wakeup_fd(1)
+for number in sys.argv[1:]:
+    signal.signal(int(number), lambda *_: None)
+os.write(1, b"\\0")
+os.read(0, 1)
+"""
+
+
+class SignalRelay:
+    """Passes on the signals that were sent to qtool alone.
+
+    Ctrl-C goes to the whole process group, and to pass that on would interrupt the program's own clean-up. A handler
+    cannot tell whom a signal was sent to, so an idle process in the group bears witness.
+    """
+
+    def __init__(self, witness: int | None) -> None:
+        self._witness = witness
+        self._witnessed: list[int] = []
+        self.received: deque[int] = deque()
+
+    def pass_on(self, program: subprocess.Popen[bytes]) -> None:
+        while self.received:
+            number = self.received.popleft()
+            with suppress(ProcessLookupError):
+                if not self._reached(program, number):
+                    program.send_signal(number)
+
+    def _reached(self, program: subprocess.Popen[bytes], number: int) -> bool:
+        if self._witness is None:
+            return True  # Windows has only Ctrl-C, which reaches every process of the console
+        if number not in self._witnessed and select.select([self._witness], [], [], _WITNESS_SECONDS)[0]:
+            self._witnessed += os.read(self._witness, 256)
+        if number not in self._witnessed:
+            return False
+        if number not in self.received:  # signals that come close together can merge
+            self._witnessed = [other for other in self._witnessed if other != number]
+        return os.getpgid(program.pid) == os.getpgrp()
+
+
+@contextmanager
+def relayed_signals() -> Iterator[SignalRelay]:
+    """While the context lasts, signals are the program's, and do not stop qtool."""
+    numbers = [getattr(signal, name) for name in _RELAYED if hasattr(signal, name)]
+    # One that is ignored, as under nohup, must stay so for the program to inherit that.
+    numbers = [number for number in numbers if signal.getsignal(number) not in (signal.SIG_IGN, None)]
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
+    with ExitStack() as stack:
+        relay = SignalRelay(stack.enter_context(_witness(numbers)) if numbers and os.name == "posix" else None)
+        for number in numbers:
+            stack.callback(signal.signal, number, signal.signal(number, lambda got, _: relay.received.append(got)))
+        yield relay
+
+
+@contextmanager
+def _witness(numbers: Sequence[int]) -> Iterator[int]:
+    command = [sys.executable, "-I", "-S", "-c", _WITNESS, *(str(int(number)) for number in numbers)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as witness:
+        assert witness.stdout
+        os.read(witness.stdout.fileno(), 1)
+        try:
+            yield witness.stdout.fileno()
+        finally:
+            witness.kill()  # a fork of a host program may hold its input open
+
+
+def run_program(command: Sequence[str], staging: Path, relay: SignalRelay, tidy: Callable[[], None]) -> int:
+    """The exit code, or minus the signal that ended the program. `tidy` is called now and then while it runs."""
+    search_path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": search_path, "QTOOL_RECORD_STAGING": str(staging)}
+    if relay.received:
+        return -relay.received[0]
+    try:
+        program = subprocess.Popen(command, env=environment, close_fds=False)
+    except OSError as error:
+        raise InputError(command[0], f"cannot be run ({cause_of(error)})", _remedy(command[0])) from error
+    with program:
+        due = time.monotonic() + _TIDY_SECONDS
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                return program.wait(_POLL_SECONDS)
+            relay.pass_on(program)
+            if time.monotonic() > due:
+                with suppress(OSError):
+                    tidy()
+                due = time.monotonic() + _TIDY_SECONDS
+
+
+def _remedy(name: str) -> str:
+    if " " in name or "=" in name:
+        return "give the command as separate words, and set variables before `qtool`"
+    return f"start it with its Python, as in `-- python {name}`" if name.endswith(".py") else "check the command"
