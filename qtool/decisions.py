@@ -25,6 +25,9 @@ class Decision:
     int8: bool
     kernel: str
     family: str = ""
+    # For a node that the search moved: its share of the noise before, and what the move cost of the time or the size.
+    noise_percent: float | None = None
+    cost_percent: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +66,9 @@ class Decisions:
             alike[decision].append(name)
         groups = [_DecisionGroup(**vars(decision), nodes=names) for decision, names in alike.items()]
         document = _DecisionsDocument(FORMAT_VERSION, self.written_by, self.config, groups, dict(self.rescaled))
-        return json.dumps(msgspec.to_builtins(document), separators=(",", ":"))
+        content = msgspec.to_builtins(document)
+        content["groups"] = [{key: v for key, v in group.items() if v is not None} for group in content["groups"]]
+        return json.dumps(content, separators=(",", ":"))
 
 
 def stored_decisions(metadata: Mapping[str, str], subject: object) -> Decisions | None:

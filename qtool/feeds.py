@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -49,10 +50,19 @@ class Workload:
 
     state: Mapping[str, str] = field(default_factory=dict)
     ordered: ClassVar[bool] = False  # whether a feed continues the one before it
+    cost_per_feed: ClassVar[float] = 1.0  # in first calls
 
     def calls(self, run: Run, feeds: Iterable[Feed]) -> Iterator[tuple[Feed, Outputs]]:
         """Drive a model through the feeds, and yield all the inputs and outputs of each call."""
-        return ((feed, run(feed)) for feed in feeds)
+        return itertools.chain.from_iterable(self.episodes(run, feeds))
+
+    def episodes(self, run: Run, feeds: Iterable[Feed]) -> Iterator[list[tuple[Feed, Outputs]]]:
+        """The calls that each feed leads to."""
+        return ([(feed, run(feed))] for feed in feeds)
+
+    def phase_of(self, feed: Feed) -> tuple[str, int] | None:
+        """For a language model: whether a call is a "prompt" or a "step", and how many tokens it takes."""
+        return None
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime
 from nets import open_session
 
 import qtool
@@ -39,6 +40,11 @@ def sqnr(wanted, got):
 def untimed():
     """No test looks at the speed-up, so none waits for it."""
     return mock.patch("qtool.runtime.timing._TURN_SECONDS", 0.0)
+
+
+def sessions_opened():
+    """Counts the models that are loaded, which is most of what a search costs."""
+    return mock.patch("onnxruntime.InferenceSession", wraps=onnxruntime.InferenceSession)
 
 
 def quantized(net, *outputs, **options):

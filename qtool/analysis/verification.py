@@ -12,7 +12,7 @@ from qtool.analysis.kernels import kernels_by_node
 from qtool.analysis.remainder import float_remainder, remainder_sentences
 from qtool.analysis.work import int8_percent
 from qtool.decisions import Decision
-from qtool.feeds import Feed
+from qtool.feeds import Feed, Workload
 from qtool.ops.table import spec_of_kernel
 from qtool.runtime.session import Session, open_optimized
 from qtool.runtime.timing import alternate
@@ -22,10 +22,20 @@ _SLOWER = 0.95  # below this, a speed-up is more than noise short of 1
 
 
 @dataclass(frozen=True)
+class Rate:
+    """Tokens per second in one phase of a language model: "prompt" or "step"."""
+
+    phase: str
+    reference: float
+    model: float
+
+
+@dataclass(frozen=True)
 class Verification:
     int8_percent: float
     speedup: float | None
     notes: tuple[str, ...]
+    rates: tuple[Rate, ...] = ()
 
 
 def verify_model(
@@ -35,6 +45,7 @@ def verify_model(
     decisions: Mapping[str, Decision],
     original: Session | None,
     feeds: list[Feed],
+    workload: Workload,
     threads: int,
 ) -> Verification:
     """`work` has each node's multiply-adds, and `promised` names the layers that should run on int8 kernels."""
@@ -44,14 +55,24 @@ def verify_model(
     if broken := [name for name in promised if name in kernels and kernels[name].runs and not kernels[name].int8]:
         names = ", ".join(broken[:3]) + (", ..." if len(broken) > 3 else "")
         notes.append(f"this onnxruntime runs {len(broken)} quantized layers in float ({names}); see `qtool inspect`")
-    speedup = None
-    if original:
-        times = alternate([original, session], feeds, _TIMING_SECONDS)
-        speedup = float(np.median(times[:, 0] / times[:, 1]))
+    speedup, rates = _time(original, session, feeds, workload) if original else (None, ())
     share = int8_percent(work, kernels)
     if not any(kernel.int8 and spec_of_kernel(kernel.op).layer for kernel in kernels.values()):
         notes.append("int8 gains nothing on this model: no layer runs on an int8 kernel")
     elif speedup is not None and speedup < _SLOWER:
         notes.append("int8 gains no speed here: the result is slower than the float model; try --tune")
     holders = float_remainder(model, work, kernels, {name: decision.reason for name, decision in decisions.items()})
-    return Verification(share, speedup, (*notes, *remainder_sentences(holders)))
+    return Verification(share, speedup, (*notes, *remainder_sentences(holders)), rates)
+
+
+def _time(original: Session, session: Session, feeds: list[Feed], workload: Workload) -> tuple[float, tuple[Rate, ...]]:
+    """The speed-up of a language model is that of a step, since a reply takes many."""
+    phases = {found[0]: (found[1], feed) for feed in reversed(feeds) if (found := workload.phase_of(feed))}
+    rates = []
+    for phase, (tokens, feed) in sorted(phases.items()):
+        before, after = np.median(alternate([original, session], [feed], _TIMING_SECONDS / 2), axis=0)
+        rates.append(Rate(phase, float(1000 * tokens / before), float(1000 * tokens / after)))
+    if rates:
+        return rates[-1].model / rates[-1].reference, tuple(rates)
+    times = alternate([original, session], feeds, _TIMING_SECONDS)
+    return float(np.median(times[:, 0] / times[:, 1])), ()

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from qtool.analysis.suspect_data import doubts_about_data
+from qtool.api.goals import goal_files
 from qtool.api.settings import load_config
 from qtool.api.stages import calibrate_model, load_float_model, open_feeds, prepare_model
+from qtool.calibration.collect import check_held_out
 from qtool.calibration.file import write_calibration
 from qtool.data.options import DataOptions
 from qtool.data.source import Data
 from qtool.files import check_output
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,7 @@ def calibrate(
     *,
     config: str | Path = "default",
     skip_padding: bool = False,
+    labels: str | os.PathLike[str] | None = None,
     data_options: DataOptions | None = None,
     threads: int = 0,
 ) -> CalibrateResult:
@@ -41,13 +48,19 @@ def calibrate(
 
     Raises InputError for anything wrong with the model, the data, the config or the output path.
     """
-    target, settings = Path(output), load_config(config, skip_padding=skip_padding or None)
+    target, settings = (
+        Path(output),
+        load_config(config, skip_padding=skip_padding or None, labels=labels and os.fspath(labels)),
+    )
     check_output(target, (Path(model), *settings.files))  # at once, and again when all inputs are known
     source = load_float_model(Path(model))
     feeds = open_feeds(source, data, data_options)
-    check_output(target, (*source.files, *settings.files, *feeds.files))
+    check_output(target, (*source.files, *settings.files, *feeds.files, *goal_files(settings)))
     prepared = prepare_model(source, settings, feeds, threads)
     found = calibrate_model(source, prepared, settings, feeds, threads)
+    check_held_out(found, prepared.model, feeds.source, threads)
+    for doubt in doubts_about_data(found, prepared.info):
+        logger.warning("%s", doubt)
     write_calibration(found, target)
     counts = found.feed_count, len(found.held_out), len(found.held_out) + len(found.samples), len(found.tensors)
     return CalibrateResult(target, target.stat().st_size, found.fingerprint, *counts)

@@ -5,10 +5,13 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Unpack
 
-from qtool.analysis.verification import Verification
+from qtool.analysis.suspect_data import doubts_about_data
+from qtool.analysis.verification import Rate, Verification
+from qtool.api.goals import GoalOptions, as_settings, check_labels_arrived, goal_files, own_metric, stored_with_labels
 from qtool.api.settings import load_config
 from qtool.api.stages import (
     PreparedModel,
@@ -17,9 +20,10 @@ from qtool.api.stages import (
     open_feeds,
     prepare_model,
     wanted_by,
+    workload_for,
 )
 from qtool.api.verify import verify
-from qtool.calibration.collect import complete, merge
+from qtool.calibration.collect import complete, fails_on, merge
 from qtool.calibration.file import read_calibration
 from qtool.calibration.fit import check_channels, check_feeds, check_origin
 from qtool.calibration.reservoir import content_rank
@@ -30,23 +34,27 @@ from qtool.data.options import DataOptions
 from qtool.data.source import Data
 from qtool.decisions import METADATA_KEY
 from qtool.errors import InputError
-from qtool.feeds import Feeds
+from qtool.feeds import Feed, Feeds
 from qtool.files import check_output, write_text
 from qtool.graph.load import ModelFile
+from qtool.graph.query import output_names
 from qtool.graph.save import save_model
+from qtool.metrics.assessment import Assessment, OutputFidelity, Scores
+from qtool.metrics.goals import SQNR, GoalResult
+from qtool.metrics.own import OwnMetric
+from qtool.metrics.reference import Reference
+from qtool.metrics.scorecard import Scorecard, stated_goals
 from qtool.plan.planner import make_plan
+from qtool.render.fidelity import too_little_data
 from qtool.runtime.session import RuntimeRefusal
+from qtool.search.budget import Deadline
+from qtool.search.evaluator import Evaluator
 from qtool.search.search import SearchResult, search, without_data
+from qtool.search.setup import set_up
 
 logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class OutputFidelity:
-    name: str
-    sqnr_db: float
 
 
 @dataclass(frozen=True)
@@ -67,6 +75,14 @@ class QuantizeResult:
     passed: bool
     at_fault: tuple[str, ...]
     notes: tuple[str, ...]
+    goals: tuple[GoalResult, ...] = ()
+    accuracy: Scores | None = None
+    metric: Scores | None = None
+    rates: tuple[Rate, ...] = ()
+
+    @property
+    def assessment(self) -> Assessment:
+        return Assessment(self.outputs, self.accuracy, self.metric, self.goals, self.judged_on)
 
 
 def quantize(
@@ -78,45 +94,51 @@ def quantize(
     config: str | Path = "default",
     exclude: str | Iterable[str] = (),
     min_sqnr: float | None = None,
+    effort: str | None = None,
+    time_limit: float | None = None,
     tune: bool = False,
     skip_padding: bool = False,
     save_config: PathLike | None = None,
     data_options: DataOptions | None = None,
     threads: int = 0,
+    **goals: Unpack[GoalOptions],
 ) -> QuantizeResult:
     """Write an int8 version of the model to `output`, from `data` or from `calibration` files.
 
-    A missed fidelity floor is not an error: the best model found is written, and `passed` is false.
+    A missed goal is not an error: the best model found is written, and `passed` is false.
     Raises InputError for anything wrong with the model, the data, the config or the output paths.
     """
-    target = Path(output)
+    target, deadline = Path(output), Deadline.after(time_limit)
     files = [Path(file) for file in ([calibration] if isinstance(calibration, str | os.PathLike) else calibration)]
     excluded = [exclude] if isinstance(exclude, str) else exclude
-    settings = load_config(config, excluded, min_sqnr, skip_padding=skip_padding or None)
+    settings = load_config(
+        config, excluded, min_sqnr, skip_padding=skip_padding or None, effort=effort, **as_settings(goals)
+    )
     if data is not None and files:
         raise InputError("--data and --calibration", "both were given", "give one of them")
     if data is None and data_options:
         data_options.refuse_without_data()
-    _check_outputs(target, save_config, (Path(model), *settings.files, *files))  # again when all inputs are known
+    # At once, and again when all inputs are known.
+    _check_outputs(target, save_config, (Path(model), *settings.files, *goal_files(settings), *files))
     source = load_float_model(Path(model))
     feeds = None if data is None else open_feeds(source, data, data_options)
     _check_outputs(target, save_config, (*source.files, *(feeds.files if feeds else ())))
 
-    parts = _read_calibrations(files, source)
+    own, parts = own_metric(settings, goals, output_names(source.model)), _read_calibrations(files, source)
     if feeds is not None:
         prepared = prepare_model(source, settings, feeds, threads)
-        found = calibrate_model(source, prepared, settings, feeds, threads)
+        found = calibrate_model(source, prepared, settings, feeds, threads, deadline)
         found = complete(found, prepared.model, wanted_by(prepared.info, prepared.choices), threads)
     elif parts:
         prepared, found = _from_calibrations(parts, source, settings, threads)
+        found = stored_with_labels(found, settings, ", ".join(map(str, parts)))
     else:
         prepared, found = prepare_model(source, settings, None, threads), Calibration(source.path.name, "", 0, {})
         _check_needs_no_data(prepared, settings, tune)
     if found.feed_count:
+        check_labels_arrived(found, settings)
         try:
-            outcome = search(
-                prepared.model, prepared.info, prepared.choices, settings, found, timed=tune, threads=threads
-            )
+            outcome = _search(prepared, settings, found, own, feeds.source if feeds else None, deadline, tune, threads)
         except RuntimeRefusal:
             for file, part in parts.items():
                 check_feeds(part, file, prepared.model, threads)
@@ -130,8 +152,49 @@ def quantize(
     checked = verify(prepared.floats, outcome, found, threads)
     size = save_model(outcome.model, target)
     if save_config is not None:
-        write_text(Path(save_config), config_text(settings, outcome.choices))
-    return _result(target, size, source, settings, outcome, checked)
+        write_text(
+            Path(save_config),
+            config_text(settings if settings.metric else replace(settings, max_metric_drop=None), outcome.choices),
+        )
+    notes = doubts_about_data(found, prepared.info) if found.feed_count else []
+    if feeds and feeds.count and found.feed_count < feeds.count:
+        notes.append(f"the time limit left room for {found.feed_count:,} of the {feeds.count:,} feeds")
+    if doubt := too_little_data(outcome.assessment.goals, outcome.assessment.feeds):
+        notes.append(f"{doubt}, and a quarter of the data is kept for judging: give more, or gate with `qtool inspect`")
+    return _result(target, size, source, settings, outcome, replace(checked, notes=(*notes, *checked.notes)))
+
+
+def _search(
+    prepared: PreparedModel,
+    settings: Config,
+    found: Calibration,
+    own: OwnMetric | None,
+    data: str | None,
+    deadline: Deadline,
+    tune: bool,
+    threads: int,
+) -> SearchResult:
+    def evaluator(feeds: Sequence[Feed], aside: int) -> Evaluator:
+        reference, workload = Reference(prepared.floats.reference, threads), found.workload
+        labels = [found.provenance.labels_of(feed, workload) for feed in feeds]
+        try:
+            return Evaluator(
+                reference,
+                feeds,
+                labels,
+                aside,
+                workload,
+                lambda calls: Scorecard(reference, calls, workload.state, settings, own),
+            )
+        except RuntimeRefusal as error:
+            raise (fails_on(data, error) if data else error) from None
+
+    model, info, choices = prepared.model, prepared.info, prepared.choices
+    return search(
+        set_up(model, info, choices, settings, found, evaluator, deadline, timed=tune, threads=threads),
+        choices,
+        settings,
+    )
 
 
 def _check_outputs(target: Path, save_config: PathLike | None, inputs: Sequence[Path]) -> None:
@@ -146,6 +209,7 @@ def _read_calibrations(files: Sequence[Path], source: ModelFile) -> dict[Path, C
     for file in files:
         part = read_calibration(file)
         check_origin(part, file, source, fingerprint)
+        part = replace(part, workload=workload_for(source, part.workload.state))
         if part.workload != parts.get(files[0], part).workload:
             raise InputError(file, f"was made with another --state than {files[0]}", "calibrate both alike")
         if not any(map(file.samefile, parts)):
@@ -167,13 +231,19 @@ def _from_calibrations(
     for file, part in parts.items():
         check_channels(part, file, prepared.model, wanted, threads)
         completed.append(complete(part, prepared.model, wanted, threads))
-    return prepared, merge(completed)
+    return prepared, merge(completed, counting=settings.counts_answers)
 
 
 def _check_needs_no_data(prepared: PreparedModel, settings: Config, tune: bool) -> None:
-    searches = tune or settings.search_speed or settings.search_fidelity or settings.min_sqnr is not None
+    searches = (
+        tune
+        or settings.search_speed
+        or settings.search_fidelity
+        or bool(stated_goals(settings))
+        or settings.default_goals
+    )
     if searches or make_plan(prepared.info, prepared.choices).observers:
-        remedy = "give --data or --calibration, or use --config dynamic without a fidelity floor"
+        remedy = "give --data or --calibration, or use --config dynamic without a goal"
         raise InputError("no data", f"this run of the config '{settings.preset}' needs some", remedy)
 
 
@@ -181,6 +251,7 @@ def _result(
     target: Path, size: int, source: ModelFile, settings: Config, outcome: SearchResult, checked: Verification
 ) -> QuantizeResult:
     layers = [planned for planned in outcome.plan.nodes.values() if planned.layer]
+    found = outcome.assessment
     return QuantizeResult(
         output=target,
         config=settings.preset,
@@ -190,10 +261,14 @@ def _result(
         int8_layers=sum(planned.int8 for planned in layers),
         int8_percent=checked.int8_percent,
         speedup=checked.speedup,
-        outputs=tuple(OutputFidelity(name, sqnr) for name, sqnr in outcome.sqnr_db.items()),
-        judged_on=outcome.judged_on,
-        min_sqnr=settings.min_sqnr,
-        passed=outcome.passed,
+        outputs=found.outputs,
+        judged_on=found.feeds,
+        min_sqnr=next((goal.limit for goal in found.goals if goal.unit == SQNR.unit), settings.min_sqnr),
+        passed=found.passed,
         at_fault=outcome.at_fault,
         notes=checked.notes,
+        goals=found.goals,
+        accuracy=found.accuracy,
+        metric=found.metric,
+        rates=checked.rates,
     )

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 from qtool.config.read import read_config
 from qtool.config.schema import Config
-from qtool.config.validation import check_table, one_of
+from qtool.config.validation import between, check_table, one_of
 from qtool.formats.registry import LAYER_FORMATS
+from qtool.metrics.goals import AGREEMENT, DIVERGENCE, SQNR
+from qtool.metrics.kinds import KINDS
 from qtool.passes.pipeline import REWRITE_NAMES
 
 # The settings whose words belong to folders that `config` may not import.
-_NARROWED = {"skip": tuple[Annotated[str, one_of(*REWRITE_NAMES)], ...]}
+_Kind = Annotated[str, one_of(*KINDS)]
+_DefaultGoal = Annotated[str, one_of(SQNR.key, AGREEMENT.key, DIVERGENCE.key)]
+_NARROWED = {
+    "skip": tuple[Annotated[str, one_of(*REWRITE_NAMES)], ...],
+    "output_kinds": Mapping[str, _Kind],
+    "kind_goals": Mapping[_Kind, Mapping[_DefaultGoal, Annotated[float, between(-1000, 1000)]]],
+}
 _FORMAT = {"format": Annotated[str, one_of(*(known.name for known in LAYER_FORMATS))]}
 
 

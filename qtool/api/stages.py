@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
 
+from qtool.api.goals import labels_by_position, with_labels
 from qtool.calibration.collect import Wanted, collect
 from qtool.calibration.statistics import Calibration
 from qtool.config.schema import Choice, Choices, Config
@@ -25,8 +26,11 @@ from qtool.passes.pipeline import FOLD_SCALARS, PADDING, FloatModels, prepare
 from qtool.plan.node_info import NodeInfo, describe_nodes
 from qtool.plan.overrides import user_choices
 from qtool.plan.planner import make_plan
+from qtool.search.budget import Deadline
 
 logger = logging.getLogger(__name__)
+
+_CALIBRATING_SHARE = 0.4  # of a time limit
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,11 @@ def open_feeds(source: ModelFile, data: Data, options: DataOptions | None) -> Fe
         raise InputError(source.path, "has no inputs to give the data to", "export it with its inputs")
     inputs = input_specs(source.model, defaults_too=True)
     feeds = open_data(data, inputs, output_names(source.model), options or DataOptions())
-    return replace(feeds, workload=workload_of(feeds.state))
+    return replace(feeds, workload=workload_for(source, feeds.state))
+
+
+def workload_for(source: ModelFile, state: Mapping[str, str]) -> Workload:
+    return workload_of(state, input_specs(source.model), output_names(source.model))
 
 
 def prepare_model(
@@ -78,7 +86,12 @@ def wanted_by(info: dict[str, NodeInfo], *choices: Choices) -> Wanted:
 
 
 def calibrate_model(
-    source: ModelFile, prepared: PreparedModel, config: Config, feeds: Feeds, threads: int
+    source: ModelFile,
+    prepared: PreparedModel,
+    config: Config,
+    feeds: Feeds,
+    threads: int,
+    deadline: Deadline | None = None,
 ) -> Calibration:
     """Observe what any preset can need, so that one calibration serves them all."""
     floats, everything = prepared.floats, Choices(Choice())
@@ -87,4 +100,14 @@ def calibrate_model(
         wanted |= wanted_by(describe_nodes(other, config), everything)
     failed = tuple(name for name in floats.skipped if name not in config.skip)
     blank = Calibration(source.path.name, source.fingerprint(), 0, {}, skipped_rewrites=failed)
-    return collect(floats.model, dict(sorted(wanted.items())), feeds, blank, threads)
+    labels, limit = labels_by_position(config, feeds), deadline or Deadline()
+    found = collect(
+        floats.model,
+        dict(sorted(wanted.items())),
+        feeds,
+        blank,
+        threads,
+        counting=config.counts_answers,
+        must_stop=lambda: limit.has_passed(_CALIBRATING_SHARE),
+    )
+    return with_labels(found, labels)

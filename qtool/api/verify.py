@@ -17,8 +17,10 @@ def verify(prepared: FloatModels, outcome: SearchResult, calibration: Calibratio
     promised = [n for n, planned in outcome.plan.nodes.items() if planned.layer and planned.format.own_kernel]
     work = {name_of(node): multiply_adds(node, outcome.sizes) for node in prepared.folded.graph.all_nodes()}
     original = None
-    if feeds := list(calibration.judging_feeds[:_TIMED_FEEDS] or prepared.feeds):
+    workload, kept = calibration.workload, [*calibration.held_out, *calibration.samples]
+    phases = {found[0]: feed for feed in reversed(kept) if (found := workload.phase_of(feed))}
+    if feeds := list(phases.values()) or calibration.judging_feeds[:_TIMED_FEEDS] or prepared.feeds:
         original = Session(prepared.reference, threads)
-        feeds = [feed for feed, _ in calibration.workload.calls(original.run, feeds)]
+        feeds = [feed for feed, _ in workload.calls(original.run, feeds)]
     decisions = outcome.plan.decisions("").nodes
-    return verify_model(outcome.model, work, promised, decisions, original, feeds, threads)
+    return verify_model(outcome.model, work, promised, decisions, original, list(feeds), workload, threads)

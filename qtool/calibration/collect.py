@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from qtool.calibration.reservoir import MAX_FEEDS, MAX_STREAM_FEEDS, Reservoir, content_rank, sample_of
+from qtool.calibration.labels import Provenance, key_of, trace_provenance
+from qtool.calibration.reservoir import (
+    FOR_COUNTING,
+    FOR_STEPS,
+    FOR_STREAMS,
+    USUAL,
+    Capacity,
+    Reservoir,
+    content_rank,
+    sample_of,
+)
 from qtool.calibration.statistics import Calibration, TensorStatistics
 from qtool.errors import InputError
-from qtool.feeds import Feed, Feeds, Outputs
+from qtool.feeds import Feed, Feeds, Outputs, Workload
 from qtool.progress import track
 from qtool.runtime.session import RuntimeRefusal, Session
 from qtool.runtime.trace import Tracer
@@ -33,39 +43,76 @@ class _Collector:
         self.tensors[name].add(array, self._wanted[name])
 
 
-def collect(model: ir.Model, wanted: Wanted, feeds: Feeds, blank: Calibration, threads: int) -> Calibration:
-    """Fill in a calibration. A recurrent model holds out the end of its stream, any other a sample of its feeds."""
-    observer = _Collector(model, wanted, threads)
-    held_out, samples = Reservoir(MAX_STREAM_FEEDS if feeds.workload.ordered else MAX_FEEDS), Reservoir()
-    count = 0
+def collect(
+    model: ir.Model,
+    wanted: Wanted,
+    feeds: Feeds,
+    blank: Calibration,
+    threads: int,
+    *,
+    counting: bool = False,
+    must_stop: Callable[[], bool] = lambda: False,
+) -> Calibration:
+    """Fill in a calibration. A recurrent model holds out the end of its stream, any other a sample of its feeds.
+
+    With `counting`, it holds out as many as a count of answers needs.
+    """
+    collector, workload = _Collector(model, wanted, threads), feeds.workload
+    held_out, samples = (Reservoir(capacity) for capacity in _capacities(workload, counting=counting))
+    read: list[tuple[str, int]] = []
 
     def not_held_out() -> Iterator[Feed]:
-        nonlocal count
-        for count, feed in enumerate(track(feeds, "calibrating", feeds.count), 1):
-            yield from held_out.offer(feed, -count if feeds.workload.ordered else content_rank(feed))
-        yield from track(held_out.release_above(max(count // _HELD_OUT_SHARE, min(count - 1, 1))), "calibrating")
+        for feed in track(feeds, "calibrating", feeds.count):
+            read.append((key_of(feed, workload), next((len(array) for array in feed.values() if array.ndim), 1)))
+            yield from held_out.offer(feed, -len(read) if workload.ordered else content_rank(feed))
+            if len(read) >= 2 * _HELD_OUT_SHARE and must_stop():
+                break
+        count = max(len(read) // _HELD_OUT_SHARE, min(len(read) - 1, 1))
+        for index, feed in enumerate(track(held_out.release_above(count), "calibrating")):
+            if index >= _HELD_OUT_SHARE and must_stop():
+                break
+            yield feed
 
     carried: Feed = {}
+    observed = 0
     try:
-        for feed, outputs in feeds.workload.calls(observer.run, not_held_out()):
+        for (feed, outputs), *_ in workload.episodes(collector.run, not_held_out()):
             samples.offer(feed, content_rank(feed))
-            carried = {target: outputs[source] for source, target in feeds.workload.state.items()}
-        kept = held_out.feeds
-        if feeds.workload.ordered and kept:
-            kept = (carried | kept[-1], *kept[-2::-1])
-        tensors = observer.tensors
-        del observer
-        # A bad feed among these would otherwise come to light only in the search.
-        for _ in feeds.workload.calls(Session(model, threads).run, track(kept, "checking the held-out feeds")):
-            pass
+            carried, observed = {target: outputs[source] for source, target in workload.state.items()}, observed + 1
     except RuntimeRefusal as error:
-        raise _fails_on(feeds.source, error) from error
+        raise fails_on(feeds.source, error) from error
+    kept = held_out.feeds
+    if workload.ordered and kept:
+        kept = (carried | kept[-1], *kept[-2::-1])
     return dataclasses.replace(
-        blank, feed_count=count, tensors=tensors, held_out=kept, samples=samples.feeds, workload=feeds.workload
+        blank,
+        feed_count=observed + len(kept),
+        tensors=collector.tensors,
+        held_out=kept,
+        samples=samples.feeds,
+        workload=workload,
+        provenance=trace_provenance(read, (*kept, *samples.feeds), feeds),
     )
 
 
-def _fails_on(source: object, error: RuntimeRefusal) -> InputError:
+def _capacities(workload: Workload, *, counting: bool) -> tuple[Capacity, Capacity]:
+    """For the feeds that are held out, and for the sample of the others."""
+    usual = FOR_STEPS if workload.state and not workload.ordered else USUAL
+    return FOR_COUNTING if counting else FOR_STREAMS if workload.ordered else usual, usual
+
+
+def check_held_out(calibration: Calibration, model: ir.Model, source: str, threads: int) -> None:
+    """A bad feed among these would otherwise come to light only in a search."""
+    try:
+        for _ in calibration.workload.calls(
+            Session(model, threads).run, track(calibration.held_out, "checking the held-out feeds")
+        ):
+            pass
+    except RuntimeRefusal as error:
+        raise fails_on(source, error) from error
+
+
+def fails_on(source: object, error: RuntimeRefusal) -> InputError:
     return InputError(source, f"the model fails on one of its feeds ({error})", "check the feeds' shapes and values")
 
 
@@ -83,7 +130,7 @@ def complete(calibration: Calibration, model: ir.Model, wanted: Wanted, threads:
         for _ in calibration.workload.calls(observer.run, (*calibration.samples, *calibration.held_out)):
             pass
     except RuntimeRefusal as error:
-        raise _fails_on("the calibration", error) from error
+        raise fails_on("the calibration", error) from error
     return dataclasses.replace(calibration, tensors=calibration.tensors | observer.tensors)
 
 
@@ -92,7 +139,7 @@ def _content_order(part: Calibration) -> tuple[object, ...]:
     return [content_rank(feed) for feed in (*part.samples, *part.held_out)], part.feed_count, sums
 
 
-def merge(parts: Sequence[Calibration]) -> Calibration:
+def merge(parts: Sequence[Calibration], *, counting: bool = False) -> Calibration:
     """One calibration from several of the same model, whatever their order."""
     if len(parts) == 1:
         return parts[0]
@@ -101,12 +148,14 @@ def merge(parts: Sequence[Calibration]) -> Calibration:
     for part in ordered:
         for name, statistics in part.tensors.items():
             tensors.setdefault(name, TensorStatistics()).merge(statistics)
+    aside, usual = _capacities(ordered[0].workload, counting=counting)
     held_out: Iterable[Feed] = (feed for part in ordered for feed in part.held_out)
     return dataclasses.replace(
         ordered[0],
         feed_count=sum(part.feed_count for part in parts),
         tensors=tensors,
-        held_out=tuple(held_out)[:MAX_STREAM_FEEDS] if ordered[0].workload.ordered else sample_of(held_out),
-        samples=sample_of(feed for part in ordered for feed in part.samples),
+        held_out=tuple(held_out)[: aside.feeds] if ordered[0].workload.ordered else sample_of(held_out, aside),
+        samples=sample_of((feed for part in ordered for feed in part.samples), usual),
+        provenance=Provenance(labels={key: own for part in ordered for key, own in part.provenance.labels.items()}),
         skipped_rewrites=tuple(sorted({name for part in parts for name in part.skipped_rewrites})),
     )

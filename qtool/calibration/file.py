@@ -65,7 +65,8 @@ def write_calibration(calibration: Calibration, path: Path) -> None:
         model=calibration.model_name,
         fingerprint=calibration.fingerprint,
         feeds=calibration.feed_count,
-        state=dict(calibration.workload.state),
+        state=dict(calibration.workload.state) if calibration.workload.ordered else {},
+        provenance=calibration.provenance,
         skipped_rewrites=calibration.skipped_rewrites,
         tensors={name: tensor(statistics) for name, statistics in calibration.tensors.items()},
         held_out=[{name: put(array) for name, array in feed.items()} for feed in calibration.held_out],
@@ -119,6 +120,7 @@ class _Reader:
             tuple(map(self._feed, manifest.samples)),
             workload_of(manifest.state),
             manifest.skipped_rewrites,
+            manifest.provenance,
         )
 
     def _feed(self, entry: dict[str, ArrayEntry]) -> Feed:

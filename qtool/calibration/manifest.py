@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
+
+from qtool.calibration.labels import Provenance
 
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
@@ -54,3 +56,4 @@ class Manifest(ManifestHeader):
     tensors: dict[str, StoredTensor]
     held_out: list[dict[str, ArrayEntry]]
     samples: Annotated[list[dict[str, ArrayEntry]], Meta(min_length=1)]
+    provenance: Provenance = field(default_factory=Provenance)

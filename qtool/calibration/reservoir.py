@@ -5,15 +5,24 @@ from __future__ import annotations
 import bisect
 import hashlib
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 from qtool.feeds import Feed
 
-MAX_FEEDS = 64
-MAX_STREAM_FEEDS = 512  # a recurrent model's feeds are small, and its drift needs a long run to show
-MAX_BYTES = 24 << 20
 _ALWAYS_KEPT = 2
+
+
+class Capacity(NamedTuple):
+    feeds: int
+    bytes: int
+
+
+USUAL = Capacity(64, 24 << 20)
+FOR_STREAMS = Capacity(512, 24 << 20)  # a recurrent model's feeds are small, and its drift needs a long run to show
+FOR_STEPS = Capacity(64, 320 << 20)  # a recorded step holds a whole cache, and gives one token
+FOR_COUNTING = Capacity(2048, 512 << 20)  # it takes hundreds of answers to show a percent
 
 
 def content_rank(feed: Feed) -> int:
@@ -28,8 +37,8 @@ def content_rank(feed: Feed) -> int:
 class Reservoir:
     """Holds the feeds of lowest rank, within a count and a size."""
 
-    def __init__(self, max_feeds: int = MAX_FEEDS) -> None:
-        self._max_feeds = max_feeds
+    def __init__(self, capacity: Capacity = USUAL) -> None:
+        self._capacity = capacity
         self._ranked: list[tuple[int, Feed]] = []
         self._bytes = 0
 
@@ -39,8 +48,8 @@ class Reservoir:
         copy = {name: np.array(array, order="C") for name, array in feed.items()}
         bisect.insort(self._ranked, (rank, copy), key=lambda entry: entry[0])
         self._bytes += _size(copy)
-        released = self.release_above(self._max_feeds)
-        while self._bytes > MAX_BYTES and len(self._ranked) > _ALWAYS_KEPT:
+        released = self.release_above(self._capacity.feeds)
+        while self._bytes > self._capacity.bytes and len(self._ranked) > _ALWAYS_KEPT:
             released += self.release_above(len(self._ranked) - 1)
         return released
 
@@ -56,8 +65,8 @@ class Reservoir:
         return tuple(feed for _, feed in self._ranked)
 
 
-def sample_of(feeds: Iterable[Feed]) -> tuple[Feed, ...]:
-    reservoir = Reservoir()
+def sample_of(feeds: Iterable[Feed], capacity: Capacity = USUAL) -> tuple[Feed, ...]:
+    reservoir = Reservoir(capacity)
     for feed in feeds:
         reservoir.offer(feed, content_rank(feed))
     return reservoir.feeds

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from qtool.calibration.labels import Provenance
 from qtool.feeds import Feed, Workload
 from qtool.numerics.histogram import Histogram
 from qtool.numerics.ranges import MASK_MAGNITUDE, without_masks
@@ -127,6 +128,7 @@ class Calibration:
     samples: tuple[Feed, ...] = ()
     workload: Workload = field(default_factory=Workload)
     skipped_rewrites: tuple[str, ...] = ()
+    provenance: Provenance = field(default_factory=Provenance)
 
     @property
     def judging_feeds(self) -> tuple[Feed, ...]:

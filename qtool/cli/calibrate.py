@@ -10,6 +10,7 @@ import click
 from qtool.cli.common import FILE, common_options, config_option, skip_padding_option
 from qtool.cli.console import file_size, print_json, printable
 from qtool.cli.data_options import data_options
+from qtool.cli.goal_options import labels_option
 from qtool.data.options import DataOptions
 
 
@@ -18,6 +19,7 @@ from qtool.data.options import DataOptions
 @click.option("--output", "-o", type=FILE, required=True, metavar="FILE", help="Where to write the calibration.")
 @config_option
 @skip_padding_option
+@labels_option
 @common_options
 @data_options
 def calibrate(
@@ -26,6 +28,7 @@ def calibrate(
     output: Path,
     config: str,
     skip_padding: bool,
+    labels: str | None,
     data: str | None,
     data_options: DataOptions,
     as_json: bool,
@@ -41,7 +44,14 @@ def calibrate(
     from qtool.api.calibrate import calibrate as run
 
     result = run(
-        model, data, output, config=config, skip_padding=skip_padding, data_options=data_options, threads=threads
+        model,
+        data,
+        output,
+        config=config,
+        skip_padding=skip_padding,
+        labels=labels,
+        data_options=data_options,
+        threads=threads,
     )
     if as_json:
         print_json(dataclasses.asdict(result))

@@ -12,11 +12,10 @@ import click
 from qtool.cli.common import FILE, MISSED, Number, common_options, config_option, skip_padding_option
 from qtool.cli.console import complain, file_size, print_json, printable
 from qtool.cli.data_options import data_options
+from qtool.cli.goal_options import goal_options
 
 if TYPE_CHECKING:
     from qtool.api.quantize import QuantizeResult
-
-_SHOWN_OUTPUTS = 6
 
 
 @click.command()
@@ -26,14 +25,17 @@ _SHOWN_OUTPUTS = 6
 @config_option
 @skip_padding_option
 @click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave the nodes whose name fits this glob in float.")
-@click.option("--min-sqnr", type=Number(), metavar="DB", help="The fidelity floor, on every output [20].")
+@goal_options
+@click.option("--effort", type=click.Choice(["quick", "normal", "thorough"]), help="How long to search [normal].")
+@click.option("--time-limit", type=Number(0, min_open=True), metavar="SECONDS", help="Write the best model by then.")
 @click.option("--tune", is_flag=True, help="Time the candidates on this CPU; the result can differ between runs.")
 @click.option("--save-config", type=FILE, metavar="FILE", help="Write the decisions as a config that repeats them.")
 @common_options
 @data_options
 def quantize(*, model: Path, output: Path, as_json: bool, quiet: bool, **options: Any) -> None:
-    """Write an int8 version of MODEL that is faster and keeps the fidelity floor."""
+    """Write an int8 version of MODEL that is faster and gives the same answers."""
     from qtool.api.quantize import quantize as run
+    from qtool.render.fidelity import miss_of
 
     result = run(model, output, **options)
     if as_json:
@@ -43,31 +45,23 @@ def quantize(*, model: Path, output: Path, as_json: bool, quiet: bool, **options
     for note in result.notes:
         complain("warning: ", note)
     if not result.passed:
-        worst = min(result.outputs, key=lambda output: output.sqnr_db)
-        complain("missed: ", f"{worst.name} has {worst.sqnr_db:.1f} dB, below the floor of {result.min_sqnr:g} dB")
+        for goal in (goal for goal in result.goals if not goal.passed):
+            complain("missed: ", miss_of(goal))
         if result.at_fault:
             complain("  most of the error comes from: ", ", ".join(result.at_fault))
-        complain("  ", "leave layers in float with --exclude, use the default config, or lower --min-sqnr")
+        complain("  ", "leave layers in float with --exclude, use the default config, or relax the goal")
         sys.exit(MISSED)
 
 
 def _summary(result: QuantizeResult) -> list[str]:
-    from qtool.numerics.fidelity import EXACT_DB
+    from qtool.render.quantize_summary import fidelity_lines, labelled, rate_lines
 
     sizes = f"{file_size(result.float_size)} -> {file_size(result.size)} ({result.size / result.float_size:.2f}x)"
     lines = [
-        f"Wrote {result.output}",
-        f"  size      {sizes}",
-        f"  int8      {result.int8_percent:.1f}% of multiply-adds, {result.int8_layers} of {result.layers} layers",
-        f"  speed-up  {'not measured' if result.speedup is None else f'{result.speedup:.2f}x on this CPU'}",
+        *fidelity_lines(result.assessment),
+        ("speed-up", "not measured" if result.speedup is None else f"{result.speedup:.2f}x on this CPU"),
+        *rate_lines(result.rates),
+        ("int8", f"{result.int8_percent:.1f}% of multiply-adds, {result.int8_layers} of {result.layers} layers"),
+        ("size", sizes),
     ]
-    if not result.outputs:
-        return [*lines, "  SQNR      not measured: give --data"]
-    worst_first = sorted(result.outputs, key=lambda output: output.sqnr_db)
-    for index, output in enumerate(worst_first[:_SHOWN_OUTPUTS]):
-        figure = "exact" if output.sqnr_db >= EXACT_DB else f"{output.sqnr_db:.1f} dB"
-        lines.append(f"  {'' if index else 'SQNR':<8}  {figure}  {output.name}")
-    if len(worst_first) > _SHOWN_OUTPUTS:
-        lines.append(f"            and {len(worst_first) - _SHOWN_OUTPUTS} more outputs that are no worse")
-    floor = "" if result.min_sqnr is None else f"; the floor is {result.min_sqnr:g} dB"
-    return [*lines, f"            on {result.judged_on} feed{'s' * (result.judged_on != 1)}{floor}"]
+    return [f"Wrote {result.output}", *labelled(lines)]

@@ -47,7 +47,11 @@ _STRUCTURE = {
     **dict.fromkeys(["layers", "classes", "rules", *filter(None, _SETTINGS)], Table),
     "override": Annotated[list[Table], Meta(description="written [[override]], with two brackets")],
 }
-_LAYER_KEYS = {name: kind for name, kind in field_types(Choice).items() if name not in ("path", "reason")}
+_LAYER_KEYS = {
+    name: kind
+    for name, kind in field_types(Choice).items()
+    if name not in ("path", "reason", "noise_percent", "cost_percent")
+}
 _BaseClass = Annotated[str, Meta(description='a base class, after a class name in quotes: "my_net.Memory" = "LSTM"')]
 
 SettingTypes = Mapping[str, Any]
@@ -121,6 +125,11 @@ def _extend(base: Config, document: Table, path: Path, types: SettingTypes) -> C
     def section(name: str, keys: Mapping[str, Any]) -> dict[str, Any]:
         return check_table(document.get(name, {}), keys, path, f" in [{name}]")
 
+    # A file that a config names lies beside it, as one that it extends does.
+    beside = {
+        key: path.parent / document[key] for key in ("labels", "metric") if document.get(key, "folders") != "folders"
+    }
+    document = {**document, **{key: str(file.absolute()) for key, file in beside.items()}}
     for title, names in _SETTINGS.items():
         table = section(title, {key: types[name] for key, name in names.items()}) if title else document
         base = _with_settings(base, {name: table[key] for key, name in names.items() if key in table})

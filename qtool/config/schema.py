@@ -21,9 +21,12 @@ OBSERVE, PROPAGATE, SHARE, FILL, NO_OBSERVER, FLOAT = PATHS = (
 LSTM_FAMILY, WRAPPER_FAMILY = FAMILIES = ("LSTM", "FloatFunctional")
 METHODS = ("mse", "cautious", "minmax", "percentile", "entropy")
 AUTO = "auto"
+EFFORTS = ("quick", "normal", "thorough")
 
 Auto = Annotated[str, one_of(AUTO)]
 Decibels = Annotated[float, between(-1000, 1000)]
+Percent = Annotated[float, between(0, 100)]
+Amount = Annotated[float, between(0, 1e30)]
 Positions = tuple[Annotated[int, Meta(ge=0, description="an input's position, from 0")], ...]
 Table = Mapping[str, Any]
 
@@ -62,6 +65,9 @@ class Choice:
     rounding: Annotated[str, one_of("nearest", "compensated", AUTO)] | None = None
     store: bool | Auto | None = None
     format: str | None = None
+    # What a move down the ladder bought and cost, for reports.
+    noise_percent: float | None = None
+    cost_percent: float | None = None
 
     def stated(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
@@ -125,8 +131,23 @@ class Config:
     skip_padding: bool = setting(False, section="prepare")
     search_speed: bool = setting(False, section="search", key="speed")
     search_fidelity: bool = setting(False, section="search", key="fidelity")
+    effort: Annotated[str, one_of(*EFFORTS)] = setting("normal", section="search")
     min_sqnr: Decibels | None = setting()
+    min_agreement: Percent | None = setting()
+    max_kl: Amount | None = setting()
+    max_accuracy_drop: Percent | None = setting()
+    max_metric_drop: Amount | None = setting()
+    labels: str | None = setting()
+    metric: str | None = setting()
+    output_kinds: Mapping[str, str] = setting({})
+    default_goals: bool = setting(False)
+    kind_goals: Mapping[str, Mapping[str, float]] = setting({}, key="goals")
     files: tuple[Path, ...] = ()
+
+    @property
+    def counts_answers(self) -> bool:
+        """Whether a goal is judged by counting, which takes many feeds."""
+        return any(given is not None for given in (self.min_agreement, self.labels, self.max_metric_drop))
 
 
 def setting_fields() -> dict[str, dict[str, str]]:

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from qtool.feeds import Feed, Outputs, Run, Workload
+import numpy as np
+
+from qtool.feeds import Feed, InputSpec, Outputs, Run, Workload
+
+_STEPS = 2  # enough to read a cache that the model filled itself, and one that it added to
+_MIN_PROMPT = 6
 
 
 class Stream(Workload):
@@ -12,14 +19,68 @@ class Stream(Workload):
 
     ordered = True
 
-    def calls(self, run: Run, feeds: Iterable[Feed]) -> Iterator[tuple[Feed, Outputs]]:
+    def episodes(self, run: Run, feeds: Iterable[Feed]) -> Iterator[list[tuple[Feed, Outputs]]]:
         carried: Feed = {}
         for partial in feeds:
             feed = carried | partial
             outputs = run(feed)
             carried = {target: outputs[source] for source, target in self.state.items()}
-            yield feed, outputs
+            yield [(feed, outputs)]
 
 
-def workload_of(state: Mapping[str, str]) -> Workload:
-    return Stream(state) if state else Workload()
+class Decoder(Workload):
+    """A language model with a cache, which `state` maps from output to input.
+
+    A feed with an empty cache is a text. Its last tokens are taken one by one, each model on its own cache, after the
+    others as a prompt. Any other feed is one call as it stands.
+    """
+
+    cost_per_feed = 1.4
+
+    def episodes(self, run: Run, feeds: Iterable[Feed]) -> Iterator[list[tuple[Feed, Outputs]]]:
+        for feed in feeds:
+            length = self._tokens(feed)
+            if not self._is_prompt(feed) or length < _MIN_PROMPT + _STEPS:
+                yield [(feed, run(feed))]
+                continue
+            episode: list[tuple[Feed, Outputs]] = []
+            caches: Feed = {}
+            for start, stop in itertools.pairwise([0, *range(length - _STEPS, length + 1)]):
+                call = {name: _stretch(name, array, length, start, stop) for name, array in feed.items()} | caches
+                episode.append((call, outputs := run(call)))
+                # A step gives back nothing for the encoder's keys and values, which do not change.
+                caches |= {to: outputs[of] for of, to in self.state.items() if not start or "encoder" not in to}
+            yield episode
+
+    def phase_of(self, feed: Feed) -> tuple[str, int] | None:
+        ids = _token_ids(feed)
+        return None if ids is None else ("prompt" if self._is_prompt(feed) else "step", ids.size)
+
+    def _is_prompt(self, feed: Feed) -> bool:
+        return not any(feed[name].size for name in self.state.values())
+
+    def _tokens(self, feed: Feed) -> int:
+        ids = _token_ids(feed)
+        return 0 if ids is None else ids.shape[1]
+
+
+def _token_ids(feed: Feed) -> np.ndarray | None:
+    return next((a for name, a in feed.items() if re.fullmatch("(decoder_)?input_ids", name) and a.ndim == 2), None)
+
+
+def _stretch(name: str, array: np.ndarray, length: int, start: int, stop: int) -> np.ndarray:
+    """What a call on the tokens from `start` to `stop` gets of an input."""
+    if array.dtype == bool and array.size == 1 and "cache" in name:  # a merged export's choice of branch
+        return np.full_like(array, start > 0)
+    if "encoder" in name or array.dtype.kind == "f" or array.shape[-1:] != (length,):
+        return array
+    return np.ascontiguousarray(array[..., 0 if "mask" in name else start : stop])
+
+
+def workload_of(state: Mapping[str, str], inputs: Sequence[InputSpec] = (), outputs: Sequence[str] = ()) -> Workload:
+    """`state` is what the user asked to be carried. Without any, a model's caches tell that it is a decoder."""
+    if state:
+        return Stream(state)
+    caches = [spec.name for spec in inputs if spec.is_cache]
+    pairs = {re.sub("^past(_key_values)?", "present", name): name for name in caches}
+    return Decoder(pairs) if pairs and set(pairs) <= set(outputs) else Workload()

@@ -41,6 +41,7 @@ class LayerFormat(Format):
     observes: ClassVar[bool] = False  # it needs a calibrated range for its input
     smooths: ClassVar[bool] = False  # its input can be smoothed
     pairs: ClassVar[bool] = True  # its kernel can saturate on pairs of weights
+    next_rung: ClassVar[Choice | None] = None  # what a layer gets that is too noisy in it, if not float
 
     def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
         """Whether it can run the layer at all."""

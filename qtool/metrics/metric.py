@@ -1,48 +1,110 @@
-"""What a metric is, and the plainest one."""
+"""What a metric is: one way to read an output, and to compare two models by it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from qtool.numerics.fidelity import ErrorMeter
+from qtool.feeds import Feed, Outputs
+from qtool.ops.patterns.heads import Head
+
+
+class Call(NamedTuple):
+    """One run of a model. `labels` has the class of each of its samples, if the user gave them."""
+
+    feed: Feed
+    outputs: Outputs
+    labels: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
+class Clues:
+    """What tells an output's kind: its name, the nodes that make it, and its values on a few calls."""
+
+    name: str
+    heads: Mapping[str, Head]  # of all outputs
+    calls: Sequence[Call]
+    state: Mapping[str, str]  # the outputs that are carried into a later call
+
+    @property
+    def head(self) -> Head:
+        return self.heads[self.name]
+
+    @property
+    def values(self) -> list[Any]:
+        return [call.outputs[self.name] for call in self.calls]
+
+    @property
+    def floats(self) -> list[np.ndarray]:
+        """The values that are not empty, if all are arrays of floats."""
+        arrays = [value for value in self.values if isinstance(value, np.ndarray) and value.dtype.kind == "f"]
+        return [array for array in arrays if array.size] if len(arrays) == len(self.calls) else []
+
+
+@dataclass(slots=True)
 class Tally:
-    """One call's comparison. `error` gives the SQNR, and `loss` steers the search."""
+    """The sums that a comparison gives. Those of several calls add up."""
 
-    error: ErrorMeter
-    loss: ErrorMeter
+    signal: float = 0.0
+    noise: float = 0.0
+    # Smooth, and additive over the layers that cause it: the search steers by `loss / loss_scale`.
+    loss: float = 0.0
+    loss_scale: float = 0.0
+    zeros: bool = False  # the reference has no power, and yet there was something to compare
+    answers: float = 0.0
+    changed: float = 0.0
+    at_risk: float = 0.0  # how many answers this much noise changes on average
+    positions: float = 0.0
+    divergence: float = 0.0  # Kullback-Leibler, in nats
+    # By labels or by the user's function: how many were scored, and each model's total.
+    scored: float = 0.0
+    before: float = 0.0
+    after: float = 0.0
+    drop_at_risk: float = 0.0
+    changes: list[tuple[int, str, str]] = field(default_factory=list)  # a few: the place, the answer, the new one
+
+    def __add__(self, other: Tally) -> Tally:
+        return Tally(*(getattr(self, part.name) + getattr(other, part.name) for part in fields(self)))
 
 
+@dataclass(frozen=True)
 class Metric:
-    """For a signal: every number counts by its square."""
+    """A subclass for each kind of output. `name` is the output's."""
 
-    def suits(self, outputs: Sequence[Any]) -> bool:
-        return True
+    name: str
 
-    def compare(self, wanted: Any, got: Any) -> Tally:
-        error = _meter(wanted, got)
-        return Tally(error, error)
+    kind: ClassVar[str]
+    default_goals: ClassVar[Mapping[str, float]] = {}
+    # What it calls its answers, if it has any; and which other figures it gives.
+    answers_are: ClassVar[str] = ""
+    has_sqnr: ClassVar[bool] = True
+    has_divergence: ClassVar[bool] = False
+    takes_labels: ClassVar[bool] = False
 
+    @classmethod
+    def read(cls, clues: Clues) -> Self | None:
+        """The metric for an output that is known to be of this kind, or None if its values rule that out."""
+        return cls(clues.name)
 
-class Probability(Metric):
-    """Probabilities err only where the model hesitates. Their roots show the error in the others too."""
+    def is_evident(self, clues: Clues) -> bool:
+        """Whether the output is of this kind beyond reasonable doubt."""
+        return False
 
-    def suits(self, outputs: Sequence[Any]) -> bool:
-        floats = all(isinstance(output, np.ndarray) and output.dtype.kind == "f" for output in outputs)
-        return floats and all(output.min(initial=0) >= 0 and output.max(initial=0) <= 1 for output in outputs)
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """All that it judges."""
+        return (self.name,)
 
-    def compare(self, wanted: Any, got: Any) -> Tally:
-        roots = (np.sqrt(np.sqrt(np.abs(side, dtype=np.float32))) for side in (wanted, got))
-        return Tally(_meter(wanted, got), _meter(*roots))
+    def keep(self, wanted: Call) -> Any:
+        """What `compare` needs of the reference. It is held for many calls, so it should be small."""
+        return wanted.outputs[self.name]
 
+    def fitted(self, kept: Sequence[Any]) -> Self:
+        """The metric, with what it can learn of the reference from many calls."""
+        return self
 
-def _meter(wanted: Any, got: Any) -> ErrorMeter:
-    meter = ErrorMeter()
-    meter.add(wanted, got)
-    return meter
+    def compare(self, kept: Any, got: Outputs) -> Tally:
+        raise NotImplementedError

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from qtool.numerics.ranges import ALWAYS_MASK, MASK_MAGNITUDE
+
 EXACT_DB = 200.0  # stands for "no error", so that figures stay finite and can be compared
 
 
@@ -40,6 +42,12 @@ class ErrorMeter:
     signal: float = 0.0
     noise: float = 0.0
 
+    @classmethod
+    def of(cls, wanted: Any, got: Any) -> ErrorMeter:
+        meter = cls()
+        meter.add(wanted, got)
+        return meter
+
     def add(self, wanted: Any, got: Any) -> None:
         wanted, got = as_array(wanted), as_array(got)
         if wanted.ndim != got.ndim:
@@ -51,6 +59,15 @@ class ErrorMeter:
             self.signal += count
             self.noise += count - int(np.count_nonzero(a == b))
             return
+        if wanted.shape == got.shape:  # the usual case, in one pass and without copies in float64
+            with np.errstate(all="ignore"):
+                difference = np.subtract(wanted, got, dtype=np.promote_types(wanted.dtype, np.float32))
+                powers = [
+                    float(np.vdot(side, side)) for side in (wanted.astype(difference.dtype, copy=False), difference)
+                ]
+            if math.isfinite(sum(powers)) and powers[0] > 1e-20:
+                self.signal, self.noise = self.signal + powers[0], self.noise + powers[1]
+                return
         whole = _power(wanted)
         self.signal += whole
         if not (np.isfinite(a).all() and np.isfinite(b).all()):
@@ -78,3 +95,16 @@ def _power(array: np.ndarray) -> float:
     flat = np.ravel(array)
     total = float(np.einsum("i,i->", flat, flat, dtype=np.float64))
     return total if math.isfinite(total) else float(np.square(flat[np.isfinite(flat)], dtype=np.float64).sum())
+
+
+def mask_entries(array: np.ndarray) -> np.ndarray | None:
+    """Where an output holds a stand-in for infinity, such as -1e4 or -3.4e38, beside ordinary values."""
+    if array.dtype.kind != "f" or not array.size or max(-array.min(), array.max()) < MASK_MAGNITUDE:
+        return None
+    sizes = np.abs(array, dtype=np.float64)
+    large = sizes >= MASK_MAGNITUDE
+    # Masks come as a few values, give or take what they were added to. Many large ones are data on another scale.
+    levels = np.unique(np.round(20 * np.log(sizes[large & (sizes < ALWAYS_MASK)])))
+    ordinary = np.nanmax(sizes[~large], initial=0)
+    masks = large & (sizes > 30 * ordinary) if ordinary and len(levels) <= 8 else sizes >= ALWAYS_MASK
+    return masks if masks.any() else None

@@ -12,7 +12,7 @@ LEVELS = 255
 DEFAULT_PERCENTILE = 99.99
 # A mask value is at least this large, and this many times as large as the values that it stands among.
 MASK_MAGNITUDE, _MASK_GAP = 5e3, 30
-_ALWAYS_MASK = 1e18
+ALWAYS_MASK = 1e18
 _SMALLEST_SPAN = 1e-20
 _CAUTION = 8  # clipping always errs the same way, so later layers do not average it out as they do rounding
 
@@ -47,7 +47,7 @@ class QuantParams:
 
 def without_masks(values: np.ndarray) -> np.ndarray:
     """Which of these distinct values are data, as opposed to a stand-in for infinity such as -1e9."""
-    keep = np.abs(values) < _ALWAYS_MASK
+    keep = np.abs(values) < ALWAYS_MASK
     magnitudes = np.unique(np.abs(values[keep]))
     below = np.concatenate([[0.0], magnitudes[:-1]])
     leaps = np.flatnonzero((magnitudes >= MASK_MAGNITUDE) & (magnitudes > _MASK_GAP * below))

@@ -18,6 +18,8 @@ from qtool.ops.layer import Layer, Weight
 from qtool.parameters.activations import ActivationData, Scaling
 from qtool.plan.types import Observer, Plan
 
+_COMPENSATING = 4  # compensated rounding takes this many times as long as plain rounding
+
 
 class ParameterSolver:
     """Works out the parameters of plans. It remembers ranges and rounded weights, which most plans have in common."""
@@ -26,6 +28,7 @@ class ParameterSolver:
         self._activations = activations
         self._ranges: dict[object, tuple[float, float]] = {}
         self._rounded: dict[object, QuantizedWeight] = {}
+        self.rounded = 0  # how many weights it has rounded, for a budget to count
         self._drifts: dict[object, np.ndarray] = {}
 
     def resolve(self, plan: Plan) -> Parameters:
@@ -129,6 +132,7 @@ class ParameterSolver:
 
         def rounded(floor: np.ndarray | float) -> QuantizedWeight:
             rows, along = self._rows(name, weight, scaling)
+            self.rounded += rows.size * (_COMPENSATING if moments else 1)
             centred = planned.layer is not None and bool(planned.layer.bias or planned.layer.takes_bias)
             blocks = moments.blocks(None if along is None else along[0], centred=centred) if moments else None
             return form.quantize(rows, weight.layout, blocks, floor)

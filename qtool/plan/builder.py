@@ -29,7 +29,7 @@ class PlanBuilder:
 
     def planned(self, info: NodeInfo, form: Format, rule: str, reason: str, **more: Any) -> NodePlan:
         choice, kernels = self.choices.of(name_of(info.node)), form.kernels(info.rule, info.node.op_type)
-        if choice.reason and choice.path == rule:
+        if choice.reason and (choice.path == rule or (choice.noise_percent is not None and not choice.path)):
             reason = choice.reason
         return NodePlan(form, rule, reason, kernels, choice, info.family, info.layer, joins=info.rule.joins, **more)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 from qtool.config.schema import Choice
@@ -57,8 +57,21 @@ class Plan:
             and any(tensor in self.observers for tensor in group.tensors)
         ]
 
+    def essence(self) -> Hashable:
+        """Plans that are equal in this give the same model."""
+        nodes = tuple(
+            (name, planned.format, planned.layer and planned.layer.input and planned.choice.rounding)
+            for name, planned in self.nodes.items()
+            if planned.format.rounds
+        )
+        ranges = tuple((o.tensors, o.choice.method, o.choice.percentile) for o in self.observers.values())
+        return nodes, ranges, tuple(self.gains.items()), tuple(self.equalized())
+
     def decisions(self, config: str) -> Decisions:
-        nodes = {n: Decision(s.rule, s.reason, s.int8, s.kernels[0], s.family) for n, s in self.nodes.items()}
+        nodes = {
+            n: Decision(s.rule, s.reason, s.int8, s.kernels[0], s.family, s.choice.noise_percent, s.choice.cost_percent)
+            for n, s in self.nodes.items()
+        }
         rescaled = {tensor: 1 for group in self.equalized() for tensor in group.tensors}
         for layer in self.layers().values():
             if (gain := self.gains.get(layer.input)) and gain.folded_into:

@@ -48,6 +48,8 @@ class Session:
                 )
             except Exception as error:  # onnxruntime's errors share no narrower base class
                 raise RuntimeRefusal(error) from error
+        inputs = (*self.runtime.get_inputs(), *self.runtime.get_overridable_initializers())
+        self.input_names: list[str] = [value.name for value in inputs]
         self.output_names: list[str] = [output.name for output in self.runtime.get_outputs()]
 
     def run(self, feed: Feed) -> Outputs:
@@ -55,6 +57,12 @@ class Session:
             return dict(zip(self.output_names, self.runtime.run(None, feed), strict=True))
         except Exception as error:
             raise RuntimeRefusal(error) from error
+
+
+def without_arena(options: ort.SessionOptions) -> None:
+    # An arena keeps its high-water mark for every shape that it meets, and idle threads would slow the visitor.
+    options.enable_cpu_mem_arena = False
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
 
 
 def unoptimized(options: ort.SessionOptions) -> None:

@@ -12,11 +12,10 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime as ort
 
 from qtool.feeds import Feed, Outputs
 from qtool.graph.query import attribute, bodies, captured, constant, defined_in, is_constant, name_of, op_of
-from qtool.runtime.session import Session
+from qtool.runtime.session import Session, without_arena
 
 Visit = Callable[[str, np.ndarray], None]
 _CONTROL_FLOW = ("If", "Loop", "Scan")
@@ -85,7 +84,7 @@ class Tracer:
         copy = self._standalone(graph, feed) if graph in self._captured else graph.clone()
         copy.outputs.extend(v for node in copy for v in node.outputs if v.name in shown and not v.is_graph_output())
         model = ir.Model(copy, ir_version=self._model.ir_version, functions=list(self._model.functions.values()))
-        return Session(model, self._threads, _without_arena if shown else None), control_nodes
+        return Session(model, self._threads, without_arena if shown else None), control_nodes
 
     def _standalone(self, body: ir.Graph, feed: Outputs) -> ir.Graph:
         outer = self._captured[body]
@@ -116,9 +115,3 @@ def trace_shapes(model: ir.Model, feeds: list[Feed], threads: int = 0) -> dict[s
     for feed in feeds:
         tracer.run(feed, note)
     return seen
-
-
-def _without_arena(options: ort.SessionOptions) -> None:
-    # An arena keeps its high-water mark for every shape that it meets, and idle threads would slow the visitor.
-    options.enable_cpu_mem_arena = False
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
+from collections.abc import Hashable
+
 import onnx_ir as ir
 
 from qtool.config.schema import Choices
@@ -11,14 +14,26 @@ from qtool.plan.planner import make_plan
 from qtool.plan.types import Plan
 from qtool.rewrite.model import rewrite
 
+_REMEMBERED_PLANS = 4
+
 
 class Candidates:
     def __init__(self, model: ir.Model, activations: ActivationData) -> None:
         self.model, self.activations, self.info = model, activations, activations.info
-        self._solver = ParameterSolver(activations)
+        self.solver = ParameterSolver(activations)
+        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
 
     def plan(self, choices: Choices) -> Plan:
-        return make_plan(self.info, choices, self.activations.spans)
+        if (key := key_of(choices)) not in self._plans:
+            self._plans[key] = make_plan(self.info, choices, self.activations.spans)
+        self._plans.move_to_end(key)
+        if len(self._plans) > _REMEMBERED_PLANS:
+            self._plans.popitem(last=False)
+        return self._plans[key]
 
     def build(self, plan: Plan) -> ir.Model:
-        return rewrite(self.model, plan, self._solver.resolve(plan))
+        return rewrite(self.model, plan, self.solver.resolve(plan))
+
+
+def key_of(choices: Choices) -> Hashable:
+    return choices.common, frozenset(choices.nodes.items())

@@ -1,129 +1,144 @@
-"""Scoring candidates against the float model's outputs, with the parts of a joined output scored apart."""
+"""Scoring candidates against the outputs of the user's own model."""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
-from qtool.feeds import Feed, Outputs, Workload
-from qtool.graph.query import name_of
-from qtool.metrics.kinds import metric_for
-from qtool.numerics.fidelity import ErrorMeter, decibels
-from qtool.ops.patterns.joins import joined_from, origins
-from qtool.runtime.session import Session
-from qtool.runtime.trace import Tracer
-
-_LEAST_MARGIN, _MOST_MARGIN = 1.12, 2.0  # 0.5 and 3 dB
-_LIKE_MAGNITUDE = 4  # parts within this factor of each other are judged as one
+from qtool.feeds import Feed, Outputs, Run, Workload
+from qtool.metrics.goals import Goal
+from qtool.metrics.metric import Call, Tally
+from qtool.metrics.own import OwnMetric
+from qtool.metrics.reference import Reference
+from qtool.metrics.scorecard import CLUE_CALLS, Kept, Scorecard, Tallied, summed
+from qtool.numerics.fidelity import decibels
+from qtool.progress import track
+from qtool.search.settings import MARGIN, MOST_DOUBT, NOISE_DB
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Noise power over signal power, for each output and each part of a joined one.
+    """For each judged output, its noise in multiples of what its goals allow.
 
-    `noise` is on the feeds kept aside. `least` is what the floor applies to: that with a small margin, or the noise
-    on all feeds if that is more. A few feeds can make most of the noise: `upper` adds the uncertainty that this
-    brings, and `steady` gives such feeds less say, to compare two candidates.
+    `least` is what must stay within 1. A few feeds can make most of the noise: `upper` adds the uncertainty that
+    this brings. `loss` is the metric's own, with such feeds given less say, and serves to compare two candidates.
     """
 
-    noise: dict[str, float]
+    feeds: Sequence[Tallied]
     least: dict[str, float]
     upper: dict[str, float]
-    steady: dict[str, float]
+    loss: dict[str, float]
+
+    @property
+    def excess(self) -> float:
+        return max(self.least.values(), default=0.0)
+
+    @property
+    def likely_excess(self) -> float:
+        """On other data like this."""
+        return max(self.upper.values(), default=0.0)
+
+    @property
+    def priority(self) -> dict[str, float]:
+        return self.upper if any(self.upper.values()) else dict.fromkeys(self.loss, 1.0)
 
     @property
     def doubt(self) -> float:
         """How many dB two equally good candidates can differ by."""
-        output = max(self.upper, key=self.upper.__getitem__)
-        return 0.3 + (decibels(self.least[output]) - decibels(self.upper[output])) / 3
-
-    @property
-    def priority(self) -> dict[str, float]:
-        return self.upper if any(self.upper.values()) else dict.fromkeys(self.noise, 1.0)
+        output = max(self.priority, key=self.priority.__getitem__)
+        losses = np.array([feed[output].loss for feed in self.feeds])
+        spread = (
+            1 + 2 * losses.std(ddof=1) / losses.mean() / math.sqrt(len(losses))
+            if len(losses) > 1 and losses.any()
+            else MOST_DOUBT
+        )
+        return NOISE_DB - decibels(float(np.clip(spread, MARGIN, MOST_DOUBT)) / MARGIN) / 3
 
     def gain_over(self, other: Evaluation) -> float:
-        """In dB, with the noisiest outputs counting most."""
-        gains = {name: decibels(self.steady[name]) - decibels(other.steady[name]) for name in self.steady}
-        weights = {name: self.noise[name] + other.noise[name] + 1e-20 for name in self.noise}
+        """In dB, with the outputs that are closest to their goals counting most."""
+        gains = {name: decibels(self.loss[name]) - decibels(other.loss[name]) for name in self.loss}
+        weights = {name: self.upper[name] + other.upper[name] + 1e-20 for name in self.loss}
         return sum(gains[name] * weight for name, weight in weights.items()) / sum(weights.values())
 
 
 class Evaluator:
     """The first `aside` feeds had no part in the ranges. The others can only count against a candidate."""
 
-    def __init__(self, model: ir.Model, feeds: Sequence[Feed], aside: int, workload: Workload, threads: int) -> None:
-        self.feeds, self.aside, self.workload, self.threads = feeds, aside, workload, threads
-        joined = {name_of(value): found for value in model.graph.outputs if (found := joined_from(value))}
-        tracer = Tracer(model, {name_of(value) for found in joined.values() for value in found}, threads)
-        self._wanted: list[Outputs] = []
-        self._labels: list[dict[str, np.ndarray]] = []
-        shapes: dict[str, tuple[int, ...]] = {}
+    def __init__(
+        self,
+        reference: Reference,
+        feeds: Sequence[Feed],
+        labels: Sequence[np.ndarray | None],
+        aside: int,
+        workload: Workload,
+        make_scorecard: Callable[[Sequence[Call]], Scorecard],
+    ) -> None:
+        self.feeds, self.aside, self.workload = feeds, aside, workload
+        self.in_order = workload.ordered or reference.is_random  # a call's outputs depend on the calls before it
+        episodes = zip(
+            workload.episodes(reference.run, track(feeds, "running the float model", len(feeds))), labels, strict=True
+        )
+        calls = ([Call(feed, outputs, known) for feed, outputs in episode] for episode, known in episodes)
+        first = list(itertools.islice(calls, CLUE_CALLS))
+        self.scorecard = make_scorecard([episode[0] for episode in first])
+        self.first_calls: list[Feed] = []  # each feed's, with all its inputs
+        self._kept: list[list[Kept]] = []
+        for episode in itertools.chain((first.pop(0) for _ in range(len(first))), calls):
+            self.first_calls.append(episode[0].feed)
+            self._kept.append([self.scorecard.keep(call) for call in episode])
+        self.scorecard.fit([kept for episode in self._kept for kept in episode])
+        self._goals = self.scorecard.goals or self.scorecard.defaults
+        own = any(isinstance(goal.metric, OwnMetric) for goal in self._goals)
+        # The user's function may look at any output.
+        self._steered = {
+            metric.name: [
+                goal for goal in self._goals if goal.metric.name == metric.name or isinstance(goal.metric, OwnMetric)
+            ]
+            for metric in self.scorecard.judged
+            if own or not self._goals or any(goal.metric.name == metric.name for goal in self._goals)
+        }
+        self.names = list(self._steered)
 
-        def run(feed: Feed) -> Outputs:
-            return tracer.run(feed, lambda name, array: shapes.update({name: array.shape}))
+    def tally(self, run: Run, count: int, start: int = 0) -> Iterator[Tallied]:
+        """Of each feed from `start` up to `count`."""
+        first = 0 if self.in_order else start
+        episodes = zip(self.workload.episodes(run, self.feeds[first:count]), self._kept[first:], strict=False)
+        for episode, kept in itertools.islice(episodes, start - first, None):
+            yield summed([self.scorecard.compare(wanted, got) for wanted, (_, got) in zip(kept, episode, strict=True)])
 
-        for _, outputs in workload.calls(run, feeds):
-            self._wanted.append(outputs)
-            self._labels.append({name: origins(found[0], found, shapes) for name, found in joined.items()})
-        self._parts = {name: self._group_parts(name, found) for name, found in joined.items()}
-        self.names = [*self._wanted[0], *(part for parts in self._parts.values() for part in parts)]
-        self._metrics = {name: metric_for([wanted[name] for wanted in self._wanted]) for name in self._wanted[0]}
+    def tally_first_call(self, index: int, got: Outputs) -> Tallied:
+        return self.scorecard.compare(self._kept[index][0], got)
 
-    def score(self, model: ir.Model, count: int) -> Evaluation:
-        """On the first `count` feeds."""
-        plain: dict[str, list[ErrorMeter]] = {name: [] for name in self.names}
-        smooth: dict[str, list[ErrorMeter]] = {name: [] for name in self.names}
-        for output, name, wanted, got in self._pairs(Session(model, self.threads), count):
-            tally = self._metrics[output].compare(wanted, got)
-            plain[name].append(tally.error)
-            smooth[name].append(tally.loss)
-        noise = {name: _ratio(meters[: self.aside]) for name, meters in plain.items()}
-        least = {name: max(noise[name] * _LEAST_MARGIN, _ratio(meters)) for name, meters in plain.items()}
-        upper = {name: max(least[name], _ratio(meters) * _uncertainty(meters)) for name, meters in plain.items()}
-        return Evaluation(noise, least, upper, {name: _ratio(meters, power=0.5) for name, meters in smooth.items()})
+    def evaluate(self, feeds: Sequence[Tallied]) -> Evaluation:
+        least, upper = {}, {}
+        for name, goals in self._steered.items():
+            found = [self._excess(goal, [feed[goal.metric.name] for feed in feeds]) for goal in goals]
+            least[name], upper[name] = (max(side) for side in zip((0.0, 0.0), *found, strict=True))
+        return Evaluation(feeds, least, upper, {name: _steady([feed[name] for feed in feeds]) for name in self.names})
 
-    def _pairs(self, session: Session, count: int) -> Iterator[tuple[str, str, Any, Any]]:
-        results = self.workload.calls(session.run, self.feeds[:count])
-        for (_, got), wanted, labels in zip(results, self._wanted, self._labels, strict=False):
-            for name, output in wanted.items():
-                yield name, name, output, got[name]
-                for part, members in self._parts.get(name, {}).items():
-                    if np.shape(got[name]) == output.shape:
-                        chosen = np.isin(labels[name], members)
-                        yield name, part, output[chosen], got[name][chosen]
+    def worst_goal(self, evaluation: Evaluation) -> Goal | None:
+        def excess(goal: Goal) -> float:
+            return self._excess(goal, [feed[goal.metric.name] for feed in evaluation.feeds])[0]
 
-    def _group_parts(self, output: str, values: list[ir.Value]) -> dict[str, list[int]]:
-        power, count = np.zeros(len(values)), np.zeros(len(values))
-        for wanted, labels in zip(self._wanted, self._labels, strict=True):
-            squares = np.square(np.nan_to_num(wanted[output], posinf=0, neginf=0), dtype=np.float64)
-            power += np.bincount(labels[output].ravel(), squares.ravel(), len(values))
-            count += np.bincount(labels[output].ravel(), minlength=len(values))
-        groups: dict[str, list[int]] = {}
-        least = math.inf
-        for magnitude, index in sorted(
-            ((math.sqrt(power[i] / count[i]), i) for i in np.flatnonzero(power)), reverse=True
-        ):
-            if magnitude < least:
-                least, members = magnitude / _LIKE_MAGNITUDE, groups.setdefault(f"{output} ({values[index].name})", [])
-            members.append(int(index))
-        return groups if len(groups) > 1 else {}
+        return max(self._goals, key=excess, default=None)
+
+    def _excess(self, goal: Goal, tallies: Sequence[Tally]) -> tuple[float, float]:
+        """A goal is steered by its smooth figure, and must hold as it is judged on the feeds kept aside too."""
+        overall, aside = goal.smooth(tallies), goal.judged(tallies[: self.aside])
+        if overall is None:
+            return 0.0, 0.0
+        expected, confirmed = goal.excess(overall.value), goal.excess(aside.value) if aside else 0.0
+        counted = goal.type.expect is not None and not goal.default
+        least = max(expected * MARGIN, confirmed) if counted else max(expected, confirmed * MARGIN)
+        ends = [goal.excess(end) for end in (overall.low, overall.high) if end is not None]
+        return least, max(least, float(np.clip(max(ends, default=math.inf), expected * MARGIN, expected * MOST_DOUBT)))
 
 
-def _ratio(meters: list[ErrorMeter], power: float = 1) -> float:
-    if not meters:
-        return 0.0
-    noise = float(np.mean([meter.noise**power for meter in meters])) ** (1 / power)
-    return ErrorMeter(float(np.mean([meter.signal for meter in meters])), noise).ratio
-
-
-def _uncertainty(meters: list[ErrorMeter]) -> float:
-    """Two standard errors of the mean noise, as a factor. A single feed says little."""
-    noise = np.array([meter.noise for meter in meters])
-    if len(noise) < 2 or not noise.any():
-        return _MOST_MARGIN
-    return float(np.clip(1 + 2 * noise.std(ddof=1) / noise.mean() / math.sqrt(len(noise)), _LEAST_MARGIN, _MOST_MARGIN))
+def _steady(tallies: Sequence[Tally]) -> float:
+    loss = float(np.mean([math.sqrt(tally.loss) for tally in tallies])) ** 2
+    scale = float(np.mean([tally.loss_scale for tally in tallies]))
+    return loss / scale if scale else float(loss > 0)

@@ -4,26 +4,35 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from qtool.config.schema import AUTO, FLOAT, Choice, Choices
 from qtool.graph.query import name_of, operand, shape_of
+from qtool.numerics.fidelity import noise_ratio
 from qtool.ops.table import spec_of
 from qtool.plan.types import Plan
 from qtool.progress import track
-from qtool.search.candidates import Candidates
-from qtool.search.sensitivity import Sensitivity, weigh
-from qtool.search.trials import LayerGroup, Trials
+from qtool.search.evaluator import Evaluation
+from qtool.search.groups import LayerGroup
+from qtool.search.ladder import Ladder
+from qtool.search.sensitivity import shares_of
+from qtool.search.settings import CLEAR_GAIN_DB, METHODS_SHARE, NOISE_DB, NOISY_LAYER, WORTH_ROWS, WORTH_SMOOTHING
+from qtool.search.trials import Trials
 
 _PLAIN = Choice(
     method="mse", ranges="static", per_row=False, smoothing=0, equalize=False, rounding="nearest", store=False
 )
 _SMOOTHED = Choice(smoothing=AUTO)
 _PER_ROW = Choice(ranges="dynamic", per_row=True, smoothing=0)
-# A range per row costs several passes, so it must leave this little of the noise, and clearly less than smoothing.
-_WORTH_ROWS, _BEATS_SMOOTHING = 0.2, 0.6
-_WORTH_SMOOTHING = 0.7  # the share of a layer's noise that smoothing may leave
-_MUCH_DOUBT_DB = 1
-_REPAIRED_UNITS, _WORTH_REPAIR, _CLEAR_GAIN = 3, 0.15, 1.5
+
+
+class _Method(NamedTuple):
+    """It must win by `lead` times the doubt. One that usually helps and costs no time may lose by that much."""
+
+    choice: Choice
+    lead: int
+    likely: bool  # whether to take it on trust, if there is no budget to try it
+    risk: int  # those that mislead most often are the last to be taken on trust
 
 
 def plain(choices: Choices) -> Choices:
@@ -36,72 +45,108 @@ def plain(choices: Choices) -> Choices:
     return Choices(settled(choices.common), {name: settled(choice) for name, choice in choices.nodes.items()})
 
 
-def _is_better(trials: Trials, changed: Choices, choices: Choices, doubts: float) -> bool:
-    """By this many times the doubt. Where few feeds leave much doubt and the answer is close, all feeds decide."""
-    before = trials.compare(choices)
-    lead = trials.compare(changed).gain_over(before) - doubts * before.doubt
-    if before.doubt > _MUCH_DOUBT_DB and abs(lead) < before.doubt:
-        before = trials.measure(choices)
-        lead = trials.measure(changed).gain_over(before) - doubts * before.doubt
-    return lead > 0
-
-
 class MethodSearch:
-    """`wishes` are the user's choices: only what is "auto" there is changed."""
+    """`requested` are the user's choices: only what is "auto" there is changed."""
 
-    def __init__(self, candidates: Candidates, requested: Choices) -> None:
-        self._candidates, self._requested = candidates, requested
-        self._rejected: set[Choice] = set()
+    def __init__(self, trials: Trials, requested: Choices) -> None:
+        self._trials, self._candidates, self._requested = trials, trials.candidates, requested
+        self._rejected: list[Choice] = []
 
-    def choose(self, trials: Trials, choices: Choices, *, again: bool = False) -> Choices:
-        """Take each step for the whole model, and keep it if the outputs gain."""
-        dynamic_is_quicker = self._adds_biases(self._candidates.plan(choices))
-        # A step that usually helps and costs no time gets the benefit of the doubt. The others must beat it.
-        steps = [
-            (Choice(method="cautious"), -1),
-            (Choice(equalize=True), -1),
-            (Choice(ranges="dynamic"), -1 if dynamic_is_quicker else 1),
-            (_SMOOTHED, 1),
-            (_PER_ROW, 1),
-            (Choice(ranges="static"), 2),
-            (Choice(method="minmax"), 1),
-            (Choice(rounding="compensated"), -1),
+    def choose(self, choices: Choices) -> Choices:
+        """Take each method for the whole model, and keep it if the outputs gain."""
+        trials = self._trials
+        # At a step of one token, a range found at run time is a range for each row, at no cost.
+        dynamic_pays = bool(trials.evaluator.workload.phase_of(trials.evaluator.feeds[0]))
+        dynamic_pays |= self._adds_biases(self._candidates.plan(choices))
+        methods = [
+            _Method(Choice(method="cautious"), -1, likely=True, risk=3),
+            _Method(Choice(equalize=True), -1, likely=True, risk=4),
+            _Method(Choice(ranges="dynamic"), -1 if dynamic_pays else 1, likely=True, risk=5),
+            _Method(_SMOOTHED, 1, likely=True, risk=7),
+            _Method(_PER_ROW, 1, likely=True, risk=6),
+            _Method(Choice(ranges="static"), 2, likely=False, risk=1),
+            _Method(Choice(method="minmax"), 1, likely=False, risk=2),
+            _Method(Choice(rounding="compensated"), -1, likely=True, risk=0),
         ]
-        if again:
-            steps = [
-                (step, needed) for step, needed in steps if step in self._rejected and not (step.method or step.ranges)
-            ]
-        for step, needed in track(steps, "choosing methods", len(steps)):
-            by_layer = {_SMOOTHED: self._smoothed, _PER_ROW: self._per_row}.get(step)
-            changed = by_layer(choices) if by_layer else self._everywhere(choices, step)
-            if self._differs(changed, choices) and _is_better(trials, changed, choices, needed):
-                choices = changed
+        # Each trial of a method that does not follow another trial needs the model without it too.
+        affordable = int(METHODS_SHARE * trials.budget.total / trials.comparison_seconds) - 2
+        tried = sorted(methods, key=lambda method: -method.risk)[: max(affordable, 0)]
+        for method in track(methods, "choosing methods", len(methods)):
+            changed = self._with(choices, method.choice)
+            if method in tried and not trials.budget.is_out_of_time:
+                keep = self._is_better(changed, choices, method.lead)
+                self._rejected += [method.choice] * (not keep)
             else:
-                self._rejected.add(step)
+                keep = method.likely and not trials.budget.is_out_of_time
+            choices = changed if keep else choices
         return choices
 
-    def repair(self, trials: Trials, choices: Choices, sensitivity: Sensitivity) -> Choices:
-        """Try other methods on the few noisiest layers, and update `blame` with what that gains."""
-        priority = trials.measure(choices).priority
-        for unit in sorted(sensitivity, key=lambda unit: -weigh(sensitivity[unit], priority))[
-            : min(_REPAIRED_UNITS, trials.probes // 12)
-        ]:
-            if weigh(sensitivity[unit], priority) < _WORTH_REPAIR:
-                break
-            before = trials.probe(choices, unit.nodes)
-            options = [option for option in self._alternatives(choices, unit) if self._differs(option, choices)]
-            gains = [trials.probe(option, unit.nodes).gain_over(before) for option in options]
-            if gains and max(gains) > _CLEAR_GAIN:
-                best = options[gains.index(max(gains))]
-                if _is_better(trials, best, choices, 0.5):
-                    choices = best
-                    sensitivity[unit] = {
-                        output: share * 10 ** (-max(gains) / 10) for output, share in sensitivity[unit].items()
-                    }
-        return choices
+    def choose_again(self, ladder: Ladder) -> None:
+        """Give a second chance to the methods whose gain the noisiest layers may have hidden."""
+        trials = self._trials
+        for choice in (choice for choice in self._rejected if not (choice.method or choice.ranges)):
+            if trials.budget.left > trials.comparison_seconds + 3 * trials.measuring_seconds:
+                self._adopt(ladder, self._with(ladder.base, choice), lead=1)
+        self._rejected = []
 
-    def _alternatives(self, choices: Choices, unit: LayerGroup) -> Iterator[Choices]:
-        now = choices.of(unit.name)
+    def repair(self, ladder: Ladder) -> None:
+        """Try other methods on the few noisiest layers, before any of them goes to float."""
+        trials = self._trials
+        shares = shares_of(ladder.sensitivity, trials.measure(ladder.choices).priority)
+        for group in sorted((group for group in shares if shares[group] >= NOISY_LAYER), key=lambda g: -shares[g]):
+            choices = ladder.choices
+            options = [
+                option
+                for option in self._alternatives(choices, group)
+                if self._differs(choices.with_nodes(option), choices)
+            ]
+            if not options or trials.probes_within(trials.budget.left - 4 * trials.measuring_seconds) <= len(options):
+                continue
+            before = trials.probe(choices, group.nodes)
+            gains = [trials.probe(choices.with_nodes(option), group.nodes).gain_over(before) for option in options]
+            best = ladder.base.with_nodes(options[gains.index(max(gains))])
+            if max(gains) > CLEAR_GAIN_DB and self._adopt(ladder, best, 0.5):
+                ladder.sensitivity[group] = {
+                    o: loss * noise_ratio(max(gains)) for o, loss in ladder.sensitivity[group].items()
+                }
+
+    def _adopt(self, ladder: Ladder, base: Choices, lead: float) -> bool:
+        earlier, before, ladder.base = ladder.base, ladder.choices, base
+        if not (better := self._is_better(ladder.choices, before, lead)):
+            ladder.base = earlier
+        return better
+
+    def _is_better(self, changed: Choices, choices: Choices, lead: float) -> bool:
+        """Where few feeds leave much doubt and the answer is close, all feeds decide."""
+        if not self._differs(changed, choices):
+            return False
+        trials = self._trials
+        before = trials.compare(choices)
+
+        def ahead(after: Evaluation, start: Evaluation) -> float:
+            return after.gain_over(start) - lead * start.doubt
+
+        def hopeless(part: Evaluation) -> bool:
+            start = trials.evaluator.evaluate(before.feeds[: len(part.feeds)])
+            return ahead(part, start) < -2 * start.doubt
+
+        after = trials.compare(changed, hopeless)
+        if len(after.feeds) < len(before.feeds):
+            return False
+        close = before.doubt > 3 * NOISE_DB and abs(ahead(after, before)) < before.doubt
+        if close and trials.budget.left > (1 - METHODS_SHARE) * trials.budget.total + 2 * trials.measuring_seconds:
+            before, after = trials.measure(choices), trials.measure(changed)
+        return ahead(after, before) > 0
+
+    def _differs(self, changed: Choices, choices: Choices) -> bool:
+        return self._candidates.plan(changed).essence() != self._candidates.plan(choices).essence()
+
+    def _with(self, choices: Choices, choice: Choice) -> Choices:
+        by_layer = {_SMOOTHED: self._smoothed, _PER_ROW: self._per_row}.get(choice)
+        return by_layer(choices) if by_layer else self._everywhere(choices, choice)
+
+    def _alternatives(self, choices: Choices, group: LayerGroup) -> Iterator[dict[str, Choice]]:
+        now = choices.of(group.name)
         options = [
             Choice(ranges="static" if now.ranges == "dynamic" else "dynamic"),
             Choice(method="cautious" if now.method == "minmax" else "minmax"),
@@ -111,9 +156,9 @@ class MethodSearch:
             *(Choice(smoothing=strength) for strength in (0, 0.5, 0.8) if strength != now.smoothing),
         ]
         for option in options:
-            applies = not option.per_row or all(self._candidates.info[name].rule.float_output for name in unit.layers)
-            if applies and all(self._is_free(name, option) for name in unit.layers):
-                yield choices.with_nodes(dict.fromkeys(unit.layers, option))
+            applies = not option.per_row or all(self._candidates.info[name].rule.float_output for name in group.layers)
+            if applies and all(self._is_free(name, option) for name in group.layers):
+                yield dict.fromkeys(group.layers, option)
 
     def _is_free(self, layer: str, choice: Choice) -> bool:
         request = self._requested.of(layer)
@@ -128,7 +173,7 @@ class MethodSearch:
                 smoothed = activations.best_smoothing(tensor)[1] if choices.of(products[0]).smoothing else 1.0
                 chosen += (
                     products
-                    if activations.noise_left_per_row(tensor) < min(_WORTH_ROWS, _BEATS_SMOOTHING * smoothed)
+                    if activations.noise_left_per_row(tensor) < min(WORTH_ROWS, WORTH_SMOOTHING * smoothed)
                     else []
                 )
         return choices.with_nodes(dict.fromkeys(chosen, _PER_ROW))
@@ -157,23 +202,8 @@ class MethodSearch:
             borrowed = any(plan.nodes[name_of(node)].reads for node in others if node.name not in readers)
             if free and tensor not in int8_only and not borrowed and not choices.of(free[0]).per_row:
                 strength, left = activations.best_smoothing(tensor)
-                changes |= dict.fromkeys(free if left < _WORTH_SMOOTHING else (), Choice(smoothing=strength))
+                changes |= dict.fromkeys(free if left < WORTH_SMOOTHING else (), Choice(smoothing=strength))
         return choices.with_nodes(changes)
-
-    def _differs(self, changed: Choices, choices: Choices) -> bool:
-        """Whether two sets of choices can give different models."""
-
-        def essence(plan: Plan) -> object:
-            nodes = [
-                (
-                    s.format,
-                    s.int8 and s.layer and s.layer.input and s.choice.rounding,
-                )
-                for s in plan.nodes.values()
-            ]
-            return nodes, plan.gains, plan.equalized(), [observer.choice.method for observer in plan.observers.values()]
-
-        return essence(self._candidates.plan(changed)) != essence(self._candidates.plan(choices))
 
     def _adds_biases(self, plan: Plan) -> bool:
         """Whether static products would add their biases in a pass of their own, which dynamic ones never do."""

@@ -1,7 +1,7 @@
 """How much of each output's noise comes from which layers.
 
-Noise from separate layers adds up, and a few layers make most of it. So groups of layers are probed together, and
-only the noisiest group is halved, for as long as the probes last.
+Noise from separate layers adds up, and a few layers make most of it. So runs of layers are probed together, and
+only the noisiest run is halved, for as long as the probes last.
 """
 
 from __future__ import annotations
@@ -11,39 +11,46 @@ from collections.abc import Mapping, Sequence
 
 from qtool.config.schema import Choices
 from qtool.progress import track
-from qtool.search.trials import LayerGroup, Trials
+from qtool.search.groups import LayerGroup
+from qtool.search.trials import Trials
 
-# For each unit, its share of the noise in each output.
+# For each group, the loss that it alone causes in each output.
 Sensitivity = dict[LayerGroup, dict[str, float]]
-_NEGLIGIBLE = 0.04
+_NEGLIGIBLE = 0.04  # a run with less of the noise is not worth telling apart
 
 
 def find_sensitivity(
-    trials: Trials, choices: Choices, units: Sequence[LayerGroup], priority: Mapping[str, float], probes: int
+    trials: Trials, choices: Choices, groups: Sequence[LayerGroup], priority: Mapping[str, float], probes: int
 ) -> Sensitivity:
-    """`urgency` weighs the outputs against each other."""
-    size = math.ceil(len(units) / max(probes // 4, 2))
-    waiting = [tuple(units[start : start + size]) for start in range(0, len(units), size)]
-    noise: dict[tuple[LayerGroup, ...], Mapping[str, float]] = {}
-
-    def shares() -> dict[tuple[LayerGroup, ...], dict[str, float]]:
-        totals = {output: sum(found[output] for found in noise.values()) for output in priority}
-        return {
-            group: {o: found[o] / totals[o] if totals[o] else 0.0 for o in priority} for group, found in noise.items()
-        }
-
+    """`priority` weighs the outputs against each other."""
+    size = math.ceil(len(groups) / max(probes // 3, 2))
+    waiting = [tuple(groups[start : start + size]) for start in range(0, len(groups), size)]
+    losses: dict[tuple[LayerGroup, ...], Mapping[str, float]] = {}
     for spent in track(range(probes + 2), "finding the noisy layers", probes + 2):
         if not waiting:
-            weights = {group: weigh(share, priority) for group, share in shares().items() if len(group) > 1}
-            if spent >= probes or not weights or weights[worst := max(weights, key=weights.__getitem__)] < _NEGLIGIBLE:
+            totals = total_of(list(losses.values()))
+            shares = {run: share_of(loss, totals, priority) for run, loss in losses.items() if len(run) > 1}
+            worst = max(shares, key=shares.__getitem__, default=None)
+            if spent >= probes or worst is None or shares[worst] < _NEGLIGIBLE or trials.budget.is_out_of_time:
                 break
-            del noise[worst]
+            del losses[worst]
             waiting = [worst[: len(worst) // 2], worst[len(worst) // 2 :]]
-        group = waiting.pop(0)
-        noise[group] = trials.probe(choices, {name for unit in group for name in unit.nodes}).steady
-    return {unit: {o: s / len(group) for o, s in share.items()} for group, share in shares().items() for unit in group}
+        run = waiting.pop(0)
+        losses[run] = trials.probe(choices, {name for group in run for name in group.nodes}).loss
+    return {group: {o: part / len(run) for o, part in loss.items()} for run, loss in losses.items() for group in run}
 
 
-def weigh(shares: Mapping[str, float], priority: Mapping[str, float]) -> float:
-    total = sum(priority.values())
-    return sum(shares[output] * weight for output, weight in priority.items()) / total if total else 0.0
+def total_of(losses: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    return {output: sum(loss[output] for loss in losses) for output in (losses[0] if losses else ())}
+
+
+def share_of(loss: Mapping[str, float], totals: Mapping[str, float], priority: Mapping[str, float]) -> float:
+    """One group's share of the noise, over all outputs."""
+    whole = sum(priority.values())
+    parts = (weight * loss[output] / totals[output] for output, weight in priority.items() if totals[output])
+    return sum(parts) / whole if whole else 0.0
+
+
+def shares_of(sensitivity: Sensitivity, priority: Mapping[str, float]) -> dict[LayerGroup, float]:
+    totals = total_of(list(sensitivity.values()))
+    return {group: share_of(loss, totals, priority) for group, loss in sensitivity.items()}

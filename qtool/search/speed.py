@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -35,19 +35,19 @@ class SpeedModel:
         self._held = self.pinned if decides else self.regions.leaders
         self._int8_factor, self._reason = 1.0, _SLOWER
 
-    def switches(self, floats: Sequence[str] | Mapping[str, str] = ()) -> set[Switch]:
+    def switches(self, floats: Collection[str] = ()) -> set[Switch]:
         return self.regions.fastest(floats, self._held, self._int8_factor)
 
-    def settle(self, choices: Choices, floats: Mapping[str, str]) -> Choices:
+    def settle(self, choices: Choices, floats: Mapping[str, Choice]) -> Choices:
         """The choices with `floats` in float, each for its reason, and all else that is then faster in float."""
         on = self.switches(floats)
         off = [name for name in dict.fromkeys(self.regions.leaders.values()) if Switch(name) not in on]
-        reasons = dict.fromkeys(off, self._reason) | dict(floats)
+        reasons = dict.fromkeys(off, Choice(reason=self._reason)) | dict(floats)
 
         def in_float(names: list[str]) -> dict[str, Choice]:
             # What moves for its noise keeps its weights whole, even if they were only stored in 8 bits.
             whole = {name: False for name in floats if choices.of(name).store}
-            return {name: Choice(FLOAT, reasons[name], store=whole.get(name)) for name in names}
+            return {name: Choice(FLOAT, store=whole.get(name)).over(reasons[name]) for name in names}
 
         # Layers first: most other nodes follow by the rules, and need no word.
         choices = choices.with_nodes(in_float([name for name in reasons if self._candidates.info[name].layer]))

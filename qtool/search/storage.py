@@ -3,89 +3,86 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from qtool.config.schema import AUTO, Choice, Choices
-from qtool.numerics.fidelity import noise_ratio
 from qtool.search.evaluator import Evaluation
-from qtool.search.sensitivity import find_sensitivity, weigh
-from qtool.search.trials import LayerGroup, Trials
-
-# A smaller file may add a tenth to the noise, or as much as leaves the outputs this many dB above the floor.
-_EXTRA_NOISE, _AMPLE_DB = 1.1, 14
-_NEAR_DB = 1  # this close to the floor, it may add none
-_ATTEMPTS = 4
+from qtool.search.groups import LayerGroup
+from qtool.search.sensitivity import find_sensitivity, shares_of, total_of
+from qtool.search.settings import AMPLE, MARGIN, STORAGE_NOISE
+from qtool.search.trials import Trials
 
 
-def store_if_harmless(trials: Trials, choices: Choices, requested: Choices, floor: float) -> Choices:
-    """All or none, judged with nothing else rounding. Any change reshuffles the int8 layers' noise, which can hide
-    a small effect, so this comes before the search settles on a draw."""
-    if not (units := list(_candidates(trials, choices, requested))):
+def store_if_harmless(trials: Trials, choices: Choices, requested: Choices) -> Choices:
+    """All or none, judged with nothing else rounding.
+
+    Any change deals the int8 layers' noise anew, which can hide a small effect. So this comes before the search
+    settles on a deal.
+    """
+    if not (groups := list(_candidates(trials, choices, requested))):
         return choices
-    changed = _stored(choices, requested, units)
-    alone, now = trials.probe(changed, {name for unit in units for name in unit.nodes}), trials.compare(choices)
-    limits = {
-        output: min(noise_ratio(floor + _AMPLE_DB), (_EXTRA_NOISE - 1) * now.steady[output]) for output in now.steady
-    }
-    return changed if all(alone.steady[output] <= limit for output, limit in limits.items()) else choices
+    changed = _stored(choices, requested, groups)
+    alone = trials.probe(changed, {name for group in groups for name in group.nodes})
+    now = trials.as_probed(choices)
+    return changed if all(alone.loss[output] <= STORAGE_NOISE * loss for output, loss in now.loss.items()) else choices
 
 
-def store_weights(trials: Trials, choices: Choices, requested: Choices, floor: float) -> Choices:
-    sizes = _candidates(trials, choices, requested)
-    if not sizes:
+def store_weights(trials: Trials, choices: Choices, requested: Choices) -> Choices:
+    """As many bytes as the noise allows."""
+    if not (sizes := _candidates(trials, choices, requested)):
         return choices
-    before = trials.measure(choices)
+    before, groups = trials.measure(choices), list(sizes)
 
-    def stored(units: list[LayerGroup]) -> Choices:
-        return _stored(choices, requested, units)
+    def excess(count: int) -> dict[str, float]:
+        return _excess(trials.measure(_stored(choices, requested, groups[:count])), before)
 
-    def excess(score: Evaluation) -> dict[str, float]:
-        """For each output that has too much noise, how many times too much."""
-        ample = noise_ratio(floor + _AMPLE_DB)
-        times = {
-            output: max(
-                min(
-                    score.steady[output] / (_EXTRA_NOISE * before.steady[output] or 1e-30), score.upper[output] / ample
-                ),
-                score.least[output] / max(noise_ratio(floor + _NEAR_DB), before.least[output]),
-            )
-            for output in score.noise
-        }
-        return {output: ratio for output, ratio in times.items() if ratio > 1}
-
-    units = list(sizes)
-    if not (priority := excess(trials.measure(stored(units)))):
-        return stored(units)
-    sensitivity = find_sensitivity(trials, stored(units), units, priority, trials.probes // 2)
-    units.sort(key=lambda unit: weigh(sensitivity[unit], priority) / sizes[unit])
-    # The most that can be stored, by halving.
-    fits, fails = 0, len(units)
-    for _ in range(_ATTEMPTS + 2 * (trials.probes > 32)):
-        if fails - fits > 1:
-            middle = (fits + fails + 1) // 2
-            fits, fails = (fits, middle) if excess(trials.measure(stored(units[:middle]))) else (middle, fails)
-    return stored(units[:fits])
+    if not (priority := excess(len(groups))):
+        return _stored(choices, requested, groups)
+    if trials.budget.is_out_of_time:
+        return choices
+    probes = trials.probes_within(trials.budget.left / 2)
+    sensitivity = find_sensitivity(trials, _stored(choices, requested, groups), groups, priority, probes)
+    shares, now = shares_of(sensitivity, priority), trials.as_probed(choices)
+    groups.sort(key=lambda group: shares[group] / sizes[group])
+    # With all of them stored, the noise is known both as the probes' loss and in multiples of the limit.
+    totals, everything = total_of(list(sensitivity.values())), trials.measure(_stored(choices, requested, groups))
+    ample = {o: AMPLE * (loss + totals[o]) / max(everything.upper[o], 1e-30) for o, loss in now.loss.items()}
+    room = {output: max(STORAGE_NOISE * loss, ample[output] - loss) for output, loss in now.loss.items()}
+    # Start from as many as the probes say fit, and go on by halving.
+    fits, fails, guess = 0, len(groups), 0
+    for group in groups[:-1]:
+        room = {output: spare - sensitivity[group][output] for output, spare in room.items()}
+        guess += min(room.values()) >= 0
+    guess = max(guess, min(len(groups) - 1, 1))
+    while guess > fits:
+        fits, fails = (fits, guess) if excess(guess) else (guess, fails)
+        if fits and trials.budget.left < trials.measuring_seconds:
+            break
+        guess = (fits + fails) // 2
+    return _stored(choices, requested, groups[:fits])
 
 
-def _stored(choices: Choices, requested: Choices, units: list[LayerGroup]) -> Choices:
-    changes = {}
-    for name in (name for unit in units for name in unit.layers):
-        changes[name] = Choice(store=True, rounding="compensated" if requested.of(name).rounding == AUTO else None)
-    return choices.with_nodes(changes)
+def _excess(after: Evaluation, before: Evaluation) -> dict[str, float]:
+    """For each output that has too much noise, how many times too much."""
+    times = {}
+    for output, loss in after.loss.items():
+        added = min(loss / ((1 + STORAGE_NOISE) * before.loss[output] or 1e-30), after.upper[output] / AMPLE)
+        times[output] = max(added, after.least[output] / max(1 / MARGIN**2, before.least[output]))
+    return {output: ratio for output, ratio in times.items() if ratio > 1}
+
+
+def _stored(choices: Choices, requested: Choices, groups: Iterable[LayerGroup]) -> Choices:
+    names = (name for group in groups for name in group.layers)
+    rounding = {name: "compensated" if requested.of(name).rounding == AUTO else None for name in names}
+    return choices.with_nodes({name: Choice(store=True, rounding=how) for name, how in rounding.items()})
 
 
 def _candidates(trials: Trials, choices: Choices, requested: Choices) -> dict[LayerGroup, int]:
     """The float layers that the user did not ask for, by weight, each with that weight's size."""
     layers, sizes = defaultdict(list), {}
     for name, planned in trials.candidates.plan(choices).nodes.items():
-        request = requested.of(name)
-        if (
-            planned.layer
-            and not planned.format.rounds
-            and planned.layer.worth_storing
-            and request.store == AUTO
-            and not request.path
-        ):
-            key = planned.layer.weights[0].name
-            layers[key].append(name)
-            sizes[key] = planned.layer.size
-    return {LayerGroup(tuple(names), tuple(names)): sizes[key] for key, names in layers.items()}
+        request, layer = requested.of(name), planned.layer
+        if layer and not planned.format.rounds and layer.worth_storing and request.store == AUTO and not request.path:
+            layers[layer.weights[0].name].append(name)
+            sizes[layer.weights[0].name] = layer.size
+    return {LayerGroup(tuple(names), tuple(names)): sizes[weight] for weight, names in layers.items()}

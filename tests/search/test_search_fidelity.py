@@ -1,20 +1,16 @@
 """The fidelity floor, and the methods that the default preset tries before it gives a layer up."""
 
 import json
-from unittest import mock
 
 import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
 from nets import Net, floats, open_session
-from written import FULL, override, quantize_model, quantized, sqnr, untimed
+from written import FULL, override, quantize_model, quantized, sessions_opened, sqnr, untimed
 
 import qtool
 from qtool.cli import main
-from qtool.search import search
-from qtool.search.evaluator import Evaluator
-from qtool.search.sensitivity import find_sensitivity
 
 WIDTH = 128
 ROWS = (64, WIDTH)
@@ -60,19 +56,10 @@ def test_a_higher_floor_takes_more_layers():
 def test_probes_do_not_grow_with_the_layers():
     net = Net()
     y = chain(net, length=120, weak=117)
-    with mock.patch.object(Evaluator, "score", autospec=True, side_effect=Evaluator.score) as score:
+    with sessions_opened() as opened:
         out = quantized(net, y, config="default", min_sqnr=12)
-    assert not out.decisions["weak"].int8
-    assert score.call_count < 100
-
-
-def test_slow_probes_are_spent_only_near_the_floor():
-    net = Net()
-    y = chain(net, weak=None)
-    with mock.patch("qtool.search.trials._QUICK_PROBE", 0), mock.patch.object(search, "find_sensitivity") as blame:
-        blame.side_effect = find_sensitivity
-        assert quantized(net, y, config="default", min_sqnr=10).sqnr > 20 and not blame.called
-        assert quantized(net, y, config="default", min_sqnr=45).sqnr > 45 and blame.called
+    assert not out.decisions["weak"].int8 and out.summary.int8_layers > 100
+    assert opened.call_count < 120
 
 
 def test_a_floor_that_cannot_be_met_exits_1_and_names_the_layer(tmp_path):
@@ -281,8 +268,9 @@ def test_a_saved_config_gives_the_same_bytes_without_a_search(tmp_path, tune):
             qtool.quantize(tmp_path / "model.onnx", tmp_path / name, data=net.feeds(12), threads=1, **options)
         return (tmp_path / name).read_bytes()
 
-    first = run("first.onnx", save_config=tmp_path / "saved.toml", exclude="layer0", tune=tune)
-    with mock.patch.object(Evaluator, "score", autospec=True, side_effect=Evaluator.score) as score:
+    with sessions_opened() as searching:
+        first = run("first.onnx", save_config=tmp_path / "saved.toml", exclude="layer0", tune=tune)
+    with sessions_opened() as opened:
         assert run("again.onnx", config=tmp_path / "saved.toml") == first
-    assert score.call_count <= 2
+    assert opened.call_count < searching.call_count
     assert tune or run("second.onnx", exclude="layer0") == first

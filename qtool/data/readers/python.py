@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import itertools
 import os
-import sys
 import tempfile
-import traceback
-import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -22,66 +18,20 @@ from qtool.data.decoding.bundles import Bundle, match_names, read_bundles
 from qtool.data.decoding.npy import StoredArray
 from qtool.data.items import Items, log
 from qtool.data.request import Request
-from qtool.errors import InputError, nearest
-from qtool.files import cause_of, opened
+from qtool.data.scripts import load_function, running
+from qtool.errors import InputError
+from qtool.files import cause_of
 from qtool.limits import MAX_GENERATED_FEEDS, MAX_UNPACKED_BYTES
 from qtool.progress import track
 
+_PURPOSE = "function that takes no arguments and yields dicts of input name to array"
 _YIELD_FEEDS = "give dicts of input name to array"
 
 
 def read_function(script: Path, name: str | None, request: Request) -> Items:
-    with opened(script) as file:
-        code = file.read()
-    with _running(script):
-        module = sys.modules["qtool_user_data"] = types.ModuleType("qtool_user_data")
-        module.__file__ = str(script)
-        exec(compile(code, str(script), "exec"), vars(module))
-        own = [
-            key for key, item in vars(module).items() if inspect.isfunction(item) and item.__globals__ is vars(module)
-        ]
-        if not name:
-            raise InputError(script, "needs the name of a function", f"write {script}:{own[0] if own else 'FUNCTION'}")
-        if name not in vars(module):
-            remedy = nearest(name, own) if own else "define one that yields dicts of input name to array"
-            raise InputError(script, f"has no function '{name}'", remedy)
-        return read_objects(vars(module)[name], f"{script}:{name}", request)
-
-
-@contextmanager
-def _running(script: Path) -> Iterator[None]:
-    """Run a user's code as Python would a script, but keep standard output for results and its errors short."""
-    folder = str(script.resolve().parent)
-    sys.path.insert(0, folder)
-    try:
-        with _output_to_stderr():
-            yield
-    except (InputError, MemoryError):
-        raise
-    except (Exception, SystemExit) as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(script)]
-        where = f"{script}, line {lines[-1]}" if lines else script
-        remedy = "fix the script; its function takes no arguments and yields dicts of input name to array"
-        if isinstance(error, ImportError):
-            remedy = "install the module in the environment that qtool runs in"
-        raise InputError(where, f"raised {type(error).__name__}: {error}", remedy) from error
-    finally:
-        if folder in sys.path:
-            sys.path.remove(folder)
-
-
-@contextmanager
-def _output_to_stderr() -> Iterator[None]:
-    """Also what C libraries and child processes print."""
-    sys.stdout.flush()
-    original = os.dup(1)
-    try:
-        os.dup2(2, 1)
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        os.dup2(original, 1)
-        os.close(original)
+    function = load_function(script, name, _PURPOSE)
+    with running(script, _PURPOSE):
+        return read_objects(function, f"{script}:{name}", request)
 
 
 def read_objects(data: Any, source: str, request: Request) -> Items:

@@ -1,0 +1,253 @@
+"""Outputs from which the user reads a choice: classes, next tokens, or yes and no."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from qtool.errors import InputError
+from qtool.feeds import Outputs
+from qtool.metrics.metric import Call, Clues, Metric, Tally
+from qtool.metrics.padding import is_per_token, real_positions
+from qtool.metrics.signal import FLOOR_DB, in_unit_range
+from qtool.numerics import logits as numerics
+from qtool.numerics.fidelity import ErrorMeter, as_array
+from qtool.ops.patterns.heads import Head
+
+NO_ANSWER = -1
+SHOWN_CHANGES = 4  # for each call
+_MIN_VOCABULARY = 1000
+_SURE = 30.0  # the margin of an answer that nothing will change
+_NAMED = re.compile("logit|prob|class|label", re.IGNORECASE)
+
+
+class KeptScores(NamedTuple):
+    shape: tuple[int, ...]
+    real: np.ndarray | None
+    scores: np.ndarray  # [row, class], or only the classes in `sample.ids`
+    sample: numerics.Sample
+    best: np.ndarray
+    margins: np.ndarray  # of the best class over the next, in nats
+    labels: np.ndarray | None
+    stakes: np.ndarray | None  # 1 where a change would cost a right answer, -1 where it would bring one
+
+
+@dataclass(frozen=True)
+class Classes(Metric):
+    """Logits or probabilities, of which the user reads the largest."""
+
+    axis: int = -1
+    probabilities: bool = False
+    band: float = 1.0  # the margins within which answers count as close calls
+
+    kind = "classes"
+    default_goals: ClassVar[Mapping[str, float]] = {"min_sqnr": FLOOR_DB, "min_agreement": 98.0}
+    answers_are = "answers"
+    has_divergence = takes_labels = True
+
+    @classmethod
+    def read(cls, clues: Clues) -> Self | None:
+        arrays = [array for array in map(_scores, clues.values) if array.size]
+        if not arrays or any(array.dtype.kind != "f" for array in arrays):
+            return None
+        axes = (1, -1) if arrays[0].ndim > 3 else (-1, 1)[: arrays[0].ndim]  # images hold their classes as channels
+        for axis in axes if in_unit_range(arrays) else ():
+            if arrays[0].shape[axis] > 1 and all(np.allclose(a.sum(axis, np.float64), 1, atol=2e-2) for a in arrays):
+                return cls(clues.name, axis, probabilities=True)
+        one_each = arrays[0].ndim == 1 and in_unit_range(arrays)
+        return (
+            cls(clues.name, axes[0], in_unit_range(arrays)) if arrays[0].shape[axes[0]] > 1 and not one_each else None
+        )
+
+    def is_evident(self, clues: Clues) -> bool:
+        rows = self.rows(clues.values[0])[:64]
+        if self.probabilities:
+            return bool(len(rows)) and np.allclose(rows.sum(-1, np.float64), 1, atol=2e-2)
+        if clues.head == Head.SOFTMAX or _NAMED.search(clues.name):
+            return True
+        return clues.head == Head.LAYER and _scores(clues.values[0]).ndim < 4 and numerics.look_like_logits(rows)
+
+    def rows(self, output: Any, real: np.ndarray | None = None) -> np.ndarray:
+        array = _scores(output)
+        if real is not None and array.ndim == 2:  # the classes are the tokens themselves, as in a span's start
+            return np.where(real, array, 0 if self.probabilities else -np.inf).astype(np.float32)
+        array = np.moveaxis(array, self.axis, -1)
+        return (
+            (array if real is None else array[real]).reshape(-1, max(array.shape[-1], 1)).astype(np.float32, copy=False)
+        )
+
+    def logits(self, scores: np.ndarray) -> np.ndarray:
+        return np.log(np.maximum(scores, np.float32(1e-12))) if self.probabilities else scores
+
+    def keep(self, wanted: Call) -> KeptScores:
+        shape = _scores(wanted.outputs[self.name]).shape
+        real = real_positions(wanted.feed, shape) if self.axis == -1 else None
+        rows = self.rows(wanted.outputs[self.name], real)
+        sample = numerics.Sample.of(self.logits(rows))
+        scores = sample.take(rows)
+        logits = self.logits(scores)
+        top = logits.argmax(-1)
+        best, stakes = sample.classes(top), None
+        if wanted.labels is not None:
+            check_labels(self.name, wanted.labels, *rows.shape)
+            second = sample.classes(numerics.without(logits, top).argmax(-1))
+            stakes = (wanted.labels == best).astype(int) - (wanted.labels == second)
+        return KeptScores(shape, real, scores, sample, best, numerics.margins(logits, top), wanted.labels, stakes)
+
+    def fitted(self, kept: Sequence[KeptScores]) -> Self:
+        return replace(self, band=numerics.close_call_band(np.concatenate([part.margins for part in kept])))
+
+    def compare(self, kept: KeptScores, got: Outputs) -> Tally:
+        count = len(kept.best)
+        if _scores(got[self.name]).shape != kept.shape:
+            return self._with_answers(_ruined(count), kept, np.full(count, NO_ANSWER))
+        rows = self.rows(got[self.name], kept.real)
+        best, scores = rows.argmax(-1), kept.sample.take(rows)
+        peaks = np.take_along_axis(rows, best[:, None], -1)[:, 0]
+        wanted, found = self.logits(kept.scores), self.logits(scores)
+        valid = np.isfinite(wanted.max(-1, initial=-np.inf))
+        if not np.isfinite(peaks[valid]).all():
+            return self._with_answers(_ruined(count), kept, np.where(np.isfinite(peaks), best, NO_ANSWER))
+        divergence = float(kept.sample.divergence(wanted, found, best, self.logits(peaks))[valid].sum())
+        if self.probabilities:
+            error = ErrorMeter.of(kept.scores, scores)
+            loss = ErrorMeter.of(np.sqrt(np.sqrt(kept.scores)), np.sqrt(np.sqrt(np.abs(scores))))
+        else:
+            error = loss = ErrorMeter.of(*numerics.centred(wanted[valid], found[valid]))
+        tally = Tally(
+            error.signal,
+            error.noise,
+            loss.noise,
+            loss.signal,
+            bool(valid.any()),
+            positions=int(valid.sum()),
+            divergence=divergence,
+        )
+        close = np.flatnonzero(kept.margins < self.band)
+        moves = numerics.margins(found[close], wanted[close].argmax(-1)) - kept.margins[close]
+        risks = np.minimum(np.abs(moves), _SURE) / (2 * self.band)
+        tally.at_risk = float(risks.sum())
+        tally.drop_at_risk = 0.0 if kept.stakes is None else float(risks @ kept.stakes[close])
+        return self._with_answers(tally, kept._replace(best=np.where(valid, kept.best, NO_ANSWER)), best)
+
+    def _with_answers(self, tally: Tally, kept: KeptScores, best: np.ndarray) -> Tally:
+        return count_answers(tally, kept.best, best, kept.labels)
+
+
+@dataclass(frozen=True)
+class Tokens(Classes):
+    """A language model's next token. It is drawn at random, so the whole distribution counts."""
+
+    kind = "tokens"
+    default_goals: ClassVar[Mapping[str, float]] = {"max_kl": 0.015}
+    answers_are = "tokens"
+
+    def is_evident(self, clues: Clues) -> bool:
+        shape, feed = _scores(clues.values[0]).shape, clues.calls[0].feed
+        from_ids = len(shape) == 3 and any(is_per_token(feed, (shape[0], *ids.shape[1:])) for ids in feed.values())
+        is_vocabulary = shape[-1] >= _MIN_VOCABULARY or Head.CACHE in clues.heads.values()
+        return from_ids and is_vocabulary and (clues.head == Head.LAYER or super().is_evident(clues))
+
+    def compare(self, kept: KeptScores, got: Outputs) -> Tally:
+        tally = super().compare(kept, got)
+        tally.loss, tally.loss_scale = tally.divergence, tally.positions
+        return tally
+
+
+@dataclass(frozen=True)
+class Probability(Classes):
+    """Each number is the chance of a yes: two classes, of which the output holds one."""
+
+    kind = "probability"
+
+    @classmethod
+    def read(cls, clues: Clues) -> Self | None:
+        return cls(clues.name, probabilities=True) if in_unit_range(clues.floats) else None
+
+    def is_evident(self, clues: Clues) -> bool:
+        return clues.head == Head.SIGMOID or "prob" in clues.name.lower()
+
+    def rows(self, output: Any, real: np.ndarray | None = None) -> np.ndarray:
+        array = _scores(output).astype(np.float32, copy=False)
+        yes = (array if real is None else array[real]).ravel()
+        return np.stack([1 - yes, yes], axis=-1)
+
+    def compare(self, kept: KeptScores, got: Outputs) -> Tally:
+        tally = super().compare(kept, got)
+        if _scores(got[self.name]).shape == kept.shape:
+            error = ErrorMeter.of(kept.scores[:, 1], self.rows(got[self.name], kept.real)[:, 1])
+            tally.signal, tally.noise = error.signal, error.noise
+        return tally
+
+
+@dataclass(frozen=True)
+class Labels(Metric):
+    """Integers, booleans or strings: classes that the model has chosen itself. At 20 dB, 99% are equal."""
+
+    kind = Classes.kind
+    default_goals: ClassVar[Mapping[str, float]] = {"min_sqnr": FLOOR_DB}
+    answers_are = "answers"
+    takes_labels = True
+
+    @classmethod
+    def read(cls, clues: Clues) -> Self | None:
+        return cls(clues.name) if all(as_array(value).dtype.kind != "f" for value in clues.values) else None
+
+    def is_evident(self, clues: Clues) -> bool:
+        return True
+
+    def keep(self, wanted: Call) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
+        answers = as_array(wanted.outputs[self.name])
+        real = real_positions(wanted.feed, answers.shape)
+        if wanted.labels is not None:
+            check_labels(self.name, wanted.labels, answers.size if answers.dtype.kind in "iub" else 0, math.inf)
+        return answers, real, wanted.labels
+
+    def compare(self, kept: tuple[np.ndarray, np.ndarray | None, np.ndarray | None], got: Outputs) -> Tally:
+        (wanted, real, labels), found = kept, as_array(got[self.name])
+        if real is not None and found.shape == wanted.shape:
+            wanted, found = wanted[real], found[real]
+        error = ErrorMeter.of(wanted, found)
+        tally = Tally(error.signal, error.noise, error.noise, error.signal)
+        if found.shape == wanted.shape:
+            count_answers(tally, wanted.ravel(), found.ravel(), labels)
+        tally.answers, tally.changed, tally.at_risk = error.signal, error.noise, error.noise
+        return tally
+
+
+def count_answers(tally: Tally, wanted: np.ndarray, got: np.ndarray, labels: np.ndarray | None) -> Tally:
+    counted = wanted != NO_ANSWER
+    changed = np.flatnonzero(counted & (wanted != got))
+    tally.answers, tally.changed = int(counted.sum()), len(changed)
+    tally.changes = [(int(place), str(wanted[place]), str(got[place])) for place in changed[:SHOWN_CHANGES]]
+    if labels is not None:
+        tally.scored, tally.before, tally.after = len(labels), int((wanted == labels).sum()), int((got == labels).sum())
+    return tally
+
+
+def check_labels(output: str, labels: np.ndarray, answers: int, classes: float) -> None:
+    if len(labels) != answers:
+        fact = f"output '{output}' does not give one class number for each label"
+        raise InputError("--labels", fact, "use labels with a classifier only")
+    if labels.max(initial=0) >= classes:
+        fact = f"has the class {labels.max()}, and output '{output}' has only {classes} classes"
+        raise InputError("--labels", fact, "give each class as its position in the model's output, from 0")
+
+
+def _ruined(rows: int) -> Tally:
+    """All noise, and as far from the reference as a blind guess among a billion classes."""
+    return Tally(rows, rows, rows, rows, at_risk=rows, positions=rows, divergence=20.0 * rows)
+
+
+def _scores(output: Any) -> np.ndarray:
+    if isinstance(output, list) and output and all(isinstance(item, dict) for item in output):
+        output = np.stack([as_array(item) for item in output])  # one map of class scores for each sample
+    array = np.atleast_1d(as_array(output))
+    while array.ndim > 2 and array.shape[-1] == 1:
+        array = array[..., 0]
+    return array

@@ -1,0 +1,111 @@
+"""All that a model is judged by: a metric for each output, and the goals on them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from qtool.config.schema import Config
+from qtool.errors import InputError
+from qtool.feeds import Outputs
+from qtool.metrics.classes import Classes, Probability
+from qtool.metrics.goals import ACCURACY, AGREEMENT, DIVERGENCE, GOAL_TYPES, OWN, Goal, GoalType
+from qtool.metrics.kinds import readings, tell_kinds
+from qtool.metrics.metric import Call, Clues, Metric, Tally
+from qtool.metrics.own import OwnMetric
+from qtool.metrics.reference import Reference
+from qtool.metrics.signal import Part, Signal, State
+from qtool.ops.patterns.heads import Head
+
+Kept = dict[str, Any]  # by metric
+Tallied = dict[str, Tally]
+CLUE_CALLS = 4  # how many calls of the reference it takes to tell the kinds
+
+
+def stated_goals(config: Config) -> dict[GoalType, float]:
+    return {known: limit for key, known in GOAL_TYPES.items() if (limit := getattr(config, key)) is not None}
+
+
+class Scorecard:
+    """`metrics` has the headline first. `defaults` are the goals of the kinds, whether or not the config heeds them.
+
+    Caches can be far larger than all else, and nobody reads them, so they are compared only `with_caches`.
+    """
+
+    def __init__(
+        self,
+        reference: Reference,
+        calls: Sequence[Call],
+        state: Mapping[str, str],
+        config: Config,
+        own: OwnMetric | None = None,
+        *,
+        with_caches: bool = False,
+    ) -> None:
+        clues, stated = Clues("", reference.heads, calls, state), stated_goals(config)
+        self.metrics = tell_kinds(clues, config.output_kinds)
+        labelled = any(call.labels is not None for call in calls)
+        for needed in (AGREEMENT, DIVERGENCE, ACCURACY):
+            if needed in stated or (needed is ACCURACY and labelled):
+                self._find_answers(needed, clues, config)
+        self.kinds = {name: metric.kind for metric in self.metrics for name in metric.outputs}
+        caches = [m for m in self.metrics if isinstance(m, State) and reference.heads[m.name] == Head.CACHE]
+        carried = [m for m in self.metrics if isinstance(m, State) and m.name in state]
+        self.metrics = [metric for metric in self.metrics if with_caches or metric not in caches]
+        self.metrics += [part for m in self.metrics if type(m) is Signal for part in reference.parts_of(m, calls)]
+        self.judged = [metric for metric in self.metrics if metric not in (*caches, *carried)] or self.metrics
+        self.labelled = next((metric.name for metric in self.metrics if metric.takes_labels), "") if labelled else ""
+        self.metrics += [own] if own else []
+        self.defaults = [
+            Goal(GOAL_TYPES[key], limit, metric, default=True)
+            for metric in self.judged
+            for key, limit in config.kind_goals.get(metric.kind, metric.default_goals).items()
+            if GOAL_TYPES[key].applies(metric)
+        ]
+        self.goals = [goal for known, limit in stated.items() for goal in self._stated(known, limit, own)]
+        if config.default_goals and OWN not in stated:  # a goal that the user states takes the defaults' place
+            covered = {goal.metric.name for goal in self.goals}
+            self.goals += [goal for goal in self.defaults if goal.metric.name not in covered]
+
+    def keep(self, wanted: Call) -> Kept:
+        unlabelled = wanted._replace(labels=None)
+        return {m.name: m.keep(wanted if m.name == self.labelled else unlabelled) for m in self.metrics}
+
+    def fit(self, kept: Sequence[Kept]) -> None:
+        self.metrics = [metric.fitted([one[metric.name] for one in kept]) for metric in self.metrics]
+
+    def compare(self, kept: Kept, got: Outputs) -> Tallied:
+        return {metric.name: metric.compare(kept[metric.name], got) for metric in self.metrics}
+
+    def _find_answers(self, needed: GoalType, clues: Clues, config: Config) -> None:
+        """To ask about answers is to say that there are some: the first output that can hold classes does."""
+        if any(map(needed.applies, self.metrics)):
+            return
+        for index, metric in enumerate(self.metrics):
+            if type(metric) is Signal and metric.name not in config.output_kinds:
+                options = readings(replace(clues, name=metric.name), Classes.kind, Probability.kind)
+                if found := next(filter(needed.applies, options), None):
+                    self.metrics[index] = found
+                    return
+        first = self.metrics[0]
+        flag = "--labels" if needed is ACCURACY else needed.flag
+        fact = (
+            f"cannot be measured: output '{first.name}' is read as {first.kind}, and holds no classes or probabilities"
+        )
+        raise InputError(flag, fact, "use --min-sqnr, or say what an output holds with --output-kind NAME=KIND")
+
+    def _stated(self, known: GoalType, limit: float, own: OwnMetric | None) -> Iterator[Goal]:
+        metrics: list[Metric] = [m for m in (*self.judged, own) if m and known.applies(m)]
+        if known is ACCURACY:
+            metrics = [metric for metric in metrics if metric.name == self.labelled]
+        if not metrics:
+            raise InputError(known.flag, "applies to no output of this model", "drop it, or set --output-kind")
+        return (
+            Goal(known, limit, metric) for metric in metrics if known.key == "min_sqnr" or not isinstance(metric, Part)
+        )
+
+
+def summed(calls: Sequence[Tallied]) -> Tallied:
+    """The tallies of the calls that one feed led to."""
+    return {name: sum((call[name] for call in calls[1:]), first) for name, first in calls[0].items()}

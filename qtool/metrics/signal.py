@@ -1,0 +1,140 @@
+"""Outputs in which every number counts: signals, the parts of joined ones, embeddings and state."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from qtool.feeds import Outputs
+from qtool.metrics.metric import Call, Clues, Metric, Tally
+from qtool.metrics.padding import is_per_token, real_positions
+from qtool.numerics.fidelity import ErrorMeter, as_array, mask_entries
+from qtool.ops.patterns.heads import Head
+
+FLOOR_DB = 20.0  # the error is a tenth of the signal
+_MIN_EMBEDDING = 32
+
+
+class _KeptSignal(NamedTuple):
+    values: Any
+    counted: np.ndarray | None  # the entries that are neither padding nor another part's
+    masks: np.ndarray | None
+
+
+@dataclass(frozen=True)
+class Signal(Metric):
+    bounded: bool = False  # all of it lies from 0 to 1
+
+    kind = "signal"
+    default_goals: ClassVar[Mapping[str, float]] = {"min_sqnr": FLOOR_DB}
+
+    @classmethod
+    def read(cls, clues: Clues) -> Self | None:
+        return cls(clues.name, in_unit_range(clues.floats))
+
+    def is_evident(self, clues: Clues) -> bool:
+        return True
+
+    def counted(self, wanted: Call) -> np.ndarray | None:
+        values = wanted.outputs[self.outputs[0]]
+        real = real_positions(wanted.feed, values.shape)
+        return None if real is None else np.broadcast_to(np.expand_dims(real, (*range(2, values.ndim),)), values.shape)
+
+    def keep(self, wanted: Call) -> _KeptSignal:
+        values = wanted.outputs[self.outputs[0]]
+        if not isinstance(values, np.ndarray):
+            return _KeptSignal(values, None, None)
+        return _KeptSignal(values, self.counted(wanted), mask_entries(values))
+
+    def compare(self, kept: _KeptSignal, got: Outputs) -> Tally:
+        wanted, found = kept.values, got[self.outputs[0]]
+        if isinstance(wanted, np.ndarray) and np.shape(found) == wanted.shape:
+            counted = kept.counted
+            if kept.masks is not None:  # a mask that is still one is no signal; one that is lost is all noise
+                intact = kept.masks & ((found == wanted) | (found / 2 * np.sign(wanted) > np.abs(wanted) / 4))
+                counted = ~intact if counted is None else counted & ~intact
+            if counted is not None:
+                wanted, found = wanted[counted], found[counted]
+        error = loss = ErrorMeter.of(wanted, found)
+        if self.bounded:  # probabilities err only where the model hesitates; their roots show the other errors too
+            loss = ErrorMeter.of(*(np.sqrt(np.sqrt(np.abs(side, dtype=np.float32))) for side in (wanted, found)))
+        zeros = not error.signal and bool(np.isfinite(as_array(wanted).astype(float, copy=False)).any())
+        return Tally(error.signal, error.noise, loss.noise, loss.signal, zeros)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part(Signal):
+    """Some of the tensors that an output is joined from. Small scores must not hide behind large boxes."""
+
+    whole: str
+    members: tuple[int, ...]
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return (self.whole,)
+
+    def counted(self, wanted: Call) -> np.ndarray:
+        own, real = np.isin(wanted.outputs[origins_key(self.whole)], self.members), super().counted(wanted)
+        return own if real is None else own & real
+
+
+@dataclass(frozen=True)
+class Embedding(Signal):
+    """Vectors along the last axis. Their agreement is their mean cosine similarity."""
+
+    kind = "embedding"
+    answers_are = "vectors"
+
+    @classmethod
+    def read(cls, clues: Clues) -> Self | None:
+        return cls(clues.name) if clues.floats and all(array.ndim for array in clues.floats) else None
+
+    def is_evident(self, clues: Clues) -> bool:
+        first = clues.floats[0]
+        if first.ndim not in (2, 3) or first.shape[-1] < _MIN_EMBEDDING:
+            return False
+        unit_length = np.allclose(np.linalg.norm(first.astype(np.float32), axis=-1), 1, atol=1e-2)
+        of_tokens = clues.head == Head.NORMALIZATION and is_per_token(clues.calls[0].feed, first.shape)
+        named = re.search("embed|hidden_state", clues.name, re.IGNORECASE)
+        return bool(named or of_tokens or (unit_length and not in_unit_range(clues.floats)))
+
+    def compare(self, kept: _KeptSignal, got: Outputs) -> Tally:
+        tally, wanted, found = super().compare(kept, got), kept.values, got[self.name]
+        real = slice(None) if kept.counted is None else kept.counted[..., 0]
+        tally.answers = tally.changed = wanted[real][..., :1].size
+        if found.shape == wanted.shape:
+            a, b = (side[real].astype(np.float32) for side in (wanted, found))
+            lengths = np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1)
+            cosines = np.where(lengths > 0, (a * b).sum(-1) / np.maximum(lengths, 1e-30), (a == b).all(-1))
+            tally.changed = float(np.sum(1 - np.nan_to_num(cosines).clip(0, 1), dtype=np.float64))
+        tally.at_risk = tally.changed
+        return tally
+
+
+@dataclass(frozen=True)
+class State(Signal):
+    """What a later call reads. If the workload makes that call, the state counts through its outputs alone."""
+
+    kind = "state"
+
+    def is_evident(self, clues: Clues) -> bool:
+        others = [n for n, head in clues.heads.items() if n not in clues.state and head not in (Head.STATE, Head.CACHE)]
+        if not others or clues.head == Head.CACHE:
+            return bool(others)
+        fed = {array.shape for call in clues.calls for array in call.feed.values() if array.dtype.kind == "f"}
+        fits = all(array.shape in fed for array in clues.floats) and clues.name != others[0]
+        named = re.search(r"state|^(new_|next_)?[hc](n|t|_?out)?$", clues.name, re.IGNORECASE)
+        return clues.name in clues.state or (fits and bool(clues.floats) and (clues.head == Head.STATE or bool(named)))
+
+
+def origins_key(output: str) -> str:
+    """Where a reference call says, for each element of a joined output, which tensor it came from."""
+    return f"{output}\0origins"
+
+
+def in_unit_range(arrays: list[np.ndarray]) -> bool:
+    return bool(arrays) and all(array.min() >= 0 and array.max() <= 1 for array in arrays)

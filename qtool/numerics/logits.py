@@ -1,0 +1,107 @@
+"""Rows of logits: what a softmax sees of them, how close their calls are, and how far two distributions lie apart."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+_OUT_OF_REACH = 50.0  # a class this many nats below the best has no chance, and may be masked
+# Of a row longer than `_WHOLE`, the likeliest classes are kept, and an even sample of the others.
+_WHOLE, _LIKELIEST, _OTHERS = 2048, 64, 192
+# The density of close calls is read off this share of the answers, and off this many at least.
+_CLOSE_SHARE, _MIN_CLOSE = 0.05, 20
+
+
+class Sample(NamedTuple):
+    """The classes that stand for each row's distribution, and the probability that each stands for."""
+
+    ids: np.ndarray | None  # None for all
+    weights: np.ndarray
+
+    @classmethod
+    def of(cls, logits: np.ndarray) -> Sample:
+        chances = softmax(logits)
+        if logits.shape[-1] <= _WHOLE:
+            return cls(None, chances)
+        likeliest = np.argpartition(chances, -_LIKELIEST)[:, -_LIKELIEST:]
+        weights = np.take_along_axis(chances, likeliest, -1)
+        np.put_along_axis(chances, likeliest, 0, -1)
+        running = np.cumsum(chances, -1, out=chances)
+        marks = ((np.arange(_OTHERS) + 0.5) / _OTHERS).astype(np.float32)
+        others = np.array([row.searchsorted(marks * row[-1]) for row in running], int).reshape(-1, _OTHERS)
+        rest = np.repeat(running[:, -1:] / _OTHERS, _OTHERS, axis=1)
+        return cls(np.hstack([likeliest, others]).astype(np.int32), np.hstack([weights, rest]))
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        return rows if self.ids is None else np.take_along_axis(rows, self.ids, -1)
+
+    def classes(self, places: np.ndarray) -> np.ndarray:
+        return places if self.ids is None else self.ids[np.arange(len(places)), places]
+
+    def divergence(self, wanted: np.ndarray, got: np.ndarray, best: np.ndarray, peaks: np.ndarray) -> np.ndarray:
+        """Kullback-Leibler, for each row. `best` and `peaks` are the top of `got` among all classes."""
+        with np.errstate(all="ignore"):
+            wanted, got = wanted.astype(np.float64), got - peaks[:, None].astype(np.float64)
+            weights = self.weights / self.weights.sum(-1, np.float64, keepdims=True)
+            top = wanted.max(-1, keepdims=True)
+            log_chances = wanted - top + np.log(np.take_along_axis(weights, wanted.argmax(-1)[:, None], -1))
+            shifts = np.where(weights > 0, np.maximum(got, -1e3) - log_chances, 0)
+            total = np.exp(got).sum(-1) if self.ids is None else (weights * np.exp(shifts)).sum(-1)
+            if self.ids is not None:  # a class that the sample lacks may have taken the lead
+                total += (self.ids != best[:, None]).all(-1)
+            return np.maximum(np.log(total) - (weights * shifts).sum(-1), 0)
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        chances = logits - logits.max(-1, keepdims=True, initial=-np.inf)
+        np.exp(chances, out=chances)
+        chances /= chances.sum(-1, keepdims=True)
+    return chances
+
+
+def centred(wanted: np.ndarray, got: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Both without what a softmax cannot see: each row's offset, and the classes that are out of reach in both."""
+    with np.errstate(all="ignore"):
+        sides = [np.maximum(side - side.max(-1, keepdims=True), -1e4) for side in (wanted, got)]
+    # The two best always count, however wide the logits are spread.
+    second = np.where(sides[0] < 0, sides[0], -np.inf).max(-1, keepdims=True)
+    reach = np.minimum(-_OUT_OF_REACH, np.where(second > -1e3, second, 0))
+    counted = (sides[0] >= reach) | (sides[1] >= -_OUT_OF_REACH / 2)
+    count = counted.sum(-1, keepdims=True)
+    first, other = (counted * (side - (side * counted).sum(-1, keepdims=True) / count) for side in sides)
+    return first, other
+
+
+def without(logits: np.ndarray, places: np.ndarray) -> np.ndarray:
+    return np.where(np.arange(logits.shape[-1]) == places[:, None], -np.inf, logits)
+
+
+def margins(logits: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """By how much the class at each row's place leads all others."""
+    with np.errstate(all="ignore"):
+        return logits[np.arange(len(places)), places] - without(logits, places).max(-1, initial=-np.inf)
+
+
+def close_call_band(leads: np.ndarray) -> float:
+    """A width within which margins are about evenly spread. Noise of size d then changes d / 2 / width of those."""
+    leads = np.sort(leads[np.isfinite(leads) & (leads > 0)])
+    if not leads.size:
+        return 1.0
+    return float(leads[min(max(int(_CLOSE_SHARE * len(leads)), _MIN_CLOSE), len(leads) // 2)])
+
+
+def look_like_logits(rows: np.ndarray) -> bool:
+    """Whether rows show what measurements rarely do: masked entries, a large offset, or one entry that stands out."""
+    if rows.shape[-1] < 8 or not len(rows) or np.isnan(rows).any():
+        return False
+    ordered = np.sort(np.maximum(rows.astype(np.float64), -1e30), -1)
+    gaps = np.diff(ordered[:, :-3], axis=-1)
+    upper = ordered[:, -1] - ordered[np.arange(len(rows)), gaps.argmax(-1) + 1]
+    if np.any((gaps.max(-1) > np.maximum(3 * upper, _OUT_OF_REACH)) & (upper > 0)):
+        return True
+    mean, spread = ordered.mean(-1), np.maximum(ordered.std(-1), 1e-30)
+    peaked = np.median((ordered[:, -1] - mean) / spread) > 1.25 * math.sqrt(2 * math.log(rows.shape[-1]))
+    return bool(np.median(np.abs(mean) / spread) > 10 or (peaked and len(set(rows.argmax(-1))) >= min(len(rows), 2)))

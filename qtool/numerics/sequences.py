@@ -1,0 +1,33 @@
+"""Reading symbols from frames as CTC does, and comparing two such readings."""
+
+from __future__ import annotations
+
+import numpy as np
+
+
+def collapse(frames: np.ndarray, blank: int) -> np.ndarray:
+    return frames[(frames != blank) & (frames != np.concatenate([[blank], frames[:-1]]))]
+
+
+def flips_matter(frames: np.ndarray, others: np.ndarray, blank: int) -> np.ndarray:
+    """For [sequence, frame]: whether the reading changes if that one frame becomes the other symbol."""
+    padded = np.pad(frames, ((0, 0), (1, 1)), constant_values=blank)
+    before, after = padded[:, :-2], padded[:, 2:]
+
+    def written(middle: np.ndarray) -> np.ndarray:
+        """The symbols that the frame and the next one add, in order, with -1 for none."""
+        first = np.where((middle != blank) & (middle != before), middle, -1)
+        second = np.where((after != blank) & (after != middle), after, -1)
+        return np.stack([np.where(first < 0, second, first), np.where(first < 0, -1, second)])
+
+    return (written(frames) != written(others)).any(axis=0)
+
+
+def edit_distance(first: np.ndarray, second: np.ndarray) -> int:
+    if np.array_equal(first, second):
+        return 0
+    row = places = np.arange(len(second) + 1)
+    for count, symbol in enumerate(first, 1):
+        kept = np.concatenate([[count], np.minimum(row[1:] + 1, row[:-1] + (second != symbol))])
+        row = np.minimum.accumulate(kept - places) + places
+    return int(row[-1])

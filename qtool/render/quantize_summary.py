@@ -1,0 +1,51 @@
+"""What `quantize` prints."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from qtool.analysis.verification import Rate
+from qtool.analysis.wording import counted
+from qtool.metrics.assessment import Assessment
+from qtool.metrics.classes import Tokens
+from qtool.metrics.signal import State
+from qtool.render import fidelity
+
+_SHOWN_OUTPUTS = 6
+
+
+def fidelity_lines(found: Assessment) -> Iterator[tuple[str, str]]:
+    """Label and text."""
+    if not found.outputs:
+        yield "SQNR", "not measured: give --data"
+        return
+    several = len(found.outputs) > 1
+    answering = [output for output in found.outputs if output.agreement is not None][:_SHOWN_OUTPUTS]
+    for output in answering:
+        yield "answers", fidelity.answers_of(output) + f"  {output.name}" * several
+    if found.accuracy:
+        yield "accuracy", fidelity.accuracy_of(found.accuracy)
+    if found.metric:
+        yield "metric", fidelity.metric_of(found.metric)
+    for output in answering:
+        if output.kind == Tokens.kind or any(goal.name == "max-kl" for goal in found.goals):
+            yield from [("KL", fidelity.divergence_of(output) + f"  {output.name}" * several)] * (output.kl is not None)
+    worst_first = sorted(found.outputs, key=lambda output: (output.kind == State.kind, output.sqnr_db))
+    for output in worst_first[:_SHOWN_OUTPUTS]:
+        yield "SQNR", f"{fidelity.sqnr_of(output)}  {output.name}, read as {output.kind}"
+    if len(worst_first) > _SHOWN_OUTPUTS:
+        yield "SQNR", f"and {counted(len(worst_first) - _SHOWN_OUTPUTS, 'more output')}"
+    goals = dict.fromkeys(fidelity.goal_of(goal) + " expected" * goal.expected for goal in found.goals)
+    verdict = f"{'meets' if found.passed else 'held to'} {', '.join(goals)}, " if goals else ""
+    yield "judged", f"{verdict}on {counted(found.feeds, 'feed')}"
+
+
+def rate_lines(rates: Sequence[Rate]) -> Iterator[tuple[str, str]]:
+    for rate in rates:
+        yield rate.phase, f"{rate.reference:,.0f} -> {rate.model:,.0f} tokens/s ({rate.model / rate.reference:.2f}x)"
+
+
+def labelled(lines: Sequence[tuple[str, str]]) -> list[str]:
+    """A label that repeats is left out."""
+    labels = [label for label, _ in lines]
+    return [f"  {'' if label in labels[:index] else label:<8}  {text}" for index, (label, text) in enumerate(lines)]
