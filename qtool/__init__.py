@@ -9,6 +9,7 @@ from qtool.version import __version__
 if TYPE_CHECKING:
     from qtool.api.calibrate import CalibrateResult, calibrate
     from qtool.api.inspect import inspect
+    from qtool.api.measure import MeasureResult, measure
     from qtool.api.quantize import QuantizeResult, quantize
     from qtool.api.record import RecordResult, record
     from qtool.data.options import DataOptions
@@ -17,11 +18,13 @@ __all__ = [
     "CalibrateResult",
     "DataOptions",
     "InputError",
+    "MeasureResult",
     "QuantizeResult",
     "RecordResult",
     "__version__",
     "calibrate",
     "inspect",
+    "measure",
     "quantize",
     "record",
 ]
@@ -30,10 +33,12 @@ __all__ = [
 _HOMES = {
     "CalibrateResult": "qtool.api.calibrate",
     "DataOptions": "qtool.data.options",
+    "MeasureResult": "qtool.api.measure",
     "QuantizeResult": "qtool.api.quantize",
     "RecordResult": "qtool.api.record",
     "calibrate": "qtool.api.calibrate",
     "inspect": "qtool.api.inspect",
+    "measure": "qtool.api.measure",
     "quantize": "qtool.api.quantize",
     "record": "qtool.api.record",
 }

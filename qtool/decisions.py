@@ -49,6 +49,7 @@ class _DecisionsDocument(_DecisionsHeader):
     config: str
     groups: list[_DecisionGroup]
     rescaled: dict[str, int] = msgspec.field(default_factory=dict)
+    target: str | None = None
 
 
 @dataclass(frozen=True)
@@ -59,13 +60,16 @@ class Decisions:
     nodes: Mapping[str, Decision] = field(default_factory=dict)
     rescaled: Mapping[str, int] = field(default_factory=dict)
     written_by: str = __version__
+    target: str | None = None  # the CPU class that they were made for
 
     def to_json(self) -> str:
         alike = defaultdict(list)
         for name, decision in self.nodes.items():
             alike[decision].append(name)
         groups = [_DecisionGroup(**vars(decision), nodes=names) for decision, names in alike.items()]
-        document = _DecisionsDocument(FORMAT_VERSION, self.written_by, self.config, groups, dict(self.rescaled))
+        document = _DecisionsDocument(
+            FORMAT_VERSION, self.written_by, self.config, groups, dict(self.rescaled), self.target
+        )
         content = msgspec.to_builtins(document)
         content["groups"] = [{key: v for key, v in group.items() if v is not None} for group in content["groups"]]
         return json.dumps(content, separators=(",", ":"))
@@ -86,4 +90,4 @@ def stored_decisions(metadata: Mapping[str, str], subject: object) -> Decisions 
     nodes: dict[str, Decision] = {}
     for group in document.groups:
         nodes |= dict.fromkeys(group.nodes, group.decision())
-    return Decisions(document.config, nodes, document.rescaled, document.qtool)
+    return Decisions(document.config, nodes, document.rescaled, document.qtool, document.target)

@@ -1,26 +1,41 @@
-"""Progress of long steps. Silent until the command line installs a display."""
+"""Progress of a run: its stages, and the long loops in them. Silent until the command line installs a display."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
-Display = Callable[[Iterable[Any], str, int | None], Iterable[Any]]
 
-_display: ContextVar[Display | None] = ContextVar("display", default=None)
+
+class Display:
+    """Shows nothing."""
+
+    def track(self, items: Iterable[T], description: str, total: int | None) -> Iterable[T]:
+        return items
+
+    def stage(self, description: str, share: float) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+_SILENT = Display()
+_display: ContextVar[Display] = ContextVar("display", default=_SILENT)
 
 
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
-    """Yield the items, and show how far along they are."""
-    display = _display.get()
-    return display(items, description, total) if display else items
+    """Yield the items, and show how far along they are. A loop with its stage's description measures that stage."""
+    return _display.get().track(items, description, total)
+
+
+def stage(description: str, share: float) -> AbstractContextManager[None]:
+    """A part of the run that is expected to take this share of the time of the stage around it, or of the whole."""
+    return _display.get().stage(description, share)
 
 
 @contextmanager
-def shown_by(display: Display | None) -> Iterator[None]:
+def shown_by(display: Display) -> Iterator[None]:
     token = _display.set(display)
     try:
         yield

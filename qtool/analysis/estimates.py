@@ -14,17 +14,24 @@ from qtool.ops.layers import LAYER_KINDS
 from qtool.ops.sizes import Sizes
 from qtool.ops.table import spec_of
 from qtool.targets.costs import node_costs
-from qtool.targets.target import Target, reference_target
+from qtool.targets.target import Target, shipped_target
+
+_MIDDLING_CLASS = "avx2"  # the same everywhere, so that findings do not depend on who looks
 
 
 @functools.cache
 def _target() -> Target:
     # Made-up input is a batch of one, on which the fixed price of a call would hide what the model's form costs.
-    return msgspec.structs.replace(reference_target(), node=0.0, int8_layer=0.0)
+    target = shipped_target(_MIDDLING_CLASS)
+    kernels = {
+        kernel: {name: prices | {"call": 0.0} for name, prices in formats.items()}
+        for kernel, formats in target.kernels.items()
+    }
+    return msgspec.structs.replace(target, node=0.0, kernels=kernels)
 
 
 def conversion_ns(op: str, elements: float) -> float:
-    return elements * (_target().dequantize if op == DEQUANTIZE else _target().quantize)
+    return elements * (_target().passes.dequantize if op == DEQUANTIZE else _target().passes.quantize)
 
 
 def float_and_int8_ns(node: ir.Node, sizes: Sizes) -> tuple[float, float]:

@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import itertools
-import json
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime as ort
 
 from qtool.analysis.report import KernelTime, Latency, Spread
 from qtool.feeds import Feed
 from qtool.ops.kernels import kernel_spec
 from qtool.ops.table import spec_of_kernel
 from qtool.runtime.cpu import cpu_name, int8_features
-from qtool.runtime.scratch import scratch_folder
+from qtool.runtime.profiler import profile_calls
 from qtool.runtime.session import Session
 from qtool.runtime.timing import alternate
 
@@ -75,26 +71,15 @@ def _spread(values: np.ndarray) -> Spread:
 
 def profile(model: ir.Model | Path, feeds: list[Feed], threads: int, feed_ms: float) -> Profile:
     passes = int(np.clip(_PROFILED_MS / (feed_ms * len(feeds)), *_PROFILED_PASSES))
-    with scratch_folder() as folder:
-
-        def enable(options: ort.SessionOptions) -> None:
-            options.enable_profiling = True
-            options.profile_file_prefix = str(folder / "profile")
-
-        session = Session(model, threads, enable)
-        for feed in feeds * (passes + 1):  # the first pass only warms up
-            session.run(feed)
-        events = list(_events(Path(session.runtime.end_profiling())))
+    calls = profile_calls(model, feeds * (passes + 1), threads)  # the first pass only warms up
 
     # Each node's median over the passes, so that one interruption does not pass for a slow kernel.
     micros: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0] * passes)
-    result, runs = Profile(), 0
-    for name, op, duration in events:
-        if op is None:
-            runs += 1
-        elif runs >= len(feeds):
+    result = Profile()
+    for run, name, op, duration, _ in calls:
+        if run >= len(feeds):
             own = 0 if kernel_spec(op).holds_graphs else duration  # a body's nodes are listed too
-            micros[name, op][min(runs // len(feeds), passes) - 1] += own
+            micros[name, op][min(run // len(feeds), passes) - 1] += own
             result.calls[op] += 1
     for (name, op), durations in micros.items():
         ms = float(np.median(durations)) / 1000 / len(feeds)
@@ -102,20 +87,6 @@ def profile(model: ir.Model | Path, feeds: list[Feed], threads: int, feed_ms: fl
         result.node_ms[name] += ms
     result.calls = {op: count / (passes * len(feeds)) for op, count in result.calls.items()}
     return result
-
-
-def _events(path: Path) -> Iterator[tuple[str, str | None, float]]:
-    """Name, operator and microseconds of each kernel call; the end of a run has no operator."""
-    with path.open(errors="replace") as file:
-        for line in file:
-            try:
-                event: dict[str, Any] = json.loads(line.strip().rstrip(","), strict=False)
-            except ValueError:  # the file's brackets, or a node name that the profiler wrote unescaped
-                continue
-            if event["name"] == "model_run":
-                yield "", None, 0.0
-            elif event["name"].endswith("_kernel_time"):
-                yield event["name"].removesuffix("_kernel_time"), event["args"]["op_name"], event["dur"]
 
 
 def kernel_times(reference: Profile, model: Profile) -> tuple[KernelTime, ...]:

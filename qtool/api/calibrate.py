@@ -16,6 +16,7 @@ from qtool.calibration.file import write_calibration
 from qtool.data.options import DataOptions
 from qtool.data.source import Data
 from qtool.files import check_output
+from qtool.progress import stage
 
 logger = logging.getLogger(__name__)
 
@@ -56,8 +57,10 @@ def calibrate(
     source = load_float_model(Path(model))
     feeds = open_feeds(source, data, data_options)
     check_output(target, (*source.files, *settings.files, *feeds.files, *goal_files(settings)))
-    prepared = prepare_model(source, settings, feeds, threads)
-    found = calibrate_model(source, prepared, settings, feeds, threads)
+    with stage("rewriting in float", 0.2):
+        prepared = prepare_model(source, settings, feeds, threads)
+    with stage("calibrating", 0.8):
+        found = calibrate_model(source, prepared, settings, feeds, threads)
     check_held_out(found, prepared.model, feeds.source, threads)
     for doubt in doubts_about_data(found, prepared.info):
         logger.warning("%s", doubt)

@@ -45,12 +45,15 @@ from qtool.metrics.own import OwnMetric
 from qtool.metrics.reference import Reference
 from qtool.metrics.scorecard import Scorecard, stated_goals
 from qtool.plan.planner import make_plan
+from qtool.progress import stage
 from qtool.render.fidelity import too_little_data
 from qtool.runtime.session import RuntimeRefusal
 from qtool.search.budget import Deadline
 from qtool.search.evaluator import Evaluator
 from qtool.search.search import SearchResult, search, without_data
 from qtool.search.setup import set_up
+from qtool.targets.choose import choose_target
+from qtool.targets.target import Target
 
 logger = logging.getLogger(__name__)
 
@@ -79,6 +82,7 @@ class QuantizeResult:
     accuracy: Scores | None = None
     metric: Scores | None = None
     rates: tuple[Rate, ...] = ()
+    target: str | None = None
 
     @property
     def assessment(self) -> Assessment:
@@ -96,6 +100,7 @@ def quantize(
     min_sqnr: float | None = None,
     effort: str | None = None,
     time_limit: float | None = None,
+    target: PathLike | None = None,
     tune: bool = False,
     skip_padding: bool = False,
     save_config: PathLike | None = None,
@@ -105,63 +110,81 @@ def quantize(
 ) -> QuantizeResult:
     """Write an int8 version of the model to `output`, from `data` or from `calibration` files.
 
+    `target` is "auto", a CPU class, or a file that `measure` wrote.
     A missed goal is not an error: the best model found is written, and `passed` is false.
     Raises InputError for anything wrong with the model, the data, the config or the output paths.
     """
-    target, deadline = Path(output), Deadline.after(time_limit)
+    destination, deadline = Path(output), Deadline.after(time_limit)
     files = [Path(file) for file in ([calibration] if isinstance(calibration, str | os.PathLike) else calibration)]
     excluded = [exclude] if isinstance(exclude, str) else exclude
     settings = load_config(
-        config, excluded, min_sqnr, skip_padding=skip_padding or None, effort=effort, **as_settings(goals)
+        config,
+        excluded,
+        min_sqnr,
+        skip_padding=skip_padding or None,
+        effort=effort,
+        target=None if target is None else os.fspath(target),
+        **as_settings(goals),
     )
+    cpu = choose_target(settings, timed=tune)
     if data is not None and files:
         raise InputError("--data and --calibration", "both were given", "give one of them")
     if data is None and data_options:
         data_options.refuse_without_data()
     # At once, and again when all inputs are known.
-    _check_outputs(target, save_config, (Path(model), *settings.files, *goal_files(settings), *files))
-    source = load_float_model(Path(model))
-    feeds = None if data is None else open_feeds(source, data, data_options)
-    _check_outputs(target, save_config, (*source.files, *(feeds.files if feeds else ())))
+    _check_outputs(destination, save_config, (Path(model), *settings.files, *cpu.files, *goal_files(settings), *files))
+    with stage("loading", 0.03):
+        source = load_float_model(Path(model))
+        feeds = None if data is None else open_feeds(source, data, data_options)
+    _check_outputs(destination, save_config, (*source.files, *(feeds.files if feeds else ())))
 
     own, parts = own_metric(settings, goals, output_names(source.model)), _read_calibrations(files, source)
     if feeds is not None:
-        prepared = prepare_model(source, settings, feeds, threads)
-        found = calibrate_model(source, prepared, settings, feeds, threads, deadline)
-        found = complete(found, prepared.model, wanted_by(prepared.info, prepared.choices), threads)
+        with stage("rewriting in float", 0.07):
+            prepared = prepare_model(source, settings, feeds, threads)
+        with stage("calibrating", 0.2):
+            found = calibrate_model(source, prepared, settings, feeds, threads, deadline)
+            found = complete(found, prepared.model, wanted_by(prepared.info, prepared.choices), threads)
     elif parts:
-        prepared, found = _from_calibrations(parts, source, settings, threads)
+        with stage("rewriting in float", 0.15):
+            prepared, found = _from_calibrations(parts, source, settings, threads)
         found = stored_with_labels(found, settings, ", ".join(map(str, parts)))
     else:
-        prepared, found = prepare_model(source, settings, None, threads), Calibration(source.path.name, "", 0, {})
+        with stage("rewriting in float", 0.3):
+            prepared, found = prepare_model(source, settings, None, threads), Calibration(source.path.name, "", 0, {})
         _check_needs_no_data(prepared, settings, tune)
     if found.feed_count:
         check_labels_arrived(found, settings)
         try:
-            outcome = _search(prepared, settings, found, own, feeds.source if feeds else None, deadline, tune, threads)
+            with stage("searching", 0.6):
+                origin = feeds.source if feeds else None
+                outcome = _search(prepared, settings, found, own, origin, deadline, cpu.prices, tune, threads)
         except RuntimeRefusal:
             for file, part in parts.items():
                 check_feeds(part, file, prepared.model, threads)
             raise
     else:
-        outcome = without_data(prepared.model, prepared.info, prepared.choices, [*prepared.floats.feeds], threads)
+        with stage("quantizing", 0.4):
+            outcome = without_data(prepared.model, prepared.info, prepared.choices, [*prepared.floats.feeds], threads)
     if found.feed_count == 1:
         logger.warning("with one feed, fidelity is measured on the data that set the ranges, which flatters it")
 
-    outcome.model.metadata_props[METADATA_KEY] = outcome.plan.decisions(settings.preset).to_json()
-    checked = verify(prepared.floats, outcome, found, threads)
-    size = save_model(outcome.model, target)
+    decisions = replace(outcome.plan.decisions(settings.preset), target=cpu.name)
+    outcome.model.metadata_props[METADATA_KEY] = decisions.to_json()
+    with stage("checking and writing", 0.1):
+        checked = verify(prepared.floats, outcome, found, threads)
+        size = save_model(outcome.model, destination)
     if save_config is not None:
-        write_text(
-            Path(save_config),
-            config_text(settings if settings.metric else replace(settings, max_metric_drop=None), outcome.choices),
-        )
+        saved = replace(settings, target=cpu.as_setting(Path(save_config).parent))
+        saved = saved if saved.metric else replace(saved, max_metric_drop=None)
+        write_text(Path(save_config), config_text(saved, outcome.choices))
     notes = doubts_about_data(found, prepared.info) if found.feed_count else []
     if feeds and feeds.count and found.feed_count < feeds.count:
         notes.append(f"the time limit left room for {found.feed_count:,} of the {feeds.count:,} feeds")
     if doubt := too_little_data(outcome.assessment.goals, outcome.assessment.feeds):
         notes.append(f"{doubt}, and a quarter of the data is kept for judging: give more, or gate with `qtool inspect`")
-    return _result(target, size, source, settings, outcome, replace(checked, notes=(*notes, *checked.notes)))
+    checked = replace(checked, notes=(*notes, *checked.notes))
+    return replace(_result(destination, size, source, settings, outcome, checked), target=cpu.name)
 
 
 def _search(
@@ -171,6 +194,7 @@ def _search(
     own: OwnMetric | None,
     data: str | None,
     deadline: Deadline,
+    target: Target,
     tune: bool,
     threads: int,
 ) -> SearchResult:
@@ -191,16 +215,16 @@ def _search(
 
     model, info, choices = prepared.model, prepared.info, prepared.choices
     return search(
-        set_up(model, info, choices, settings, found, evaluator, deadline, timed=tune, threads=threads),
+        set_up(model, info, choices, settings, found, evaluator, deadline, target, timed=tune, threads=threads),
         choices,
         settings,
     )
 
 
-def _check_outputs(target: Path, save_config: PathLike | None, inputs: Sequence[Path]) -> None:
-    check_output(target, inputs)
+def _check_outputs(destination: Path, save_config: PathLike | None, inputs: Sequence[Path]) -> None:
+    check_output(destination, inputs)
     if save_config is not None:
-        check_output(Path(save_config), (*inputs, target))
+        check_output(Path(save_config), (*inputs, destination))
 
 
 def _read_calibrations(files: Sequence[Path], source: ModelFile) -> dict[Path, Calibration]:
@@ -248,12 +272,12 @@ def _check_needs_no_data(prepared: PreparedModel, settings: Config, tune: bool) 
 
 
 def _result(
-    target: Path, size: int, source: ModelFile, settings: Config, outcome: SearchResult, checked: Verification
+    destination: Path, size: int, source: ModelFile, settings: Config, outcome: SearchResult, checked: Verification
 ) -> QuantizeResult:
     layers = [planned for planned in outcome.plan.nodes.values() if planned.layer]
     found = outcome.assessment
     return QuantizeResult(
-        output=target,
+        output=destination,
         config=settings.preset,
         size=size,
         float_size=source.size,

@@ -4,6 +4,7 @@ import click
 
 from qtool.cli.calibrate import calibrate
 from qtool.cli.inspect import inspect
+from qtool.cli.measure import measure
 from qtool.cli.quantize import quantize
 from qtool.cli.record import record
 from qtool.version import __version__
@@ -22,3 +23,4 @@ main.add_command(inspect)
 main.add_command(calibrate)
 main.add_command(quantize)
 main.add_command(record)
+main.add_command(measure)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from qtool import progress
+from qtool.cli.progress_lines import ProgressLines
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -52,24 +53,37 @@ class _Messages(logging.Handler):
         print(label + printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
-def _bar(items: Iterable[Any], description: str, total: int | None) -> Iterator[Any]:
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+class _Bars(progress.Display):
+    def track(self, items: Iterable[Any], description: str, total: int | None) -> Iterator[Any]:
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        yield from bar.track(items, total=total, description=description)
+        label = TextColumn("{task.description}", markup=False)
+        columns = label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+        with Progress(*columns, console=console(stderr=True), transient=True, redirect_stdout=False) as bar:
+            yield from bar.track(items, total=total, description=description)
+
+
+@contextmanager
+def _display(quiet: bool) -> Iterator[progress.Display]:
+    if quiet or sys.stderr.isatty():
+        yield progress.Display() if quiet else _Bars()
+        return
+    lines = ProgressLines(lambda text: click.echo(text, err=True))
+    with lines.ticking():
+        yield lines
 
 
 @contextmanager
 def reporting(quiet: bool) -> Iterator[None]:
-    """Show notes, warnings and progress bars while the context lasts. `quiet` keeps only the warnings."""
+    """Show notes, warnings and progress while the context lasts. `quiet` keeps only the warnings."""
     logger, handler = logging.getLogger("qtool"), _Messages()
     logger.setLevel(logging.WARNING if quiet else logging.INFO)
     logger.addHandler(handler)
     logging.getLogger("onnx_ir").setLevel(logging.CRITICAL)
     try:
         with (
-            progress.shown_by(_bar if sys.stderr.isatty() and not quiet else None),
+            _display(quiet) as display,
+            progress.shown_by(display),
             warnings.catch_warnings(action="ignore", category=RuntimeWarning),  # numpy's, on a model that gives NaN
         ):
             yield

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 @goal_options
 @click.option("--effort", type=click.Choice(["quick", "normal", "thorough"]), help="How long to search [normal].")
 @click.option("--time-limit", type=Number(0, min_open=True), metavar="SECONDS", help="Write the best model by then.")
+@click.option("--target", metavar="auto|NAME|FILE", help="The CPU to optimize for: a class, or a price file [auto].")
 @click.option("--tune", is_flag=True, help="Time the candidates on this CPU; the result can differ between runs.")
 @click.option("--save-config", type=FILE, metavar="FILE", help="Write the decisions as a config that repeats them.")
 @common_options
@@ -63,5 +64,6 @@ def _summary(result: QuantizeResult) -> list[str]:
         *rate_lines(result.rates),
         ("int8", f"{result.int8_percent:.1f}% of multiply-adds, {result.int8_layers} of {result.layers} layers"),
         ("size", sizes),
+        *([("target", result.target)] if result.target else []),
     ]
     return [f"Wrote {result.output}", *labelled(lines)]

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from qtool.config.schema import (
+    AUTO,
     FAMILIES,
     FILL,
     FLOAT,
@@ -40,6 +41,7 @@ PATTERN_KEYS = ("name", "op", "class")
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package when installed from a wheel, beside it in a checkout.
 CONFIG_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+TARGET_FOLDER = CONFIG_FOLDER / "targets"
 _SETTINGS = setting_fields()
 _STRUCTURE = {
     "version": Annotated[int, Meta(gt=0)],
@@ -81,6 +83,12 @@ def read_config(
 
 
 @functools.cache
+def target_names() -> tuple[str, ...]:
+    """The shipped CPU classes."""
+    return tuple(sorted(path.stem for path in TARGET_FOLDER.glob("*.toml")))
+
+
+@functools.cache
 def rule_table() -> Config:
     path, types = CONFIG_FOLDER / "rules.toml", field_types(Config)
     return _extend(Config("", {}, {}), _parse(path, types), path, types)
@@ -100,6 +108,8 @@ def _read(name: str | Path, folder: Path, chain: tuple[Path, ...], types: Settin
         raise InputError(path, "extends itself, or too long a chain", "let the last file extend a preset")
     document = _parse(path, types)
     base = _read(document.get("extends", "default"), path.parent, (*chain, path), types)
+    if document.get("target", AUTO) not in (AUTO, *target_names()):
+        document["target"] = str(path.parent / document["target"])
     config = _extend(base, document, path, types)
     return dataclasses.replace(config, files=(*config.files, path))
 

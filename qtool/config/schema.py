@@ -142,6 +142,7 @@ class Config:
     output_kinds: Mapping[str, str] = setting({})
     default_goals: bool = setting(False)
     kind_goals: Mapping[str, Mapping[str, float]] = setting({}, key="goals")
+    target: Annotated[str, Meta(min_length=1, description='"auto", a CPU class or a file')] | None = setting()
     files: tuple[Path, ...] = ()
 
     @property

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from itertools import pairwise
 from typing import TypeVar
 
 T = TypeVar("T", bound=Hashable)
 _SOURCE, _SINK = 0, 1
+_FEW_NEIGHBOURS = 8  # an item with more is not looked at again each time that it loses one
 
 
 def cheapest_side(extra: Mapping[T, float], across: Mapping[tuple[T, T], float]) -> set[T]:
@@ -16,18 +17,85 @@ def cheapest_side(extra: Mapping[T, float], across: Mapping[tuple[T, T], float])
 
     A member pays its `extra`, which may be negative. `across[a, b]` is paid if `a` is a member and `b` is not.
     """
-    numbers = {item: index for index, item in enumerate(extra, 2)}
+    # Whole numbers, so that an edge is either full or not.
+    own = {item: round(cost) for item, cost in extra.items()}
+    links: dict[T, dict[T, tuple[int, int]]] = {item: {} for item in extra}
+    for (first, second), cost in across.items():
+        if first != second:
+            _link(links, first, second, round(cost), 0)
+    removed = _reduce(own, links)
+    members = {item for part in _parts(links) for item in _minimum_cut(part, own, links)}
+    for item, cost, neighbours in reversed(removed):
+        if _cost_of_joining(cost, neighbours, members) < 0:
+            members.add(item)
+    return members
+
+
+def _link(links: dict[T, dict[T, tuple[int, int]]], first: T, second: T, outward: int, inward: int) -> None:
+    """`links[a][b]` holds what is paid with only `a` a member, and with only `b`."""
+    before = links[first].get(second, (0, 0))
+    links[first][second] = before[0] + outward, before[1] + inward
+    links[second][first] = before[1] + inward, before[0] + outward
+
+
+def _cost_of_joining(cost: int, neighbours: Mapping[T, tuple[int, int]], members: Collection[T]) -> int:
+    return cost + sum(-inward if other in members else outward for other, (outward, inward) in neighbours.items())
+
+
+def _reduce(
+    own: dict[T, int], links: dict[T, dict[T, tuple[int, int]]]
+) -> list[tuple[T, int, dict[T, tuple[int, int]]]]:
+    """Take out each item whose side its neighbours cannot change, or that has at most two, and charge them for it.
+
+    That leaves little or nothing of a network's chains and branches, in time that follows their size.
+    """
+    removed, waiting = [], dict.fromkeys(own)
+    while waiting:
+        item, _ = waiting.popitem()
+        cost, neighbours = own[item], links[item]
+        never = _cost_of_joining(cost, neighbours, neighbours) >= 0
+        always = _cost_of_joining(cost, neighbours, ()) < 0
+        if not (never or always or len(neighbours) <= 2):
+            continue
+        removed.append((item, own.pop(item), links.pop(item)))
+        for other, (outward, inward) in neighbours.items():
+            del links[other][item]
+            own[other] += -outward if always else inward
+            if len(links[other]) <= _FEW_NEIGHBOURS:
+                waiting[other] = None
+        if not (never or always):
+            # The neighbours have paid as if it stayed out. They get back what it saves by following them in.
+            first, last = next(iter(neighbours)), next(reversed(neighbours))
+            with_first, with_last, with_both = (
+                min(_cost_of_joining(cost, neighbours, members), 0) for members in ((first,), (last,), neighbours)
+            )
+            own[first] += with_both - (with_last if first != last else 0)
+            if first != last:
+                own[last] += with_last
+                _link(links, first, last, with_first + with_last - with_both, 0)
+    return removed
+
+
+def _parts(links: Mapping[T, Mapping[T, object]]) -> Iterator[list[T]]:
+    seen: set[T] = set()
+    for start in links:
+        if start not in seen:
+            seen.add(start)
+            part = [start]
+            for item in part:
+                part += (found := [other for other in links[item] if other not in seen])
+                seen.update(found)
+            yield part
+
+
+def _minimum_cut(part: list[T], own: Mapping[T, int], links: Mapping[T, Mapping[T, tuple[int, int]]]) -> set[T]:
+    numbers = {item: index for index, item in enumerate(part, 2)}
     room: list[dict[int, int]] = [{} for _ in range(len(numbers) + 2)]
 
-    def connect(start: int, end: int, cost: float) -> None:
-        # Whole numbers, so that an edge is either full or not.
-        room[start][end] = room[start].get(end, 0) + round(cost)
-        room[end].setdefault(start, 0)
-
-    for item, cost in extra.items():
-        connect(*((numbers[item], _SINK, cost) if cost > 0 else (_SOURCE, numbers[item], -cost)))
-    for (first, second), cost in across.items():
-        connect(numbers[first], numbers[second], cost)
+    for item, number in numbers.items():
+        start, end = (number, _SINK) if own[item] > 0 else (_SOURCE, number)
+        room[start][end], room[end][start] = abs(own[item]), 0
+        room[number] |= {numbers[other]: outward for other, (outward, _) in links[item].items()}
     while _SINK in (levels := _levels(room)):
         _fill_shortest_paths(room, levels)
     return {item for item, number in numbers.items() if number in levels}

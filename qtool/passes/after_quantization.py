@@ -13,14 +13,14 @@ from qtool.passes.pipeline import ALIGN_CHANNELS, RESIDUAL_SHAPES
 from qtool.passes.residual_shapes import residual_shapes
 
 
-def polish(model: ir.Model, skip: Collection[str]) -> ir.Model | None:
+def polish(model: ir.Model, skip: Collection[str], channel_block: int) -> ir.Model | None:
     """None if there is nothing to do."""
     convolutions = (node for node in model.graph.all_nodes() if op_of(node) == "Conv")
     if all(producer(node.inputs[1], "DequantizeLinear") for node in convolutions):
         return None
     copy = model.clone()
     infer_shapes(copy)
-    if aligned := ALIGN_CHANNELS not in skip and align_channels(copy):
+    if aligned := ALIGN_CHANNELS not in skip and align_channels(copy, channel_block):
         infer_shapes(copy)
     declared = {} if RESIDUAL_SHAPES in skip else residual_shapes(copy)
     forget_shapes(copy, types_too=True)

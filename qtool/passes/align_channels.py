@@ -8,43 +8,30 @@ from __future__ import annotations
 
 import functools
 
-import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
 from qtool.graph.query import attribute, input_at, is_constant, op_of, operand, producer, scalar, shape_of
 from qtool.ops.channels import ChannelGroup, follow_channels
 from qtool.ops.table import spec_of
-from qtool.runtime.session import open_optimized
 
 _MIN_CHANNELS = 8
 
 
-@functools.cache
-def channel_block() -> int:
-    """The block of this CPU's kernels, read off how the runtime pads a convolution with one output channel."""
-    weight = ir.val("w", const_value=ir.Tensor(np.ones((1, 1, 3, 3), np.float32), name="w"))
-    x = ir.val("x", ir.DataType.FLOAT, [1, 1, 4, 4])
-    conv = ir.node("Conv", [x, weight], outputs=[ir.val("y", ir.DataType.FLOAT)])
-    graph = ir.Graph([x], conv.outputs, nodes=[conv], initializers=[weight], opset_imports={"": 13}, name="probe")
-    optimized = open_optimized(ir.Model(graph, ir_version=8), threads=1)[1]
-    return max((tensor.dims[0] for tensor in optimized.initializer if len(tensor.dims) == 4), default=1)
-
-
-def align_channels(model: ir.Model) -> bool:
-    """Takes a model with inferred shapes."""
+def align_channels(model: ir.Model, block: int) -> bool:
+    """Takes a model with inferred shapes, and the channel block of the CPU that is to run it."""
     seen: set[ir.Value] = set()
     groups = []
     for node in model.graph.all_nodes():
         channels = _channels(node.outputs[0]) if _is_float_conv(node) else None
-        if channels and channels >= _MIN_CHANNELS and channels % channel_block() and node.outputs[0] not in seen:
+        if channels and channels >= _MIN_CHANNELS and channels % block and node.outputs[0] not in seen:
             group = follow_channels(node.outputs[0], functools.partial(_passes_channels, channels=channels))
             seen.update(group.values)
             if _can_widen(group):
                 groups.append((group, [reader for reader, _ in group.ends if _is_dense(reader)], channels))
     editor = Editor(model)
     for group, readers, channels in groups:
-        _widen(editor, group, readers, channels, -channels % channel_block())
+        _widen(editor, group, readers, channels, -channels % block)
     return bool(groups)
 
 

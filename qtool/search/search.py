@@ -100,7 +100,7 @@ def _gain_fidelity(trials: Trials, methods: MethodSearch, ladder: Ladder) -> Cho
 
 def _polished(model: ir.Model, score: Evaluation, setup: SearchSetup, config: Config) -> tuple[ir.Model, Evaluation]:
     """With the last float rewrites, if they leave the outputs as good as they were."""
-    if (polished := polish(model, config.skip)) is None:
+    if (polished := polish(model, config.skip, setup.target.channel_block)) is None:
         return model, score
     evaluator = setup.trials.evaluator
     before = evaluator.evaluate(score.feeds[: evaluator.aside])

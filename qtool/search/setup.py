@@ -24,7 +24,7 @@ from qtool.search.settings import COMPARISON_SHARE, MIN_FEEDS
 from qtool.search.speed import SpeedModel
 from qtool.search.trials import Trials
 from qtool.targets.costs import node_costs
-from qtool.targets.target import reference_target
+from qtool.targets.target import Target
 
 # Multiply-adds to spend on sampling the layers' inputs. It does not depend on the budget, since a saved config must
 # round the weights as its search did.
@@ -43,6 +43,7 @@ class SearchSetup:
     start: Choices
     sizes: Sizes
     threads: int
+    target: Target
 
 
 def set_up(
@@ -53,11 +54,12 @@ def set_up(
     calibration: Calibration,
     make_evaluator: MakeEvaluator,
     deadline: Deadline,
+    target: Target,
     *,
     timed: bool,
     threads: int,
 ) -> SearchSetup:
-    workload, target = calibration.workload, reference_target()
+    workload = calibration.workload
     # Any feed may be the one that takes a branch.
     traced = [*calibration.samples, *(() if workload.ordered else calibration.held_out)]
     traced = traced if any(model.graph.subgraphs()) else traced[:MIN_FEEDS]
@@ -89,4 +91,4 @@ def set_up(
         calls = workload.calls(Session(model, threads).run, feeds[:2])
         speed.time_candidates(start, [feed for feed, _ in calls], threads)
     trials = Trials(candidates, evaluator, budget, sizes, seconds, share, threads)
-    return SearchSetup(trials, speed, speed.settle(start, {}), sizes, threads)
+    return SearchSetup(trials, speed, speed.settle(start, {}), sizes, threads, target)

@@ -1,4 +1,4 @@
-"""The cost model: what a node takes on a target, in float and in int8.
+"""The cost model: what a node takes on a target, in float and in the format that is planned for it.
 
 It does not read the clock, so that a search gives the same model everywhere.
 """
@@ -9,60 +9,57 @@ import math
 
 import onnx_ir as ir
 
-from qtool.graph.query import attribute, op_of
+from qtool.graph.query import op_of
 from qtool.ops.layer import Layer
 from qtool.ops.layers.convolution import CONVOLUTION
+from qtool.ops.layers.product import PRODUCT
+from qtool.ops.layers.recurrent import RECURRENT
 from qtool.ops.sizes import Sizes
 from qtool.ops.spec import Movement
 from qtool.ops.table import spec_of
 from qtool.ops.work import multiply_adds
-from qtool.targets.target import Target
+from qtool.targets.kernels import BATCHED, LayerShape
+from qtool.targets.target import FLOAT_PRICES, INT8_PRICES, Target
 
 
-def node_costs(target: Target, node: ir.Node, layer: Layer | None, sizes: Sizes) -> tuple[float, float]:
-    """In float and in int8, without the passes that convert between them."""
-    runs, spec = sizes.runs(node), spec_of(node)
-    written = max((sizes.elements(value) for value in node.outputs), default=0.0)
-    read = sizes.elements(node.inputs[0]) if node.inputs else 0.0
-    work = multiply_adds(node, sizes)
-    if not work:
-        is_view = spec.movement == Movement.RESHAPES or spec.reads_shape
-        elements = written if spec.movement == Movement.SELECTS else max(read, written)
-        in_float, in_int8 = (0.0, 0.0) if is_view else target.operators.get(op_of(node), target.other_operators)
-        return runs * target.node + in_float * elements, runs * target.node + in_int8 * elements
-    weights = runs * layer.size if layer else 0.0
-    in_float, in_int8 = (
-        work * each + weights * load for each, load in zip(target.multiply_add, target.weight, strict=True)
-    )
+def node_costs(
+    target: Target, node: ir.Node, layer: Layer | None, sizes: Sizes, format_name: str = INT8_PRICES
+) -> tuple[float, float]:
+    """In float and in that format, without the passes that convert between them."""
+    op, spec, calls = op_of(node), spec_of(node), sizes.runs(node) * target.node
+    if op in target.attention:
+        return (calls + target.attention[op] * multiply_adds(node, sizes),) * 2
+    if shape := layer_shape(node, layer, sizes):
+        return target.layer_time(shape, FLOAT_PRICES), target.layer_time(shape, format_name)
+    if spec.movement == Movement.RESHAPES or spec.reads_shape:
+        return calls, calls
+    elements = max((sizes.elements(value) for value in node.outputs), default=0.0)
+    if spec.movement != Movement.SELECTS and node.inputs:
+        elements = max(elements, sizes.elements(node.inputs[0]))
+    in_float, in_int8 = target.operators.get(op, target.other_operators)
+    return calls + in_float * elements, calls + in_int8 * elements
+
+
+def layer_shape(node: ir.Node, layer: Layer | None, sizes: Sizes) -> LayerShape | None:
+    """None for a node that does no multiply-adds. Weights are read once a call, however many rows that call has."""
+    if not (work := multiply_adds(node, sizes)):
+        return None
+    given = next(value for value in node.outputs if sizes.elements(value) or value is node.outputs[-1])
+    calls, read, written = sizes.runs(node), sizes.elements(node.inputs[0]), max(sizes.elements(given), 1.0)
     if layer and layer.kind == CONVOLUTION:
-        in_float, in_int8 = _convolution(target, layer, work, written, weights)
-    elif spec.integer_twin:
-        in_int8 += (
-            target.int8_lstm_step * written / max(attribute(node, "hidden_size", 1) * sizes.shape(node.inputs[0])[1], 1)
-        )
-    else:
-        in_int8 += 0.05 * read + 0.15 * written  # summing the input's rows, and scaling the result
-    return runs * target.node + in_float, runs * target.int8_layer + in_int8
-
-
-def _convolution(target: Target, layer: Layer, work: float, written: float, weights: float) -> tuple[float, float]:
-    layout = layer.weights[0].layout
-    outputs, inputs = layout.shape[0] // layout.groups, layout.shape[1]
-    positions = written / outputs  # counted once per group
-    if not layout.paired:
-        slower = 1.5 if layout.groups % 16 else 1.0
-        return work * target.depthwise[0] + 0.1 * written, slower * work * target.depthwise[
-            1
-        ] + 10 * written / layout.groups
-    in_float = work * target.multiply_add[0] * _padding(outputs, 8) + weights * target.weight[0] + 0.15 * written
-    in_int8 = work * target.multiply_add[1] * _padding(outputs, 16) + weights * target.weight[1] + 0.1 * written
-    unfolding = 0.3 * positions * layout.depth if layout.depth > inputs else 0.0
-    if len(layout.shape) != 4:  # only 2-D convolutions have the blocked float kernel
-        in_float += unfolding
-    if layout.groups > 1 or inputs % 4 or outputs < 16 or outputs % 8:  # no symmetric kernel
-        in_int8 += unfolding + 0.3 * written + 10 * positions
-    return in_float, in_int8
-
-
-def _padding(channels: int, block: int) -> float:
-    return math.ceil(channels / block) * block / channels
+        layout = layer.weights[0].layout
+        outputs, inputs, *window = layout.shape
+        groups, taps = layout.groups, math.prod(window)
+        rows = written / outputs
+        return LayerShape(CONVOLUTION, rows, inputs, outputs // groups, read, calls, groups, taps, len(window) == 2)
+    if layer and layer.kind == RECURRENT:
+        directions, gates, _ = layer.weights[0].layout.shape
+        inputs, rows = sum(weight.layout.depth for weight in layer.weights), work / layer.size
+        steps = rows / max(sizes.shape(node.inputs[0])[1], 1)
+        return LayerShape(RECURRENT, rows, inputs, gates, read, calls, directions, steps=steps)
+    *leading, columns = sizes.shape(given) or (1,)
+    columns, inputs = max(columns, 1), max(round(work / written), 1)
+    if layer is None and len(leading) > 1 and len(sizes.shape(node.inputs[1])) > 2:
+        matrices = max(math.prod(leading[:-1]), 1)
+        return LayerShape(BATCHED, written / columns / matrices, inputs, columns, read, calls, matrices)
+    return LayerShape(PRODUCT, written / columns, inputs, columns, read, calls)

@@ -1,34 +1,105 @@
-"""A CPU class as plain data: the prices that the cost model works with."""
+"""A CPU class as plain data: the prices that the cost model works with. docs/formats.md describes its file."""
 
 from __future__ import annotations
 
 import functools
 import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
 
 import msgspec
+import tomli_w
 
-from qtool.config.read import CONFIG_FOLDER
+from qtool.config.read import TARGET_FOLDER, target_names
+from qtool.errors import InputError, nearest
+from qtool.files import read_text
+from qtool.limits import MAX_CONFIG_BYTES
+from qtool.targets.kernels import KERNELS, Kernel, LayerShape, Term, kernel_terms
 
-Prices = tuple[float, float]  # in float, in int8
+FORMAT_VERSION = 1
+FLOAT_PRICES, INT8_PRICES = "float", "int8"  # the second serves every format that has no prices of its own
+
+Price = Annotated[float, msgspec.Meta(ge=0, le=1e7)]
+Pair = tuple[Price, Price]  # in float, in int8
+
+
+class Passes(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Per element of a pass that only converts a tensor."""
+
+    quantize: Price
+    dequantize: Price
+    transpose: Price  # to or from channels-last
+    reorder: Price  # to or from blocks of channels
 
 
 class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Nanoseconds on one core. The files in configs/targets/ explain each price."""
+    """Prices are nanoseconds on one core."""
 
     version: int
-    quantize: float
-    dequantize: float
-    relayout: float
-    node: float
-    int8_layer: float
-    int8_lstm_step: float
-    multiply_add: Prices
-    depthwise: Prices
-    weight: Prices
-    other_operators: Prices
-    operators: dict[str, Prices]
+    name: Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
+    architecture: str
+    channel_block: Annotated[int, msgspec.Meta(ge=1, le=64)]
+    int8_speedup: Annotated[float, msgspec.Meta(gt=0, le=1000)]  # on large products, by which "auto" knows the class
+    node: Price
+    other_operators: Pair
+    passes: Passes
+    operators: dict[str, Pair]
+    attention: dict[str, Price]  # per multiply-add
+    kernels: dict[Kernel, dict[str, dict[Term, Price]]]
+
+    def __post_init__(self) -> None:
+        for kernel in KERNELS:
+            if missing := {FLOAT_PRICES, INT8_PRICES} - set(self.kernels.get(kernel, ())):
+                raise ValueError(f"[kernels.{kernel}.{min(missing)}] is missing")
+
+    def layer_time(self, shape: LayerShape, format_name: str) -> float:
+        kernel, terms = kernel_terms(shape, self.channel_block, int8=format_name != FLOAT_PRICES)
+        prices = self.kernels[kernel].get(format_name, self.kernels[kernel][INT8_PRICES])
+        return shape.calls * self.node + sum(price * terms.get(term, 0.0) for term, price in prices.items())
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(msgspec.to_builtins(self))
 
 
 @functools.cache
-def reference_target() -> Target:
-    return msgspec.convert(tomllib.loads((CONFIG_FOLDER / "targets" / "reference.toml").read_text("utf-8")), Target)
+def shipped_target(name: str) -> Target:
+    return _read(TARGET_FOLDER / f"{name}.toml")
+
+
+def load_target(name: str, subject: str = "target") -> Target:
+    """The shipped class of that name, or else the price file."""
+    if name in target_names():
+        return shipped_target(name)
+    try:
+        is_file = Path(name).is_file()
+    except (OSError, ValueError):
+        is_file = False
+    if not is_file:
+        remedy = nearest(name, ("auto", *target_names()))
+        raise InputError(f"{subject} '{name}'", "is neither a CPU class nor a file", remedy)
+    return _read(Path(name))
+
+
+def _read(path: Path) -> Target:
+    remedy = "correct it there, or write it again with `qtool measure`"
+    try:
+        document = tomllib.loads(read_text(path, MAX_CONFIG_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise InputError(path, f"is not valid TOML ({error})", remedy) from error
+    if isinstance(version := document.get("version"), int) and version > FORMAT_VERSION:
+        raise InputError(path, f"has format version {version}, and this qtool reads {FORMAT_VERSION}", "upgrade qtool")
+    if (base := document.pop("extends", None)) is not None:
+        if base not in target_names():
+            raise InputError(path, f"extends '{base}', which is no CPU class", nearest(str(base), target_names()))
+        inherited = msgspec.to_builtins(shipped_target(base))
+        document = _laid_over(document, {key: value for key, value in inherited.items() if key != "name"})
+    try:
+        return msgspec.convert({"name": path.stem} | document, Target)
+    except msgspec.ValidationError as error:
+        raise InputError(path, f"is not a price file ({error})", remedy) from error
+
+
+def _laid_over(own: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
+    tables = (key for key, value in own.items() if isinstance(value, dict) and isinstance(base.get(key), dict))
+    return {**base, **own, **{key: _laid_over(own[key], base[key]) for key in tables}}

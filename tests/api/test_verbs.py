@@ -135,9 +135,10 @@ def test_numerics_imports_no_onnx():
 
 
 def test_the_public_namespace():
-    verbs = {"calibrate", "quantize", "inspect"}
+    verbs = {"calibrate", "quantize", "inspect", "measure"}
     assert set(qtool.__all__) == verbs | {
         "CalibrateResult",
+        "MeasureResult",
         "QuantizeResult",
         "DataOptions",
         "InputError",

@@ -1,7 +1,5 @@
 """The exact rewrites for convolutions that stay float."""
 
-from unittest import mock
-
 import onnx_ir as ir
 import pytest
 from nets import Net, open_session
@@ -20,8 +18,7 @@ def squeeze_and_excite(net, channels=24):
 
 
 def polished(model, skip=()):
-    with mock.patch("qtool.passes.align_channels.channel_block", return_value=16):
-        result = polish(ir.from_proto(model), skip)
+    result = polish(ir.from_proto(model), skip, 16)
     return result and ir.to_proto(result)
 
 
@@ -64,8 +61,7 @@ def test_an_add_of_tensors_that_may_differ_in_size_does_not():
 
 def test_the_default_preset_polishes_what_it_leaves_in_float():
     net = Net()
-    with mock.patch("qtool.passes.align_channels.channel_block", return_value=16):
-        out = quantized(net, squeeze_and_excite(net), config=override(op="Conv", path="float"))
+    out = quantized(net, squeeze_and_excite(net), config=override(op="Conv", path="float"))
     assert any(node.op_type == "Pad" for node in out.proto.graph.node)
     assert "Pad" not in out.running_ops
     assert out.sqnr > 100

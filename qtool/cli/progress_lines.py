@@ -1,0 +1,105 @@
+"""Progress for a log: a line for each stage, and a sign of life while one lasts."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+from qtool.progress import Display
+
+T = TypeVar("T")
+
+SILENT_SECONDS = 5.0  # a run that is over by then prints nothing
+PULSE_SECONDS = 20.0
+_TICK_SECONDS = 0.5
+_LEAST_DONE = 0.02  # less than this says nothing about the rest
+
+
+@dataclass
+class _Span:
+    """A stage's part of the whole run. `reached` is how far the run has come within it."""
+
+    description: str
+    start: float
+    size: float
+    reached: float
+
+
+class ProgressLines(Display):
+    def __init__(self, write: Callable[[str], None], clock: Callable[[], float] = time.monotonic) -> None:
+        self._write, self._clock = write, clock
+        self._began = self._last = clock()
+        self._spans = [_Span("working", 0.0, 1.0, 0.0)]
+        self._staged: float | None = None  # when the first stage began: the imports before it say nothing of the rest
+        self._loop = ""
+        self._held: list[str] = []
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def stage(self, description: str, share: float) -> Iterator[None]:
+        outer = self._spans[-1]
+        size = min(share * outer.size, outer.start + outer.size - outer.reached)
+        span = _Span(description, outer.reached, size, outer.reached)
+        with self._lock:
+            self._staged = self._clock() if self._staged is None else self._staged
+            self._spans.append(span)
+            self._held.append(self._line())
+        self.tick()
+        try:
+            yield
+        finally:
+            with self._lock:
+                outer.reached = span.start + span.size
+                self._spans.pop()
+
+    def track(self, items: Iterable[T], description: str, total: int | None) -> Iterator[T]:
+        span, outer_loop = self._spans[-1], self._loop
+        own = description == span.description
+        try:
+            for done, item in enumerate(items):
+                self._loop = f"{'' if own else f'{description}, '}{done + 1}{f' of {total}' if total else ''}"
+                if own and total:
+                    span.reached = max(span.reached, span.start + span.size * min(done / total, 1))
+                yield item
+        finally:
+            self._loop = outer_loop
+
+    def tick(self) -> None:
+        """Write the lines that are due."""
+        with self._lock:
+            now = self._clock()
+            if not self._held and now - self._last >= PULSE_SECONDS:
+                self._held.append(self._line())
+            if self._held and now - self._began >= SILENT_SECONDS:
+                self._write("\n".join(self._held))
+                self._held, self._last = [], now
+
+    @contextmanager
+    def ticking(self) -> Iterator[None]:
+        """Tick on a thread of its own, so that lines also come during one long step."""
+        stop = threading.Event()
+
+        def run() -> None:
+            while not stop.wait(_TICK_SECONDS):
+                self.tick()
+
+        thread = threading.Thread(target=run, name="progress", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
+
+    def _line(self) -> str:
+        span, elapsed = self._spans[-1], self._clock() - self._began
+        line = f"[{int(elapsed) // 60}:{int(elapsed) % 60:02}] {span.description}"
+        line += f" ({self._loop})" if self._loop else ""
+        if self._staged is None or span.reached < _LEAST_DONE:
+            return line
+        left = (self._clock() - self._staged) * (1 - span.reached) / span.reached
+        return f"{line}, about {f'{max(left, 1):.0f} s' if left < 100 else f'{left / 60:.0f} min'} left"

@@ -1,0 +1,51 @@
+"""What onnxruntime's profiler saw of each kernel."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+import onnxruntime as ort
+
+from qtool.feeds import Feed
+from qtool.runtime.scratch import scratch_folder
+from qtool.runtime.session import Session
+
+
+class KernelCall(NamedTuple):
+    run: int  # the index of the feed
+    node: str
+    op: str
+    microseconds: float
+    written_bytes: int
+
+
+def profile_calls(model: ir.Model | Path, feeds: Iterable[Feed], threads: int) -> list[KernelCall]:
+    with scratch_folder() as folder:
+
+        def enable(options: ort.SessionOptions) -> None:
+            options.enable_profiling = True
+            options.profile_file_prefix = str(folder / "profile")
+
+        session = Session(model, threads, enable)
+        for feed in feeds:
+            session.run(feed)
+        return list(_calls(Path(session.runtime.end_profiling())))
+
+
+def _calls(path: Path) -> Iterator[KernelCall]:
+    run = 0
+    with path.open(errors="replace") as file:
+        for line in file:
+            try:
+                event: dict[str, Any] = json.loads(line.strip().rstrip(","), strict=False)
+            except ValueError:  # the file's brackets, or a node name that the profiler wrote unescaped
+                continue
+            if event["name"] == "model_run":
+                run += 1
+            elif event["name"].endswith("_kernel_time"):
+                node, details = event["name"].removesuffix("_kernel_time"), event["args"]
+                yield KernelCall(run, node, details["op_name"], event["dur"], int(details.get("output_size", 0)))

@@ -1,0 +1,161 @@
+"""Measuring this CPU's prices: made-up kernels run under onnxruntime's profiler, and prices are fitted to them."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import math
+import statistics
+import timeit
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.progress import track
+from qtool.runtime.profiler import profile_calls
+from qtool.runtime.session import RuntimeRefusal, Session
+from qtool.targets import survey
+from qtool.targets.detect import architecture, channel_block, int8_speedup, nearest_class
+from qtool.targets.kernels import TERMS, Kernel, LayerShape, Terms, kernel_terms
+from qtool.targets.specimens import WRITERS, Specimens
+from qtool.targets.target import FLOAT_PRICES, FORMAT_VERSION, INT8_PRICES, Passes, Target
+
+logger = logging.getLogger(__name__)
+
+Write = Callable[[Specimens], ir.Value]
+
+TIMING = "timing kernels"
+
+# Kernels share a model so that, as in a real one, their weights have left the nearest caches when their turn comes.
+_PER_MODEL = 36
+_RUNS = 6
+_CHAIN = 200
+_REORDERS = ("ReorderInput", "ReorderOutput")
+
+
+def measure_target(name: str, rounds: int = 5) -> Target:
+    """Each kernel counts with its best time in all `rounds`. What cannot be measured is the nearest class's."""
+    specimens = dict(_specimens())
+    times, reorders = _best_times(specimens, rounds)
+
+    def per_element(key: tuple[str, str], shapes: Sequence[tuple[int, ...]], *, attends: bool = False) -> float:
+        counts = {shape: math.prod(shape) * (2 * shape[1] if attends else 1) for shape in shapes}
+        return _rounded(statistics.median(times[*key, shape] / count for shape, count in counts.items()))
+
+    base, samples = nearest_class(), defaultdict(list)
+    for (shape, format_name, *_), time in times.items():
+        if isinstance(shape, LayerShape):
+            kernel, terms = kernel_terms(shape, channel_block(), int8=format_name != FLOAT_PRICES)
+            samples[kernel, format_name].append((terms, time))
+    kernels: dict[Kernel, dict[str, Terms]] = {kernel: dict(formats) for kernel, formats in base.kernels.items()}
+    for (kernel, format_name), measured in samples.items():
+        kernels[kernel][format_name] = fit_prices(measured)
+    operators = {
+        op: (per_element((op, FLOAT_PRICES), shapes), per_element((op, INT8_PRICES if int8 else FLOAT_PRICES), shapes))
+        for table, shapes in ((survey.MAP_OPERATORS, survey.MAPS), (survey.SEQUENCE_OPERATORS, survey.SEQUENCES))
+        for op, (_, int8) in table.items()
+    }
+    passes = {key: per_element((key, ""), survey.MAPS) for key in survey.PASSES}
+    return Target(
+        version=FORMAT_VERSION,
+        name=name,
+        architecture=architecture(),
+        channel_block=channel_block(),
+        int8_speedup=_rounded(int8_speedup()),
+        node=_rounded(_node_time()),
+        other_operators=operators["Add"],
+        passes=Passes(**passes, reorder=_rounded(statistics.median(reorders)) if reorders else 0.0),
+        operators=operators,
+        attention={op: per_element((op, ""), survey.SEQUENCES, attends=True) for op in survey.ATTENTION},
+        kernels=kernels,
+    )
+
+
+def fit_prices(samples: Sequence[tuple[Terms, float]]) -> Terms:
+    """The prices, none of them negative, with which the times have the least relative error."""
+    present = [term for term in TERMS if any(terms.get(term) for terms, _ in samples)]
+    shares = np.array([[terms.get(term, 0.0) / time for term in present] for terms, time in samples])
+    scales, fits = shares.max(axis=0), []
+    # There are few terms, so every subset is tried.
+    for count in range(1, len(present) + 1):
+        for chosen in map(list, itertools.combinations(range(len(present)), count)):
+            prices = np.linalg.lstsq(shares[:, chosen] / scales[chosen], np.ones(len(samples)))[0] / scales[chosen]
+            if (prices > 0).all():
+                fits.append((round(float(np.square(shares[:, chosen] @ prices - 1).mean()), 5), count, chosen, prices))
+    _, _, chosen, prices = min(fits, key=lambda fit: fit[:2])
+    return {present[index]: _rounded(price) for index, price in zip(chosen, prices, strict=True)}
+
+
+def _specimens() -> Iterator[tuple[tuple[Hashable, ...], Write]]:
+    """The formats of one shape are neighbours, so that a busy moment slows them alike."""
+    runnable = {kind: _runnable(kind) for kind in WRITERS}
+    for shape in survey.layer_shapes():
+        for format_name in runnable[shape.kind]:
+            yield (shape, format_name), partial(_write, WRITERS[shape.kind][format_name], shape)
+    for table, shapes in ((survey.MAP_OPERATORS, survey.MAPS), (survey.SEQUENCE_OPERATORS, survey.SEQUENCES)):
+        for size, (op, pair) in itertools.product(shapes, table.items()):
+            for format_name, write in zip((FLOAT_PRICES, INT8_PRICES), pair, strict=True):
+                if write:
+                    yield (op, format_name, size), partial(_write, write, size)
+    for others, shapes in ((survey.PASSES, survey.MAPS), (survey.ATTENTION, survey.SEQUENCES)):
+        for size, (key, write) in itertools.product(shapes, others.items()):
+            yield (key, "", size), partial(_write, write, size)
+
+
+def _write(write: Callable[..., ir.Value], shape: object, net: Specimens) -> ir.Value:
+    return write(net, shape)
+
+
+def _runnable(kind: str) -> list[str]:
+    """Older releases of onnxruntime lack some formats."""
+    names, shape = [], next(shape for shape in survey.layer_shapes() if shape.kind == kind)
+    for format_name, write in WRITERS[kind].items():
+        net = Specimens()
+        net.keep(write(net, shape))
+        try:
+            Session(net.model(), threads=1).run(net.feed)
+            names.append(format_name)
+        except RuntimeRefusal:
+            logger.warning("this onnxruntime cannot run '%s', so its prices are the nearest class's", format_name)
+    return names
+
+
+def _best_times(specimens: dict[tuple, Write], rounds: int) -> tuple[dict[tuple, float], list[float]]:
+    """Nanoseconds by specimen, and nanoseconds per element of each large reordering that the runtime put in."""
+    keys = list(specimens)
+    batches = [range(start, min(start + _PER_MODEL, len(keys))) for start in range(0, len(keys), _PER_MODEL)]
+    best: dict[tuple[int, str], float] = defaultdict(lambda: math.inf)
+    reordered: dict[tuple[int, str], float] = {}
+    for batch in track(batches * rounds, TIMING, len(batches) * rounds):
+        net = Specimens()
+        for index in batch:
+            net.label = str(index)
+            net.keep(specimens[keys[index]](net))
+        for call in profile_calls(net.model(), [net.feed] * _RUNS, threads=1):
+            best[batch.start, call.node] = min(best[batch.start, call.node], 1000 * call.microseconds)
+            if call.op in _REORDERS and call.written_bytes > 100_000:
+                reordered[batch.start, call.node] = call.written_bytes / 4
+    # The quickest node does next to nothing, so its time is what the profiler adds to each.
+    overhead = float(np.quantile(list(best.values()), 0.1))
+    times: dict[tuple, float] = defaultdict(float)
+    for (_, node), time in best.items():
+        if (label := node.partition("/")[0]).isdigit():
+            times[keys[int(label)]] += max(time - overhead, 300)
+    return dict(times), [(best[key] - overhead) / elements for key, elements in reordered.items()]
+
+
+def _node_time() -> float:
+    net = Specimens()
+    value = net.input(1)
+    for _ in range(_CHAIN):
+        value = net.op("Add", value, net.weights(1))
+    net.keep(value)
+    session = Session(net.model(), threads=1)
+    return 1e9 * min(timeit.repeat(lambda: session.run(net.feed), number=1, repeat=200)) / _CHAIN
+
+
+def _rounded(price: float) -> float:
+    return float(f"{price:.3g}")
