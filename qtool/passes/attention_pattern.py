@@ -36,7 +36,7 @@ def find_attention(mix: ir.Node, shapes: SymbolicShapes) -> Attention | None:
     """The attention that ends in this product with the values."""
     if op_of(mix) != "MatMul" or not is_float(mix.outputs[0]):
         return None
-    guarded = _unguarded(operand(mix, 0))
+    guarded = unguarded(operand(mix, 0))
     softmax = producer(guarded or mix.inputs[0], "Softmax")
     if softmax is None or attribute(softmax, "axis", -1) not in (-1, 3) or not sole_reader(operand(mix, 0)):
         return None
@@ -45,9 +45,9 @@ def find_attention(mix: ir.Node, shapes: SymbolicShapes) -> Attention | None:
     if (product := producer(scores, "MatMul")) is None:
         return None
     (query, query_scale), (flipped, key_scale) = unscaled(operand(product, 0)), unscaled(operand(product, 1))
-    if (unflipped := _unflipped(flipped, shapes)) is None:
+    if (upright := unflipped(flipped, shapes)) is None:
         return None
-    keys, more_scale = unscaled(unflipped)
+    keys, more_scale = unscaled(upright)
     scale *= query_scale * key_scale * more_scale
     q, k, v = (shapes.shape(value) or () for value in (query, keys, mix.inputs[1]))
     if len(q) != 4 or len(k) != 4 or not same_shape(k, v) or not same_shape((*q[:2], q[3]), (*k[:2], k[3])):
@@ -62,7 +62,7 @@ def find_attention(mix: ir.Node, shapes: SymbolicShapes) -> Attention | None:
     return Attention(query, keys, values, mask, scale, guard, mix.outputs[0], q[2], k[2], kv_heads, group, size)
 
 
-def _unguarded(weights: ir.Value) -> ir.Value | None:
+def unguarded(weights: ir.Value) -> ir.Value | None:
     """`x`, if the weights are `x` with zeros for its NaNs."""
     choice = producer(weights, "Where")
     test = producer(choice.inputs[0], "IsNaN") if choice else None
@@ -79,7 +79,7 @@ def _unmasked(scores: ir.Value) -> tuple[ir.Value, ir.Value | None]:
     return scores, None
 
 
-def _unflipped(flipped: ir.Value, shapes: SymbolicShapes) -> ir.Value | None:
+def unflipped(flipped: ir.Value, shapes: SymbolicShapes) -> ir.Value | None:
     """The keys, if this is them with the last two axes swapped."""
     if split := transposed(flipped, HEADS_THEN_LAST):
         heads = (reader.outputs[0] for reader in split.consumers() if reader.graph is flipped.graph)

@@ -38,9 +38,9 @@ def transposed(value: ir.Value | None, order: Sequence[int]) -> ir.Value | None:
     return node.inputs[0] if node and tuple(attribute(node, "perm", ())) == tuple(order) else None
 
 
-def tokens_behind(heads: ir.Value, shapes: SymbolicShapes) -> ir.Value | None:
+def tokens_behind(heads: ir.Value, shapes: SymbolicShapes, order: Sequence[int] = SWAP_HEADS) -> ir.Value | None:
     """The tokens that were split into these heads."""
-    split = producer(transposed(heads, SWAP_HEADS), "Reshape")
+    split = producer(transposed(heads, order), "Reshape")
     before, after = (shapes.shape(split.inputs[0]), shapes.shape(split.outputs[0])) if split else (None, None)
     if split and before and after and len(before) == 3 and same_shape(before[:2], after[:2]):
         return operand(split, 0)

@@ -5,13 +5,17 @@ A classifier reads one token of its last block. The block's feed-forward part ne
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
 from qtool.graph.query import attribute, is_constant, is_float, name_of, op_of, operand, rank_of, scalar
+from qtool.ops.spec import RUNTIME_DOMAIN
 from qtool.passes.pattern import Edit
 
 _ELEMENTWISE = {"Gelu", "Relu", "Tanh", "Sigmoid", "Add", "Mul"}
+_ATTENTION = f"{RUNTIME_DOMAIN}.MultiHeadAttention"
 
 
 def match(gather: ir.Node) -> Edit | None:
@@ -28,7 +32,7 @@ def match(gather: ir.Node) -> Edit | None:
         index = editor.integers(int(scalar(gather.inputs[1]) or 0))
         picked: dict[ir.Value, ir.Value] = {}
         for node in reversed(region):
-            for position, value in enumerate(node.inputs):
+            for position, value in enumerate(_token_inputs(node)):
                 if value is not None and not is_constant(value) and value.producer() not in region:
                     if value not in picked:
                         picked[value] = editor.at(node).op("Gather", [value, index], f"{value.name}_token", axis=1)
@@ -47,13 +51,21 @@ def _only_read_by(gather: ir.Node) -> dict[ir.Node, None]:
         if node in wanted:
             wanted.remove(node)
             output = node.outputs[0]
-            private = all(reader is gather or reader in region for reader in output.consumers())
+            private = all(
+                reader is gather or (reader in region and position < len(_token_inputs(reader)))
+                for reader, position in output.uses()
+            )
             if private and not output.is_graph_output() and len(node.outputs) == 1 and _is_token_wise(node):
                 region[node] = None
-                wanted.update(node.predecessors())
+                wanted.update(value.producer() for value in _token_inputs(node) if value and value.producer())
         if not wanted:
             break
     return region
+
+
+def _token_inputs(node: ir.Node) -> Sequence[ir.Value | None]:
+    """An attention treats each query alone, and needs the keys and values of all tokens."""
+    return node.inputs[:1] if op_of(node) == _ATTENTION else node.inputs
 
 
 def _is_token_wise(node: ir.Node) -> bool:
@@ -61,6 +73,9 @@ def _is_token_wise(node: ir.Node) -> bool:
     op, inputs = op_of(node), [value for value in node.inputs if value is not None]
     if any(rank_of(value) not in (3, None) for value in inputs if not is_constant(value)):
         return False
+    if op == _ATTENTION:
+        unmasked = len(node.inputs) == len(inputs) == 3 and not attribute(node, "unidirectional", 0)
+        return unmasked and not is_constant(inputs[0])
     if op == "MatMul":
         return not is_constant(inputs[0]) and is_constant(inputs[1]) and rank_of(inputs[1]) == 2
     if op == "LayerNormalization" and (

@@ -37,6 +37,7 @@ from qtool.passes import (
     short_conv,
     softmax,
     tied_table,
+    unmasked_attention,
 )
 from qtool.passes.check_feeds import choose_check_feeds, made_up_feeds
 from qtool.passes.constants import fold_constants
@@ -82,6 +83,7 @@ REWRITES = (
     Rewrite("canonical", canonical.match, exact=True, keeps_shapes=True),
     Rewrite("affine", affine.match, keeps_shapes=True),
     Rewrite("short-conv", short_conv.match, keeps_shapes=True),
+    Rewrite("unmasked-attention", unmasked_attention.match, exact=True),
     Rewrite("one-token", one_token.match),
     Rewrite("equal-weights", equal_weights.match, exact=True),
     Rewrite("shape-arithmetic", shape_arithmetic.match, exact=True),

@@ -164,7 +164,8 @@ def prepared(tmp_path, net, output, only):
 
 
 def test_every_rewrite_has_cases_of_both_kinds():
-    assert set(CASES) == set(NAMES[NAMES.index("no-ops") :]) - DECODER_REWRITES  # the others have their own files
+    """The others have files of their own."""
+    assert set(CASES) == set(NAMES[NAMES.index("no-ops") :]) - {*DECODER_REWRITES, "unmasked-attention"}
     assert all({ops is None for *_, ops in cases} == {True, False} for cases in CASES.values())
 
 
