@@ -9,7 +9,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from qtool.formats.format import NodePlan
-from qtool.graph.query import is_constant, is_float, name_of
+from qtool.graph.query import is_constant, is_float, name_of, operand
 from qtool.numerics.cut import cheapest_side
 from qtool.ops.layers.convolution import CONVOLUTION
 from qtool.ops.sizes import Sizes
@@ -145,7 +145,9 @@ class Regions:
         node, spec, block = info.node, spec_of(info.node), self._target.channel_block
         if spec.layer:
             shape = layer_shape(node, info.layer, self._sizes)
-            return shape is not None and is_blocked(shape, block)
+            # Between float convolutions, channels that fit no block are padded until they do.
+            padded = shape and shape.groups == 1 and operand(node, 0).producer() in self._blocked
+            return shape is not None and is_blocked(shape._replace(inputs=block) if padded else shape, block)
         maps = [value for value in node.inputs if value and not is_constant(value) and self._is_map(value)]
         joins_blocks = spec.movement == Movement.JOINS and not any(self._sizes.shape(v)[1] % block for v in maps)
         return (spec.channel_wise or joins_blocks) and bool(maps) and all(v.producer() in self._blocked for v in maps)
