@@ -7,6 +7,7 @@ kernels, and converts the layout there and back. The added channels meet zero we
 from __future__ import annotations
 
 import functools
+import math
 
 import onnx_ir as ir
 
@@ -64,11 +65,16 @@ def _passes_channels(node: ir.Node, channels: int) -> list[ir.Value]:
 
 def _can_widen(group: ChannelGroup) -> bool:
     made = all((source := value.producer()) is not None and _is_dense(source) for value in group.origins)
-    # Cutting the added channels off again is only cheap after pooling.
-    read = all(
-        _is_dense(node) or (shape_of(node.inputs[position]) or ())[2:] == (1, 1) for node, position in group.ends
-    )
+    read = all(_is_dense(node) or _is_pooled(operand(node, position)) for node, position in group.ends)
     return made and read and not group.leaves_graph
+
+
+def _is_pooled(value: ir.Value) -> bool:
+    """Cutting the added channels off again is only cheap once pooling has left a quarter of the map or less."""
+    pool = producer(value, "MaxPool") or producer(value, "AveragePool")
+    return (shape_of(value) or ())[2:] == (1, 1) or (
+        pool is not None and math.prod(attribute(pool, "strides", [1])) >= 4
+    )
 
 
 def _widen(editor: Editor, group: ChannelGroup, readers: list[ir.Node], channels: int, extra: int) -> None:

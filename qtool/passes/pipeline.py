@@ -95,9 +95,10 @@ REWRITES = (
 )
 FOLD_SCALARS = Rewrite("scalars", affine.match_scalars)
 _CHECKED_HERE = tuple(rewrite.name for rewrite in (*REWRITES, FOLD_SCALARS))
-ALIGN_CHANNELS, RESIDUAL_SHAPES = "align-channels", "residual-shapes"  # applied last, by qtool.passes
+# Applied last, to the written model.
+ALIGN_CHANNELS, RESIDUAL_SHAPES, INNER_SOFTMAX = "align-channels", "residual-shapes", "inner-softmax"
 PADDING = "padding"  # applied, and checked, by qtool.passes.padding
-REWRITE_NAMES = (*_CHECKED_HERE, PADDING, ALIGN_CHANNELS, RESIDUAL_SHAPES)
+REWRITE_NAMES = (*_CHECKED_HERE, PADDING, ALIGN_CHANNELS, RESIDUAL_SHAPES, INNER_SOFTMAX)
 
 
 @dataclass(frozen=True)

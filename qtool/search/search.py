@@ -114,7 +114,7 @@ def _polished(model: ir.Model, score: Evaluation, setup: SearchSetup, config: Co
             )
     except RuntimeRefusal:
         pass
-    logger.warning("the float rewrites of its convolutions change this model's outputs, so they are left out")
+    logger.warning("the last float rewrites change this model's outputs, so they are left out")
     return model, score
 
 

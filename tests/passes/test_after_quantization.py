@@ -1,5 +1,6 @@
 """The exact rewrites for convolutions that stay float."""
 
+import numpy as np
 import onnx_ir as ir
 import pytest
 from nets import Net, open_session
@@ -65,3 +66,30 @@ def test_the_default_preset_polishes_what_it_leaves_in_float():
     assert any(node.op_type == "Pad" for node in out.proto.graph.node)
     assert "Pad" not in out.running_ops
     assert out.sqnr > 100
+
+
+def test_a_stem_is_padded_as_far_as_its_pooling():
+    net = Net()
+    pooled = net.MaxPool(net.Relu(net.conv(net.input(), None, 16, 24)), kernel_shape=[2, 2], strides=[2, 2])
+    model = net.model(net.Abs(pooled))
+    wide = polished(model)
+    assert [node.op_type for node in wide.graph.node][-3:] == ["MaxPool", "Slice", "Abs"]
+    assert_equal_outputs(net, model, wide)
+
+
+@pytest.mark.parametrize("perm", [None, [0, 3, 2, 1], [0, 2, 3, 1]])
+def test_a_softmax_over_channels_is_spelled_out(perm):
+    net = Net()
+    x = net.Mul(net.input(("batch", 5, 12, 9)), np.float32(100))  # these would overflow an Exp
+    y = net.Softmax(net.Transpose(x, perm=perm), axis=-1) if perm else net.Softmax(x, axis=1)
+    model = net.model(net.Transpose(y, perm=np.argsort(perm).tolist()) if perm else y)
+    spelled_out = polished(model)
+    assert not {"Softmax", "Transpose"} & {node.op_type for node in spelled_out.graph.node}
+    assert_equal_outputs(net, model, spelled_out)
+    assert polished(model, ["inner-softmax"]) is None
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((2, 5, 12, 9), 3), ((2, 5, 12, 9), 2), ((2, 10, 1, 1), 1)])
+def test_a_softmax_that_the_runtime_does_quickly_stays(shape, axis):
+    net = Net()
+    assert polished(net.model(net.Softmax(net.input(shape), axis=axis))) is None
