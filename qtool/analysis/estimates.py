@@ -7,6 +7,7 @@ import functools
 import msgspec
 import onnx_ir as ir
 
+from qtool.config.read import target_names
 from qtool.graph.query import input_at
 from qtool.ops.kernels import DEQUANTIZE
 from qtool.ops.layer import Layer, Weight
@@ -20,9 +21,10 @@ _MIDDLING_CLASS = "avx2"  # the same everywhere, so that findings do not depend 
 
 
 @functools.cache
-def _target() -> Target:
+def prices_for(made_for: str | None) -> Target:
+    """Those of the class that a model was made for, if it names one."""
     # Made-up input is a batch of one, on which the fixed price of a call would hide what the model's form costs.
-    target = shipped_target(_MIDDLING_CLASS)
+    target = shipped_target(made_for if made_for in target_names() else _MIDDLING_CLASS)
     kernels = {
         kernel: {name: prices | {"call": 0.0} for name, prices in formats.items()}
         for kernel, formats in target.kernels.items()
@@ -30,13 +32,13 @@ def _target() -> Target:
     return msgspec.structs.replace(target, node=0.0, kernels=kernels)
 
 
-def conversion_ns(op: str, elements: float) -> float:
-    return elements * (_target().passes.dequantize if op == DEQUANTIZE else _target().passes.quantize)
+def conversion_ns(target: Target, op: str, elements: float) -> float:
+    return elements * (target.passes.dequantize if op == DEQUANTIZE else target.passes.quantize)
 
 
-def float_and_int8_ns(node: ir.Node, sizes: Sizes) -> tuple[float, float]:
+def float_and_int8_ns(target: Target, node: ir.Node, sizes: Sizes) -> tuple[float, float]:
     spec, layer = spec_of(node), None
     shape = sizes.shape(input_at(node, spec.weight))
     if spec.layer and all(shape) and (layout := LAYER_KINDS[spec.layer].layout(node, shape)):
         layer = Layer(spec.layer, (Weight(spec.weight, "", layout),), "")
-    return node_costs(_target(), node, layer, sizes)
+    return node_costs(target, node, layer, sizes)

@@ -8,15 +8,16 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from qtool.analysis.estimates import float_and_int8_ns
+from qtool.analysis.estimates import float_and_int8_ns, prices_for
 from qtool.analysis.execution import Kernel, OptimizedNode
 from qtool.analysis.inspected import InspectedModel
 from qtool.analysis.report import Comparison
 from qtool.analysis.wording import percent
 from qtool.analysis.work import Work, int8_percent
-from qtool.decisions import Decision
+from qtool.decisions import Decision, stored_decisions
 from qtool.graph.query import name_of
 from qtool.ops.table import spec_of
+from qtool.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,16 @@ class Inspection:
         return int8_percent(self.work_by_name, self.kernels_by_name)
 
     @functools.cached_property
+    def target(self) -> Target:
+        stored = stored_decisions(self.inspected.model.metadata_props, self.inspected.path)
+        return prices_for(stored.target if stored else None)
+
+    @functools.cached_property
     def computing_ns(self) -> float:
         """The estimated time of all kernels but the conversions."""
         inspected = self.inspected
         return sum(
-            float_and_int8_ns(kernel_node.origin, self.work.sizes)[kernel_node.kernel.int8]
+            float_and_int8_ns(self.target, kernel_node.origin, self.work.sizes)[kernel_node.kernel.int8]
             for kernel_node in inspected.execution.nodes
             if kernel_node.origin is not None
             and kernel_node.origin not in inspected.constants

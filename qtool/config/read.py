@@ -108,8 +108,6 @@ def _read(name: str | Path, folder: Path, chain: tuple[Path, ...], types: Settin
         raise InputError(path, "extends itself, or too long a chain", "let the last file extend a preset")
     document = _parse(path, types)
     base = _read(document.get("extends", "default"), path.parent, (*chain, path), types)
-    if document.get("target", AUTO) not in (AUTO, *target_names()):
-        document["target"] = str(path.parent / document["target"])
     config = _extend(base, document, path, types)
     return dataclasses.replace(config, files=(*config.files, path))
 
@@ -136,9 +134,8 @@ def _extend(base: Config, document: Table, path: Path, types: SettingTypes) -> C
         return check_table(document.get(name, {}), keys, path, f" in [{name}]")
 
     # A file that a config names lies beside it, as one that it extends does.
-    beside = {
-        key: path.parent / document[key] for key in ("labels", "metric") if document.get(key, "folders") != "folders"
-    }
+    words = {"labels": ("folders",), "metric": (), "target": (AUTO, *target_names())}
+    beside = {key: path.parent / document[key] for key in words if key in document and document[key] not in words[key]}
     document = {**document, **{key: str(file.absolute()) for key, file in beside.items()}}
     for title, names in _SETTINGS.items():
         table = section(title, {key: types[name] for key, name in names.items()}) if title else document

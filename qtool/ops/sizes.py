@@ -13,9 +13,9 @@ from qtool.graph.query import is_constant, name_of, shape_of
 
 @dataclass(frozen=True)
 class Sizes:
-    """Shapes and elements per feed, as `trace_shapes` gives them. Without a trace, dynamic axes count as 1."""
+    """Shapes, and elements and runs per feed, from `trace_shapes`. Without a trace, dynamic axes count as 1."""
 
-    traced: Mapping[str, tuple[tuple[int, ...], float]] = field(default_factory=dict)
+    traced: Mapping[str, tuple[tuple[int, ...], float, float]] = field(default_factory=dict)
 
     def shape(self, value: ir.Value | None) -> tuple[int, ...]:
         if value is not None and value.name in self.traced:
@@ -31,5 +31,5 @@ class Sizes:
 
     def runs(self, node: ir.Node) -> float:
         """How often a node runs per feed: more than once in a loop, less in a branch."""
-        once = math.prod(self.shape(node.outputs[0])) if node.outputs else 0
-        return self.elements(node.outputs[0]) / once if once else 1.0
+        counts = (self.traced[name_of(value)][2] for value in node.outputs if value.name in self.traced)
+        return next(counts, 0.0 if self.traced else 1.0)

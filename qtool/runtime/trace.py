@@ -103,14 +103,17 @@ class Tracer:
         return copy
 
 
-def trace_shapes(model: ir.Model, feeds: list[Feed], threads: int = 0) -> dict[str, tuple[tuple[int, ...], float]]:
-    """Each computed tensor's last shape, and how many of its elements are computed per feed, on average."""
+def trace_shapes(
+    model: ir.Model, feeds: list[Feed], threads: int = 0
+) -> dict[str, tuple[tuple[int, ...], float, float]]:
+    """Each computed tensor's last shape, and per feed, on average, its elements and how often it is computed."""
     names = {name_of(value) for graph in model.graphs() for value in defined_in(graph)} - {""}
     tracer = Tracer(model, names, threads)
-    seen: dict[str, tuple[tuple[int, ...], float]] = {}
+    seen: dict[str, tuple[tuple[int, ...], float, float]] = {}
 
     def note(name: str, array: np.ndarray) -> None:
-        seen[name] = array.shape, seen.get(name, ((), 0.0))[1] + array.size / len(feeds)
+        _, elements, runs = seen.get(name, ((), 0.0, 0.0))
+        seen[name] = array.shape, elements + array.size / len(feeds), runs + 1 / len(feeds)
 
     for feed in feeds:
         tracer.run(feed, note)

@@ -51,6 +51,7 @@ class Regions:
         self._reorders: dict[Switch, float] = defaultdict(float)  # paid while a switch is off
         self._blocked: set[ir.Node | None] = set()  # the nodes whose float kernels keep channels in blocks
         self._hosts: dict[ir.Node, ir.Node] = {}
+        self._readers: dict[ir.Value, tuple[float, bool]] = {}  # the share of each, and whether one is a layer
         self._fixed = 0.0
         for name, known in info.items():
             self._add_node(name, known)
@@ -156,7 +157,10 @@ class Regions:
         return len(self._sizes.shape(value)) == 4
 
     def _add_edge(self, value: ir.Value, reader: ir.Node, planned: NodePlan, position: int) -> None:
-        source, share = value.producer(), 1 / len(value.consumers())
+        if value not in self._readers:
+            readers = [self._info[name_of(node)] for node in value.consumers()]
+            self._readers[value] = 1 / len(readers), any(known.layer for known in readers)
+        source, (share, feeds_layer) = value.producer(), self._readers[value]
         int8_only = source is not None and value.name in self._plan.nodes[name_of(source)].writes
         makes = self._switch(source) if int8_only else _FLOAT
         # A format that finds its input's range at run time reads floats, and has that pass in its own price.
@@ -164,7 +168,7 @@ class Regions:
         self._border(makes, takes, self._pass(value, self._target.passes.dequantize))
         self._border(takes, makes, share * self._pass(value, self._target.passes.quantize))
         # Only a layer asks for quantized inputs; another node needs someone else to have done so.
-        if int8_only and not planned.layer and not any(self._info[name_of(node)].layer for node in value.consumers()):
+        if int8_only and not planned.layer and not feeds_layer:
             self._border(takes, makes, _FORBIDDEN)
         if self._is_map(value):
             self._add_layout_change(value, reader, share)

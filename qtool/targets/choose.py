@@ -30,7 +30,10 @@ class ChosenTarget(NamedTuple):
 
     def as_setting(self, folder: Path) -> str | None:
         """What a config in this folder says to get the same target."""
-        return os.path.relpath(self.files[0].resolve(), folder.resolve()) if self.files else self.source or None
+        if not self.files:
+            return self.source or None
+        file, folder = self.files[0].resolve(), folder.resolve()
+        return f"./{Path(os.path.relpath(file, folder)).as_posix()}" if file.anchor == folder.anchor else str(file)
 
 
 def choose_target(config: Config, *, timed: bool) -> ChosenTarget:

@@ -44,7 +44,7 @@ def layer_shape(node: ir.Node, layer: Layer | None, sizes: Sizes) -> LayerShape 
     """None for a node that does no multiply-adds. Weights are read once a call, however many rows that call has."""
     if not (work := multiply_adds(node, sizes)):
         return None
-    given = next(value for value in node.outputs if sizes.elements(value) or value is node.outputs[-1])
+    given = node.outputs[0]
     calls, read, written = sizes.runs(node), sizes.elements(node.inputs[0]), max(sizes.elements(given), 1.0)
     if layer and layer.kind == CONVOLUTION:
         layout = layer.weights[0].layout

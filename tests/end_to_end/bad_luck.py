@@ -59,7 +59,7 @@ def the_error(code, stdout, stderr):
     """The one message of a run that ended as bad input."""
     assert (code, stdout) == (2, ""), stderr
     *notes, message = stderr.splitlines()
-    assert all(note.startswith(("data: ", "warning: ", "Timing ")) for note in notes), stderr
+    assert all(note.startswith(("data: ", "warning: ", "Timing ", "[")) for note in notes), stderr
     assert message.startswith("error: ") and "; " in message, stderr
     return message
 

@@ -32,7 +32,7 @@ class _Flow:
     """The optimized nodes that depend on an input, how they connect, and the elements in each Q and DQ."""
 
     def __init__(self, inspection: Inspection) -> None:
-        inspected = inspection.inspected
+        inspected, self._target = inspection.inspected, inspection.target
         self.sources: dict[OptimizedNode, list[OptimizedNode]] = {}
         self.passes: dict[OptimizedNode, float] = {}
         makers: dict[str, OptimizedNode] = {}
@@ -54,7 +54,8 @@ class _Flow:
 
     def conversion_ns(self, kernel_nodes: Iterable[OptimizedNode]) -> float:
         return sum(
-            conversion_ns(kernel_node.kernel.op, self.passes.get(kernel_node, 0.0)) for kernel_node in kernel_nodes
+            conversion_ns(self._target, kernel_node.kernel.op, self.passes.get(kernel_node, 0.0))
+            for kernel_node in kernel_nodes
         )
 
     def detours(self) -> list[OptimizedNode]:
@@ -163,5 +164,5 @@ def _islands(inspection: Inspection, flow: _Flow, whole: float) -> Iterator[Find
 def _saving(kernel_node: OptimizedNode, inspection: Inspection) -> float:
     if kernel_node.origin is None or not kernel_node.kernel.int8:
         return 0.0
-    in_float, in_int8 = float_and_int8_ns(kernel_node.origin, inspection.work.sizes)
+    in_float, in_int8 = float_and_int8_ns(inspection.target, kernel_node.origin, inspection.work.sizes)
     return in_float - in_int8

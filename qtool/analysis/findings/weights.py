@@ -62,7 +62,7 @@ def _describe(inspection: Inspection, found: list[OptimizedNode], noun: str, cau
     share = inspection.time_share(found)
     words = "" if share is None else f" ({percent(share)} of the time)"
     if share is None:
-        converting = conversion_ns(DEQUANTIZE, elements)
+        converting = conversion_ns(inspection.target, DEQUANTIZE, elements)
         share = converting / (converting + inspection.computing_ns or 1)
     severity: Severity = "warning" if share >= _NOTABLE_SHARE else "note"
     title = f"{counted(len(found), noun)} dequantized on every run{words}"
