@@ -1,18 +1,19 @@
 """Turn a float ONNX model into an int8 one that is faster on onnxruntime and still right."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
-from qtool.errors import InputError
 from qtool.version import __version__
 
+# Not from `typing`: this file loads before the command line can catch Ctrl-C, so it imports next to nothing.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from qtool.api.calibrate import CalibrateResult, calibrate
     from qtool.api.inspect import inspect
     from qtool.api.measure import MeasureResult, measure
     from qtool.api.quantize import QuantizeResult, quantize
     from qtool.api.record import RecordResult, record
     from qtool.data.options import DataOptions
+    from qtool.errors import InputError
 
 __all__ = [
     "CalibrateResult",
@@ -33,6 +34,7 @@ __all__ = [
 _HOMES = {
     "CalibrateResult": "qtool.api.calibrate",
     "DataOptions": "qtool.data.options",
+    "InputError": "qtool.errors",
     "MeasureResult": "qtool.api.measure",
     "QuantizeResult": "qtool.api.quantize",
     "RecordResult": "qtool.api.record",
@@ -44,7 +46,9 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
+    import importlib
+
     if name not in _HOMES:
         raise AttributeError(f"module 'qtool' has no attribute '{name}'")
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 
+_MOST_LISTED = 4
+
 
 class InputError(Exception):
     """Bad usage or input. The message gives the subject, the fact and the remedy."""
@@ -21,3 +23,10 @@ def nearest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
     if close := difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.5):
         return f"did you mean '{by_lower_case[close[0]]}'?"
     return otherwise or f"choose from {', '.join(options[:12])}{', ...' if len(options) > 12 else ''}"
+
+
+def listed(names: Iterable[str], quote: str = "'") -> str:
+    """A few names, for a message that stays one readable line."""
+    names = [f"{quote}{name}{quote}" for name in names]
+    rest = len(names) - _MOST_LISTED
+    return f"{', '.join(names[:_MOST_LISTED])} and {rest} more" if rest > 1 else ", ".join(names)

@@ -86,6 +86,7 @@ class Feeds:
     sample_order: Sequence[int] = ()
     sample_files: Sequence[Path] = ()
     workload: Workload = field(default_factory=Workload)
+    class_count: int | None = None  # of the model, where it declares one; labels are checked against it
 
     def __iter__(self) -> Iterator[Feed]:
         return self.read()

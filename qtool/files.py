@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import secrets
 import stat
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +17,7 @@ from qtool.errors import InputError
 logger = logging.getLogger(__name__)
 
 _LFS_POINTER = b"version https://git-lfs"
+_MOST_CHAOS = 1  # the default of 0.2 takes a table full of units and symbols for a wrong guess
 _SAVE_AS_UTF8 = "check that it is the right file, and save it as UTF-8"
 
 
@@ -32,16 +33,15 @@ def encoding_of(sample: bytes, path: Path) -> str:
             return "utf-8"
     import charset_normalizer
 
-    matches = charset_normalizer.from_bytes(sample, preemptive_behaviour=False)
-    best = matches.best()
+    # A few accents suit dozens of code pages equally well, so the commonest encodings are asked about first.
+    likely = ["utf_16", "utf_16_le", "utf_16_be"] if b"\0" in sample else ["utf_16", "cp1252"]
+    guess = functools.partial(charset_normalizer.from_bytes, sample, preemptive_behaviour=False)
+    best = (guess(cp_isolation=likely, threshold=_MOST_CHAOS) or guess()).best()
     if best is None or "\0" in str(best):
         raise InputError(path, "is not a text file", _SAVE_AS_UTF8)
-    # A few accents suit dozens of code pages equally well, and this one is by far the commonest.
-    is_western = any("cp1252" in match.could_be_from_charset for match in matches)
-    encoding = "cp1252" if is_western and b"\0" not in sample else best.encoding
-    if not encoding.startswith("utf"):
-        logger.warning("%s is not UTF-8, and is read as %s; save it as UTF-8 if that is wrong", path, encoding)
-    return encoding
+    if not best.encoding.startswith("utf"):
+        logger.warning("%s is not UTF-8, and is read as %s; save it as UTF-8 if that is wrong", path, best.encoding)
+    return best.encoding
 
 
 def read_text(path: Path, limit: int) -> str:
@@ -106,9 +106,22 @@ def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
         folder = next(parent for parent in target.parents if parent.exists())
         for name in target.relative_to(folder).parts:
             (folder / name).exists()  # raises for a name that is too long
-        tempfile.TemporaryFile(dir=folder).close()
+        check_writable(folder)
     except OSError as error:
         raise InputError(path, f"cannot be written ({cause_of(error)})", "choose another output path") from error
+
+
+def check_writable(folder: Path) -> None:
+    """Raises OSError. On Windows, `tempfile` takes a denied permission for a name in use, and tries 2**31 others."""
+    probe = _partial_in(folder)
+    try:
+        probe.touch(exist_ok=False)
+    finally:
+        probe.unlink(missing_ok=True)
+
+
+def _partial_in(folder: Path) -> Path:
+    return folder / f".qtool-{secrets.token_hex(6)}.partial"
 
 
 def _real(path: Path) -> Path:
@@ -123,7 +136,7 @@ def _overwrites(path: Path) -> InputError:
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is whole."""
     target = _real(path)
-    partial = target.with_name(f".qtool-{secrets.token_hex(6)}.partial")
+    partial = _partial_in(target.parent)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:

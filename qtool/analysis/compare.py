@@ -16,7 +16,7 @@ from qtool.analysis.layers import compare_layers
 from qtool.analysis.outputs import AccuracyMeter, OutputMeter
 from qtool.analysis.report import Accuracy, Comparison, LayerError, OutputError
 from qtool.analysis.speed import kernel_times, measure_latency, profile
-from qtool.errors import InputError
+from qtool.errors import InputError, listed
 from qtool.feeds import Feed, Feeds, Outputs
 from qtool.graph.load import ModelFile
 from qtool.graph.query import input_specs, output_names
@@ -39,7 +39,8 @@ def check_interface(model: ir.Model, reference: ModelFile) -> None:
         ("outputs", set(output_names(model)), set(output_names(reference.model))),
     ):
         if ours != theirs:
-            fact = f"has the {noun} {', '.join(sorted(theirs))}, but the model has {', '.join(sorted(ours))}"
+            extra, lacking = (listed(sorted(names), "") or "none" for names in (theirs - ours, ours - theirs))
+            fact = f"has the {noun} {extra} where the model has {lacking}"
             raise InputError(reference.path, fact, "give --reference the float model that was quantized")
 
 

@@ -21,6 +21,7 @@ from qtool.api.preview import preview
 from qtool.api.settings import load_config
 from qtool.api.stages import open_feeds
 from qtool.calibration.file import is_calibration
+from qtool.data.export import find_model
 from qtool.data.labels import read_labels
 from qtool.data.options import DataOptions
 from qtool.data.source import Data
@@ -59,7 +60,7 @@ def inspect(
     a float model. `html` is where to write the report as a page. A missed gate raises nothing: see `Report.passed`.
     Bad input raises `InputError`.
     """
-    path, limits = Path(model), Limits(min_int8, min_sqnr, min_speedup, min_agreement)
+    path, limits = find_model(Path(model)), Limits(min_int8, min_sqnr, min_speedup, min_agreement)
     page = None if html is None else Path(html)
     if page:
         check_output(page, [Path(file) for file in (model, reference, labels) if file is not None])
@@ -82,10 +83,10 @@ def inspect(
     quantized = decisions is not None or is_quantized(source.model)
     if quantized and config is not None:
         raise InputError("--config", f"previews rules on a float model, and {path} is quantized", "drop it")
-    original = None if reference is None else load_model(Path(reference))
+    original = None if reference is None else load_model(find_model(Path(reference)))
     if original:
         check_interface(source.model, original)
-    feeds = None if data is None else open_feeds(source, data, data_options)
+    feeds = None if data is None else open_feeds(source, data, data_options, (original or source).path)
     classes = read_labels(labels, feeds) if labels is not None and feeds else None
     if page:
         check_output(page, [file for part in (source, original, feeds) if part for file in part.files])

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qtool.errors import InputError
-from qtool.files import cause_of
+from qtool.files import cause_of, check_writable
 from qtool.recording.harvest import RecordedModel, harvest, prune
 from qtool.recording.hook.sampling import SampleLimits
 from qtool.recording.hook.staging import write_limits
@@ -70,6 +70,7 @@ def _staging_in(output: Path, limits: SampleLimits) -> Iterator[Path]:
         if not made and not output.is_dir():
             raise InputError(output, "is not a folder", "give -o a folder for the feeds")
         output.mkdir(parents=True, exist_ok=True)
+        check_writable(output)
         staging = tempfile.TemporaryDirectory(prefix=".qtool-", dir=output.resolve(), ignore_cleanup_errors=True)
         write_limits(Path(staging.name), limits)
     except OSError as error:

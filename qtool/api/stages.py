@@ -13,6 +13,7 @@ from qtool.api.goals import labels_by_position, with_labels
 from qtool.calibration.collect import Wanted, collect
 from qtool.calibration.statistics import Calibration
 from qtool.config.schema import Choice, Choices, Config
+from qtool.data.export import find_model
 from qtool.data.options import DataOptions
 from qtool.data.source import Data, open_data
 from qtool.data.workloads import workload_of
@@ -44,13 +45,13 @@ class PreparedModel:
 
 
 def load_float_model(path: Path) -> ModelFile:
-    source = load_model(path)
+    source = load_model(path := find_model(path))
     if METADATA_KEY in source.model.metadata_props:
         raise InputError(path, "is a model that qtool has quantized already", "give the float model it was made from")
     return source
 
 
-def open_feeds(source: ModelFile, data: Data, options: DataOptions | None) -> Feeds:
+def open_feeds(source: ModelFile, data: Data, options: DataOptions | None, *also_beside: Path) -> Feeds:
     for value in source.model.graph.inputs:
         kind = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type
         if not isinstance(kind, ir.TensorType) and not is_constant(value):
@@ -59,8 +60,16 @@ def open_feeds(source: ModelFile, data: Data, options: DataOptions | None) -> Fe
     if not input_specs(source.model):
         raise InputError(source.path, "has no inputs to give the data to", "export it with its inputs")
     inputs = input_specs(source.model, defaults_too=True)
-    feeds = open_data(data, inputs, output_names(source.model), options or DataOptions())
-    return replace(feeds, workload=workload_for(source, feeds.state))
+    feeds = open_data(data, inputs, output_names(source.model), options or DataOptions(), (source.path, *also_beside))
+    return replace(feeds, workload=workload_for(source, feeds.state), class_count=_class_count(source.model))
+
+
+def _class_count(model: ir.Model) -> int | None:
+    """Known where the only output is a row of scores, or one score that decides between two classes."""
+    output, *others = model.graph.outputs
+    if others or not (output.dtype and output.dtype.is_floating_point() and output.shape and len(output.shape) == 2):
+        return None
+    return max(width, 2) if isinstance(width := output.shape[1], int) and width > 0 else None
 
 
 def workload_for(source: ModelFile, state: Mapping[str, str]) -> Workload:

@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from qtool.cli.common import FILE, Number
-from qtool.data.options import DECIMAL_MARKS, FILE_HOLDS, INTERPOLATIONS, LAYOUTS, RESIZE_MODES, DataOptions
+from qtool.data.options import DECIMAL_MARKS, FILE_HOLDS, INTERPOLATIONS, LAYOUTS, RESIZE_MODES, YES_OR_NO, DataOptions
 
 
 def _numbers(text: str) -> tuple[float, ...]:
@@ -73,7 +73,7 @@ def _count(flag: str, text: str) -> Any:
 # fmt: off
 _FLAGS = (
     click.option("--data", metavar="DATA",
-                 help="File or folder of arrays, images, text, WAV audio or CSV rows; FILE.py:FUNCTION; or 'random'."),
+                 help="File or folder of arrays, images, text, audio or table rows; FILE.py:FUNCTION; or 'random'."),
     _count("--max-feeds", "Use an even, repeatable sample of at most N feeds."),
     _count("--batch-size", "Samples in a feed, if the model leaves that open [1]."),
     _parsed("--state", "OUTPUT=INPUT", _assignments(str.strip), "h_out=h_in",
@@ -84,7 +84,7 @@ _FLAGS = (
             "Settle an input's dynamic axes. Repeatable.", multiple=True),
     _choice("--file-holds", FILE_HOLDS, "Arrays: what one file holds [told from the shapes]."),
     click.option("--preprocessor", type=FILE, metavar="FILE",
-                 help="Images, audio: a preprocessor_config.json. Flags win over it."),
+                 help="Images, audio: a preprocessor_config.json [beside the model]. Flags win over it."),
     _parsed("--mean", "R,G,B", _numbers, "0.485,0.456,0.406", "Images: subtracted from pixels in 0..1 [0]."),
     _parsed("--std", "R,G,B", _numbers, "0.229,0.224,0.225", "Images: divides the pixels after --mean [1]."),
     click.option("--pixel-max", type=Number(), metavar="V",
@@ -96,9 +96,10 @@ _FLAGS = (
     _choice("--interpolation", INTERPOLATIONS, "Images: the resizing filter [bilinear]."),
     _choice("--layout", LAYOUTS, "Images: the order of axes [told from the model]."),
     click.option("--bgr", is_flag=True, help="Images: give the channels as blue, green, red."),
-    click.option("--tokenizer", type=FILE, metavar="FILE", help="Text: the model's tokenizer.json."),
+    click.option("--tokenizer", type=FILE, metavar="FILE", help="Text: a tokenizer.json [beside the model]."),
     _count("--max-length", "Text: cut each text to N tokens [the model's, the tokenizer's, or 512]."),
     _parsed("--columns", "A,B,...", _names, "age,height", "Text, tables: the columns to use, by name or number."),
+    _choice("--header", YES_OR_NO, "Text, tables: whether the first row names the columns [told from the file]."),
     _choice("--decimal", DECIMAL_MARKS, "Tables: the decimal mark [told from the file]."),
     _count("--sample-rate", "Audio: resample to N Hz [the files' rate]."),
     _count("--window", "Audio, tables: samples or rows in a window [the model's length]."),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import os
 import signal
@@ -19,6 +20,11 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if
 _RETRY_SECONDS = 0.05
 
 
+def reader_has_left(error: OSError) -> bool:
+    """Windows reports a closed pipe as an invalid argument."""
+    return isinstance(error, BrokenPipeError) or (sys.platform == "win32" and error.errno == errno.EINVAL)
+
+
 class _Outlet(io.FileIO):
     """A standard stream whose reader may leave: the work and the exit code do not depend on `| head`."""
 
@@ -29,7 +35,7 @@ class _Outlet(io.FileIO):
             return len(content) if self.failed else super().write(content)
         except OSError as error:
             self.failed = True
-            if isinstance(error, BrokenPipeError) or self.fileno() != 1:
+            if reader_has_left(error) or self.fileno() != 1:
                 return len(content)
             fact = f"cannot be written ({cause_of(error)})"
             raise InputError("standard output", fact, "free some space or send it elsewhere") from error

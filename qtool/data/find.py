@@ -17,13 +17,15 @@ from qtool.files import cause_of, opened
 _CLUTTER = frozenset({"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"})
 _UNSUPPORTED = {
     ".heic .heif .svg .dng .cr2 .nef .psd": "convert the images to JPEG or PNG",
-    ".mp3 .flac .ogg .opus .m4a .aac .aiff": "convert the audio to WAV",
+    ".m4a .aac .wma": "convert the audio to WAV or FLAC",
     ".zip .tar .gz .tgz .bz2 .xz .7z .rar": "unpack it first",
     ".pkl .pickle .pt .pth .joblib": "qtool never loads a pickle, so save the arrays with np.savez",
-    ".xlsx .xls .ods .parquet .feather .arrow": "save the table as CSV",
+    ".xlsx .xls .ods .feather .arrow": "save the table as CSV or Parquet",
 }
 _REMEDY_FOR = {suffix: remedy for suffixes, remedy in _UNSUPPORTED.items() for suffix in suffixes.split()}
-_GENERAL_REMEDY = f"give .npy or .npz arrays, images, .wav, .txt, .jsonl or .csv files, or {CUSTOM_READER}"
+_GENERAL_REMEDY = (
+    f"give .npy or .npz arrays, images, sound, or .txt, .jsonl, .csv or .parquet files, or {CUSTOM_READER}"
+)
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|labels?|classes|vocab|merges)\.(txt|csv|tsv|npy)", re.IGNORECASE)
 
 
@@ -102,10 +104,10 @@ def _files_under(folder: Path) -> list[Path]:
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         visited.add(os.path.realpath(parent))
         unseen = (name for name in folders if os.path.realpath(Path(parent, name)) not in visited)
-        folders[:] = sorted(filter(_is_content, unseen))
-        found.extend(Path(parent, name) for name in names if _is_content(name))
+        folders[:] = sorted(filter(is_content, unseen))
+        found.extend(Path(parent, name) for name in names if is_content(name))
     return sorted(found, key=lambda path: [_natural_key(part) for part in path.relative_to(folder).parts])
 
 
-def _is_content(name: str) -> bool:
+def is_content(name: str) -> bool:
     return not name.startswith((".", "~$")) and name.lower() not in _CLUTTER

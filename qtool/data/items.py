@@ -34,6 +34,7 @@ class Items:
     streams: Sequence[int] = ()  # items in each stream, if there are several
     sizes: Sequence[int] = ()  # samples in each item, unless the items are samples
     sample_files: Sequence[Path] = ()
+    found: Sequence[Path] = ()  # files of settings that the reader found beside the model
     check: Callable[[Sequence[int]], None] | None = None  # a quick look at the chosen items, before the long work
 
 

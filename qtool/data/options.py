@@ -13,6 +13,7 @@ RESIZE_MODES = ("crop", "stretch", "pad")
 INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # in the order of Pillow's codes
 LAYOUTS = ("nchw", "nhwc")
 DECIMAL_MARKS = ("point", "comma")
+YES_OR_NO = ("yes", "no")
 
 _CHOICES = {
     "file_holds": FILE_HOLDS,
@@ -20,6 +21,7 @@ _CHOICES = {
     "interpolation": INTERPOLATIONS,
     "layout": LAYOUTS,
     "decimal": DECIMAL_MARKS,
+    "header": YES_OR_NO,
 }
 _COUNTS = ("max_feeds", "batch_size", "max_length", "sample_rate", "window", "hop")
 
@@ -54,6 +56,8 @@ class DataOptions:
     sample_rate: int | None = None
     window: int | None = None
     hop: int | None = None
+    # Text and tables; last, so that the fields above keep their positions
+    header: str | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from qtool.data.options import DataOptions
-from qtool.data.shapes import fits, show
+from qtool.data.shapes import fits, show, show_inputs
 from qtool.errors import InputError, nearest
 from qtool.feeds import InputSpec
 
@@ -19,6 +20,7 @@ class Request:
 
     inputs: tuple[InputSpec, ...]
     options: DataOptions
+    models: Sequence[Path] = ()  # the files beside which a tokenizer or a preprocessor may lie
 
     @property
     def wanted(self) -> tuple[InputSpec, ...]:
@@ -33,10 +35,14 @@ class Request:
         if missing := [spec for spec in self.wanted if spec.name not in filled]:
             name = missing[0].name
             remedy = f"add --fill {name}=VALUE or --state OUTPUT={name}, or {CUSTOM_READER}"
-            raise InputError(source, f"{kind} cannot supply the input '{name}' {show(missing[0].shape)}", remedy)
+            raise InputError(
+                source, f"{kind} cannot supply the input{'s' * (len(missing) > 1)} {show_inputs(missing)}", remedy
+            )
 
 
-def make_request(inputs: tuple[InputSpec, ...], outputs: Sequence[str], options: DataOptions) -> Request:
+def make_request(
+    inputs: tuple[InputSpec, ...], outputs: Sequence[str], options: DataOptions, models: Sequence[Path]
+) -> Request:
     """Check the names in the options against the model."""
     names = [spec.name for spec in inputs]
     for output in options.state:
@@ -50,7 +56,7 @@ def make_request(inputs: tuple[InputSpec, ...], outputs: Sequence[str], options:
                 raise InputError(flag, f"the model has no input '{name}'", nearest(name, names))
             if given.count(name) > 1:
                 raise InputError(flag, f"names the input '{name}' twice", "give each input once")
-    request = Request(tuple(_pinned(spec, options.shape.get(spec.name)) for spec in inputs), options)
+    request = Request(tuple(_pinned(spec, options.shape.get(spec.name)) for spec in inputs), options, models)
     if not request.wanted:
         raise InputError("--data", "the model has no input left for data to supply", "check --state and --fill")
     return request

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from qtool.errors import InputError
+from qtool.errors import InputError, listed
 from qtool.feeds import InputSpec
 from qtool.limits import MAX_FEED_BYTES
 
@@ -87,3 +87,7 @@ def wrong_shape(shape: Shape, spec: InputSpec, where: object) -> InputError:
         elif shape[-3] == spec.shape[3] != shape[-1]:
             remedy = "move the channels behind height and width"
     return InputError(where, f"'{spec.name}' has shape {show(shape)}, and the model takes {show(spec.shape)}", remedy)
+
+
+def show_inputs(specs: Iterable[InputSpec]) -> str:
+    return listed((f"'{spec.name}' {show(spec.shape)}" for spec in specs), "")

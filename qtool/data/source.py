@@ -28,9 +28,14 @@ _FOR_ANY_DATA = ("max_feeds", "batch_size", "state", "fill", "shape")
 _FUNCTION = re.compile(r"(.+\.py)(?::+([^/\\]*))?", re.IGNORECASE | re.DOTALL)
 
 
-def open_data(data: Data, inputs: tuple[InputSpec, ...], outputs: Sequence[str], options: DataOptions) -> Feeds:
-    """Feeds for a model with these inputs and outputs. Raises InputError for what can be checked cheaply."""
-    request = make_request(inputs, outputs, options)
+def open_data(
+    data: Data, inputs: tuple[InputSpec, ...], outputs: Sequence[str], options: DataOptions, models: Sequence[Path] = ()
+) -> Feeds:
+    """Feeds for a model with these inputs and outputs. Raises InputError for what can be checked cheaply.
+
+    A tokenizer or a preprocessor that the data needs, and the options do not give, is looked for beside `models`.
+    """
+    request = make_request(inputs, outputs, options, models)
     source = os.fspath(data) if isinstance(data, str | os.PathLike) else "data"
     items, files = _decode(data, source, request)
     batches = Batches(items, request, source)
@@ -39,14 +44,15 @@ def open_data(data: Data, inputs: tuple[InputSpec, ...], outputs: Sequence[str],
         return (conform(batch, request) for batch in batches)
 
     next(read())
-    log.info("data: %s", batches.describe())
+    description = batches.describe() + "".join(f"; found {path} beside the model" for path in items.found)
+    log.info("data: %s", description)
     return Feeds(
         read,
         batches.count,
         source,
-        batches.describe(),
+        description,
         state=dict(options.state),
-        files=tuple(files),
+        files=(*files, *items.found),
         sample_count=sum(items.sizes) if items.sizes else items.count,
         sample_order=batches.sample_order(),
         sample_files=items.sample_files,

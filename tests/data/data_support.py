@@ -8,6 +8,7 @@ import click
 import numpy as np
 import onnx
 import onnx_ir as ir
+import pytest
 from click.testing import CliRunner
 
 from qtool.cli import main
@@ -81,3 +82,26 @@ def save(path, array=None, **arrays):
     else:
         np.save(path, array)
     return path
+
+
+WORDS = ["[UNK]", "[CLS]", "[SEP]", "good", "bad", "café", ",", '"', "film", "[PAD]"]
+
+
+def write_tokenizer(folder):
+    pytest.importorskip("tokenizers")
+    settings = {
+        "version": "1.0",
+        "added_tokens": [],
+        "normalizer": None,
+        "decoder": None,
+        "pre_tokenizer": {"type": "Whitespace"},
+        "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 1], "sep": ["[SEP]", 2]},
+        "model": {
+            "type": "WordPiece",
+            "vocab": {word: index for index, word in enumerate(WORDS)},
+            "unk_token": "[UNK]",
+            "continuing_subword_prefix": "##",
+            "max_input_chars_per_word": 100,
+        },
+    }
+    return write(folder / "tokenizer.json", json.dumps(settings))

@@ -1,5 +1,6 @@
 import os
 import pickle
+import re
 import tracemalloc
 
 import numpy as np
@@ -136,7 +137,7 @@ def test_onnx_test_data_sets(tmp_path, names):
         ({"x": ramp(2, 4), "n": ramp(2)}, "'x' has shape [2, 4], and the model takes [batch, 3]"),
         ({"x": ramp(2, 3), "n": ramp(3)}, "'x' holds 2 samples and 'n' holds 3"),
         ({"x": [[0, 0, 0], [0, np.nan, 0]], "n": ramp(2)}, "index 1: 'x' holds NaN"),
-        ({"x": [[0, 0, -np.inf]], "n": [0]}, "holds infinity"),
+        ({"x": [[0, 1, -np.inf]], "n": [0]}, "holds infinity"),
         ({"x": [[0, 0, 1e300]], "n": [0]}, "float32 cannot"),
         ({"x": ramp(1, 3), "n": [0.5]}, "int64 cannot"),
         ({"x": ramp(1, 3), "n": ["a"]}, "holds text"),
@@ -152,6 +153,44 @@ def test_wrong_arrays_are_refused(tmp_path, arrays, message):
 def test_a_bad_value_in_a_batch_names_its_own_sample(tmp_path):
     path = save(tmp_path / "d.npy", np.where(ramp(4, 3) == 7, np.nan, 0))
     assert "index 2: 'x' holds NaN at [0, 1]" in ROWS.refusal(path, "--batch-size", 4)
+
+
+def test_an_additive_mask_may_hold_minus_infinity(tmp_path):
+    path = tmp_path / "d.npy"
+    for name, row in (("x", [0, 0, -np.inf]), ("attn_bias", [0, -0.5, -np.inf]), ("mask", [-np.inf] * 3)):
+        assert Model(f"float[batch,3] {name}").values(save(path, [row])).tolist() == [row]
+    for value, message in ((np.nan, "NaN"), (np.inf, "infinity")):
+        assert f"holds {message} at [0, 2]" in Model("float[1,3] mask").refusal(save(path, [[0, -np.inf, value]]))
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("past", [(2, 0, 4), (0, 1, 4)])
+def test_the_calls_of_a_decoder_are_read_as_they_are(tmp_path, batch, past):
+    model = Model("int64[batch,n] ids", "float[batch,past,4] key", "bool[1] use_cache_branch")
+    calls = [
+        {"ids": ramp(batch, 3, dtype=int), "key": ramp(min(batch, past[0]), *past[1:]), "use_cache_branch": [False]},
+        {"ids": ramp(batch, 1, dtype=int), "key": ramp(batch, 3, 4), "use_cache_branch": [True]},
+    ]
+    first, _ = [save(tmp_path / f"{number}.npz", **call) for number, call in enumerate(calls)]
+    for data, expected in ((tmp_path, calls), (first, calls[:1])):
+        for feed, call in zip(model.open(data), expected, strict=True):
+            for name, array in call.items():
+                assert_array_equal(feed[name], np.asarray(array), strict=True)
+
+
+def test_sampling_keeps_the_members_of_an_uncompressed_archive_apart(tmp_path):
+    np.savez(tmp_path / "d.npz", a=ramp(40, 2000), b=-ramp(40, 2000))
+    feeds = Model("float[batch,2000] a", "float[batch,2000] b").open(tmp_path / "d.npz", "--max-feeds", 4)
+    assert [(feed["a"][0, 0], feed["b"][0, 0]) for feed in feeds] == [(2000 * n, -2000 * n) for n in (5, 15, 25, 35)]
+
+
+def test_an_error_names_only_the_inputs_at_fault(tmp_path):
+    model, arrays = Model(*(f"float[1,2] in{n}" for n in range(19))), {f"in{n}": ramp(1, 2) for n in range(19)}
+    lacking = save(tmp_path / "a.npz", **{name: arrays[name] for name in arrays.keys() - {"in7", "in9"}})
+    misshapen = save(tmp_path / "b.npz", **arrays | {"in7": ramp(1, 3)})
+    assert set(re.findall("in[0-9]+", model.refusal(lacking))) == {"in7", "in9"}
+    assert set(re.findall("in[0-9]+", model.refusal(misshapen))) == {"in7"}
+    assert set(re.findall("in[0-9]+", model.refusal(misshapen, "--file-holds", "feed"))) == {"in7"}
 
 
 class Trap:

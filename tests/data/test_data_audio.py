@@ -1,7 +1,9 @@
+import json
 import struct
 
 import numpy as np
 import pytest
+import soundfile
 from data_support import Model, write
 from numpy.testing import assert_allclose
 
@@ -89,6 +91,45 @@ def test_a_preprocessor_gives_rate_and_normalization(tmp_path):
     (feed,) = model.open(tmp_path, "--preprocessor", config)
     assert_allclose([feed["x"].mean(), feed["x"].std()], [0, 1], atol=1e-4)
     assert feed["attention_mask"].sum() == feed["lengths"].item() == 800
+
+
+@pytest.mark.parametrize("suffix", ["flac", "mp3", "ogg"])
+def test_compressed_formats(tmp_path, suffix):
+    sound = tone(16000, seconds=5)
+    soundfile.write(path := tmp_path / f"a.{suffix}", sound, 16000)
+    (values,) = WHOLE.values(path)
+    assert_allclose(values, soundfile.read(path)[0], atol=1e-6)
+    assert np.std(values - sound) < 0.02
+
+
+@pytest.mark.parametrize("place", [lambda level: level << 8, lambda level: level, lambda level: level & 0xFFFFFF])
+def test_24_bits_in_a_container_of_32(tmp_path, place):
+    path = wav(tmp_path / "a.wav", place(np.rint(tone(16000) * 2**23).astype("<i4")).tobytes(), encoding=1)
+    write(path, path.read_bytes().replace(struct.pack("<HH", 4, 32), struct.pack("<HH", 4, 24), 1))
+    assert_allclose(WHOLE.values(path)[0], tone(16000), atol=1e-7)
+
+
+def test_padding_is_masked_and_takes_no_part_in_the_normalization(tmp_path):
+    config = write(tmp_path / "p.json", '{"sampling_rate": 16000, "do_normalize": true}')
+    path = wav(tmp_path / "a.wav", [0.5, 0, 0.5, 0])
+    model = Model("float[1,6] x", "int64[1,6] attention_mask", "bool[1,6] key_padding_mask", "int64[1] length")
+    (feed,) = model.open(path, "--preprocessor", config)
+    assert_allclose(feed["x"], [[1, -1, 1, -1, 0, 0]], atol=1e-5)
+    assert feed["attention_mask"].tolist() == (~feed["key_padding_mask"]).tolist() == [[1, 1, 1, 1, 0, 0]]
+    assert feed["length"].tolist() == [4]
+
+
+def test_whisper_features(tmp_path):
+    settings = {"feature_extractor_type": "WhisperFeatureExtractor", "sampling_rate": 16000, "chunk_length": 1}
+    flags = "--preprocessor", write(tmp_path / "p.json", json.dumps(settings))
+    path = wav(tmp_path / "a.wav", tone(16000, seconds=0.5) + tone(16000, 3000, 0.5) / 10)
+    (feed,) = Model("float[batch,bands,frames] x", "int64[batch,frames] attention_mask").open(path, *flags)
+    assert (feed["x"].shape, feed["attention_mask"].sum()) == ((1, 80, 100), 50)
+    # What transformers' WhisperFeatureExtractor gives at these places.
+    assert_allclose(
+        feed["x"][0, [0, 11, 53, 53, 40], [0, 20, 20, 50, 99]], [0.98603, 1.4382, -0.5618, 0.42378, -0.5618], atol=1e-4
+    )
+    assert "gives 80 mel bands" in Model("float[batch,128,100] x").refusal(path, *flags)
 
 
 def test_refusals(tmp_path):

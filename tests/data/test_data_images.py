@@ -114,6 +114,70 @@ def test_preprocessor_files(photo, config, expected):
     assert_allclose(OPEN.values(photo, "--preprocessor", path), expected, atol=1e-4)
 
 
+def resized(width, height, method=2):
+    return planes(PHOTO.resize((width, height), method))
+
+
+def padded(pixels, rows, columns, mode="constant"):
+    return np.pad(pixels, [(0, 0), (0, 0), rows, columns], mode)
+
+
+PLAIN = {"image_mean": 0, "image_std": 1, "resample": 2}
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "expected"),
+    [
+        ("ViT", {"size": 8}, resized(8, 8) * 2 - 1),
+        ("DeiT", {**PLAIN, "size": 10, "crop_size": 8}, resized(10, 10)[..., 1:9, 1:9]),
+        ("EfficientNet", {"size": 8, "resample": 0}, (resized(8, 8, 0) - 0.5) / 0.25),
+        (
+            "EfficientNet",
+            {**PLAIN, "size": 8, "rescale_factor": 2 / 255, "rescale_offset": True},
+            resized(8, 8) * 2 - 1,
+        ),
+        ("MobileViT", {"size": 10, "crop_size": 8, "image_mean": 0.5}, resized(15, 10, 3)[:, ::-1, 1:9, 3:11]),
+        ("CLIP", {**PLAIN, "size": 6, "crop_size": 8}, padded(resized(9, 6)[..., :8], (1, 1), (0, 0))),
+        ("Levit", {**PLAIN, "size": 7, "crop_size": 6}, resized(12, 8)[..., 1:7, 3:9]),
+        ("DPT", {**PLAIN, "size": 14, "keep_aspect_ratio": True, "ensure_multiple_of": 4}, resized(20, 16)),
+        (
+            "DPT",
+            {**PLAIN, "do_resize": False, "do_pad": True, "size_divisor": 8},
+            padded(planes(PHOTO), (2, 2), (1, 1)),
+        ),
+        ("GLPN", {"size_divisor": 8}, resized(24, 16)),
+        ("Swin2SR", {"do_rescale": True, "pad_size": 4}, padded(planes(PHOTO), (0, 4), (0, 2), "symmetric")),
+        ("Mask2Former", {**PLAIN, "size": 10, "size_divisor": 4}, resized(16, 12)),
+        ("Yolos", {**PLAIN, "size": 35}, resized(48, 32)),
+        ("Detr", {**PLAIN, "size": {"max_height": 9, "max_width": 16}}, resized(13, 9)),
+        (
+            "Sam",
+            {**PLAIN, "image_mean": 0.5, "size": {"longest_edge": 16}, "pad_size": {"height": 16, "width": 16}},
+            padded(resized(16, 11) - 0.5, (0, 5), (0, 0)),
+        ),
+    ],
+)
+def test_the_image_processors_of_transformers(photo, kind, config, expected):
+    path = write(photo.with_name("p.json"), json.dumps({"image_processor_type": f"{kind}ImageProcessor", **config}))
+    assert_allclose(OPEN.values(photo, "--preprocessor", path), expected, atol=1e-5)
+
+
+def test_a_detector_gets_a_mask_of_its_padded_batch(photo):
+    PHOTO.transpose(Image.Transpose.ROTATE_90).save(photo.with_name("upright.png"))
+    path = write(photo.with_name("p.json"), '{"feature_extractor_type": "DetrFeatureExtractor", "size": 4}')
+    model = Model("float[batch,3,h,w] x", "int64[batch,h,w] pixel_mask")
+    (feed,) = model.open(photo.parent, "--preprocessor", path, "--batch-size", 2)
+    wide = np.pad(np.ones((4, 6)), [(0, 2), (0, 0)])
+    assert_array_equal(feed["pixel_mask"], [wide, wide.T])
+    assert_array_equal(feed["x"].any(axis=1), [wide, wide.T])
+
+
+def test_conversion_to_rgb_puts_transparent_pixels_on_white(tmp_path):
+    Image.new("RGBA", (8, 8), (0, 0, 0, 0)).save(tmp_path / "clear.png")
+    path = write(tmp_path / "p.json", '{"size": 8, "do_convert_rgb": true}')
+    assert (SQUARE.values(tmp_path, "--preprocessor", path) == 1).all()
+
+
 def test_flags_and_the_model_win_over_the_preprocessor(photo):
     path = write(photo.with_name("config.json"), '{"size": 16, "image_mean": 0.5}')
     values = SQUARE.values(photo, "--preprocessor", path, "--mean", "0")
@@ -145,10 +209,18 @@ def test_settings_that_do_not_suit_the_model(photo, declared, flags, message):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("{", "is not JSON"), ('{"hidden_size": 3}', "no image preprocessing"), ('{"size": "big"}', "'size' cannot be")],
+    [
+        ("{", "is not JSON"),
+        ('{"hidden_size": 3}', "no image preprocessing"),
+        ('{"size": "big"}', "'size' cannot be"),
+        ('{"size": 8, "do_thumbnail": true}', "has 'do_thumbnail', which qtool does not know"),
+        ('{"size": 8, "size_divisor": 4}', "has 'size_divisor'"),
+        ('{"size": 8, "image_processor_type": "Owlv2ImageProcessor"}', "'image_processor_type' Owlv2"),
+        ('{"size": 8, "do_pad": true, "pad_size": 4}', "'pad_size'"),
+    ],
 )
 def test_a_bad_preprocessor_file(photo, content, message):
-    assert message in SQUARE.refusal(photo, "--preprocessor", write(photo.with_name("p.json"), content))
+    assert message in OPEN.refusal(photo, "--preprocessor", write(photo.with_name("p.json"), content))
 
 
 def test_a_large_photo_needs_a_size(tmp_path):

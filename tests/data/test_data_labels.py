@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -17,7 +19,15 @@ def feeds_of(data, declared="float[batch] x", **options):
 
 
 @pytest.mark.parametrize(
-    "content", ["2\n0\n1", "\ufefflabel\r\n2\r\n\r\n0\r\n1\r\n", "2.0e+00\n0.0\n1.0\n", "id;label\n7;2\n8;0\n9;1\n"]
+    "content",
+    [
+        "2\n0\n1",
+        "\ufefflabel\r\n2\r\n\r\n0\r\n1\r\n",
+        "2.0e+00\n0.0\n1.0\n",
+        "id;label\n7;2\n8;0\n9;1\n",
+        ",0\n0,2\n1,0\n2,1\n",
+        "id,class_id\n7,2\n8,0\n9,1\n",
+    ],
 )
 def test_labels_in_text(tmp_path, content):
     assert read_labels(write(tmp_path / "labels.txt", content), feeds_of({"x": ramp(3)})).tolist() == [2, 0, 1]
@@ -55,6 +65,10 @@ def test_labels_by_file_name(tmp_path):
         ("1\n2.5\n3\n", "line 2: '2.5' is not a class number"),
         ("cat\ndog\ncat\n", "not a class number"),
         ("1,2\n3,4\n5,6\n", "which column"),
+        ("id\n0\n1\n2\n", "no numbers but the ids in column 'id'"),
+        ("image_id,kind\n2,cat\n0,dog\n1,cat\n", "no numbers but the ids"),
+        ("0,cat\n1,dog\n2,cat\n", "no numbers but the ids"),
+        ("x,y,activity\n1,2,0\n3,4,1\n5,6,0\n", "'y' that may be the labels or a feature"),
     ],
 )
 def test_bad_labels(tmp_path, content, message):
@@ -71,3 +85,22 @@ def test_labels_reach_inspect(tmp_path):
     write(labels, "0\n")
     refused = CliRunner().invoke(main, list(map(str, arguments)))
     assert (refused.exit_code, "holds 1 labels" in refused.stderr) == (2, True)
+    write(labels, "1\n2\n3\n1\n")
+    refused = CliRunner().invoke(main, list(map(str, arguments)))
+    assert (refused.exit_code, "has the classes 0 to 2; subtract 1" in refused.stderr) == (2, True)
+
+
+def test_labels_from_class_folders(tmp_path):
+    for name in ("c10/1.png", "c2/deeper/1.png", "c2/2.png", "Z/1.png"):
+        Image.new("L", (2, 2)).save(write(tmp_path / name, ""))
+    write(tmp_path / ".cache/stray", "")
+    (tmp_path / "a without samples").mkdir()
+    feeds = feeds_of(tmp_path, "float[1,1,2,2] x")
+    assert [path.parent.name for path in feeds.sample_files] == ["c2", "deeper", "c10", "Z"]
+    assert read_labels("folders", replace(feeds, class_count=4)).tolist() == [3, 3, 2, 0]
+    with pytest.raises(InputError, match=r"has 4 folders .* and the model has 1000 classes"):
+        read_labels("folders", replace(feeds, class_count=1000))
+    with pytest.raises(InputError, match="is in no class's folder"):
+        read_labels("folders", feeds_of(tmp_path / "c2", "float[1,1,2,2] x"))
+    with pytest.raises(InputError, match="is not a folder"):
+        read_labels("folders", feeds_of({"x": ramp(3)}))

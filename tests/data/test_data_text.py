@@ -2,31 +2,14 @@ import json
 import sys
 
 import pytest
-from data_support import Model, write
+from data_support import Model, write, write_tokenizer
 
 BERT = Model("int64[batch,length] input_ids", "int64[batch,length] attention_mask")
-WORDS = ["[UNK]", "[CLS]", "[SEP]", "good", "bad", "café", ",", '"', "film", "[PAD]"]
 
 
 @pytest.fixture
 def tokenizer(tmp_path):
-    pytest.importorskip("tokenizers")
-    settings = {
-        "version": "1.0",
-        "added_tokens": [],
-        "normalizer": None,
-        "decoder": None,
-        "pre_tokenizer": {"type": "Whitespace"},
-        "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 1], "sep": ["[SEP]", 2]},
-        "model": {
-            "type": "WordPiece",
-            "vocab": {word: index for index, word in enumerate(WORDS)},
-            "unk_token": "[UNK]",
-            "continuing_subword_prefix": "##",
-            "max_input_chars_per_word": 100,
-        },
-    }
-    return "--tokenizer", write(tmp_path / "tokenizer.json", json.dumps(settings))
+    return "--tokenizer", write_tokenizer(tmp_path)
 
 
 def ids(feeds):
@@ -39,6 +22,7 @@ def ids(feeds):
         ("a.txt", "\ufeffgood, café\r\n\r\n  \r\nbad\r\n"),
         ("a.txt", "good, café\nbad".encode("utf-16")),
         ("a.jsonl", '{"id": "a", "text": "good, café"}\n\n{"id": "b", "text": "bad"}\n'),
+        ("a.txt", "good, cafe\u0301\nbad"),
         ("a.jsonl", '"good, café"\n"bad"\n'),
         ("a.json", '[\n{"remark": "good, café", "stars": 5},\n{"remark": "bad", "stars": 1}\n]'),
         ("a.csv", 'label,text\n1,"good,\ncafé"\n0,bad\n'),
@@ -84,6 +68,30 @@ def test_pairs_get_segments_and_a_decoder_an_empty_cache(tmp_path, tokenizer):
     assert "--columns" in model.refusal(path, *tokenizer)
 
 
+@pytest.mark.parametrize(("limit", "length"), [(4, 4), (550, 550), (1e30, 512), (None, 512)])
+def test_the_limit_in_the_tokenizers_config_counts(tmp_path, tokenizer, limit, length):
+    write(tmp_path / "tokenizer_config.json", json.dumps({"model_max_length": limit}))
+    assert ids(BERT.open(write(tmp_path / "a.txt", "good " * 600), *tokenizer)) == [[1, *[3] * (length - 2), 2]]
+
+
+@pytest.mark.parametrize(("kind", "padding"), [("bool", True), ("int64", 1), ("float", -float("inf"))])
+@pytest.mark.parametrize("length", ["n", 4])
+def test_a_key_padding_mask_marks_the_padding(tmp_path, tokenizer, kind, padding, length):
+    model = Model(f"int64[2,{length}] tokens", f"{kind}[2,{length}] src_key_padding_mask")
+    (feed,) = model.open(write(tmp_path / "a.txt", "bad\ngood film\n"), *tokenizer)
+    assert feed["src_key_padding_mask"].tolist() == [[0, 0, 0, padding], [0, 0, 0, 0]]
+
+
+@pytest.mark.parametrize(("config", "pad"), [({}, 0), ({"pad_token": None, "eos_token": {"content": "[SEP]"}}, 2)])
+def test_a_decoders_tokenizer_needs_no_padding_token(tmp_path, tokenizer, config, pad):
+    settings = json.loads(tokenizer[1].read_text().replace("[PAD]", "plot")) | {"post_processor": None}
+    write(tokenizer[1], json.dumps(settings))
+    write(tmp_path / "tokenizer_config.json", json.dumps(config))
+    model = Model(*(f"int64[batch,n] {name}" for name in ("input_ids", "attention_mask", "position_ids")))
+    (feed,) = model.open(write(tmp_path / "a.txt", "bad film\ngood\n"), *tokenizer, "--batch-size", 2)
+    assert [array.tolist() for array in feed.values()] == [[[4, 8], [3, pad]], [[1, 1], [1, 0]], [[0, 1], [0, 0]]]
+
+
 def test_a_model_of_strings_needs_no_tokenizer(tmp_path):
     assert Model("string[batch] x").values(write(tmp_path / "a.txt", "a b\nc\n")).tolist() == ["a b", "c"]
 
@@ -92,6 +100,8 @@ def test_a_model_of_strings_needs_no_tokenizer(tmp_path):
     ("text", "encoding"),
     [
         ("Köln, café", "cp1252"),
+        ("déjà größe ±0,5 £3 ½ °C", "cp1252"),
+        ("Это очень хороший фильм, мне понравилось", "cp1251"),
         ("Köln, café", "utf-16-le"),
         ("Köln, café", "utf-16-be"),
         ("很好", "utf-16"),

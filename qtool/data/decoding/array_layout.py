@@ -17,7 +17,7 @@ from qtool.data.shapes import (
     show,
     wrong_shape,
 )
-from qtool.errors import InputError
+from qtool.errors import InputError, listed
 from qtool.feeds import InputSpec
 
 # A file among others is one feed, unless it is a batch of more numbers than this: then it is a shard of samples.
@@ -44,11 +44,14 @@ def choose_reading(shapes: Mapping[str, Shape], request: Request, where: object,
     if options.file_holds:
         if forced := readings[options.file_holds]:
             return forced
-        found = ", ".join(f"'{name}' {show(shapes[name])} for {show(request.spec(name).shape)}" for name in shapes)
+        misfits = [name for name in shapes if not read_as(options.file_holds, {name: shapes[name]}, request)] or shapes
+        found = listed((f"'{name}' {show(shapes[name])} for {show(request.spec(name).shape)}" for name in misfits), "")
         fitting = [holds for holds, reading in readings.items() if reading]
         remedy = f"try --file-holds {fitting[0]}" if fitting else "save arrays of the model's shape"
         raise InputError(where, f"does not fit --file-holds {options.file_holds}: it has {found}", remedy)
     lead = _lead(shapes, request)
+    if feed and not options.batch_size and 0 not in shapes[lead.name] and any(0 in shape for shape in shapes.values()):
+        return feed  # an empty array beside the data, such as a decoder's first cache, belongs to one call
     if alone and feed and samples and samples.count > 1 and first_axis_in_doubt(lead):
         fact = (
             f"'{lead.name}' {show(shapes[lead.name])} could be {samples.count} samples or one feed, "

@@ -16,7 +16,7 @@ from qtool.data.decoding.array_layout import Reading, choose_reading, read_as
 from qtool.data.items import Item, Items, counted, log
 from qtool.data.request import Request
 from qtool.data.shapes import Shape
-from qtool.errors import InputError, nearest
+from qtool.errors import InputError, listed, nearest
 
 
 @dataclass(frozen=True)
@@ -123,14 +123,15 @@ def match_names(keys: Collection[str], request: Request, where: object) -> dict[
         for names in (wanted, usable):
             if len(names) == len(keys):
                 return {name: f"arr_{index}" for index, name in enumerate(names)}
-        fact = f"holds {len(keys)} unnamed array(s), and the model takes {len(wanted)} ({', '.join(wanted)})"
+        fact = f"holds {len(keys)} unnamed array(s), and the model takes {len(wanted)} ({listed(wanted)})"
         raise InputError(where, fact, "name them after the inputs, as in np.savez(file, name=array); see also --fill")
-    for name in wanted:
-        if name not in keys:
-            spare = [key for key in keys if key not in usable]
-            remedy = f"add it, or pass --fill {name}=VALUE or --state OUTPUT={name}"
-            if spare:
-                guess = nearest(name, spare, f"'{spare[0]}'").removeprefix("did you mean ").removesuffix("?")
-                remedy = f"rename {guess} to '{name}' if that is the one, or add it"
-            raise InputError(where, f"has no array for the input '{name}' (it has {', '.join(keys)})", remedy)
+    if missing := [name for name in wanted if name not in keys]:
+        name, spare = missing[0], [key for key in keys if key not in usable]
+        fact = f"has no array for the input{'s' * (len(missing) > 1)} {listed(missing)}"
+        remedy = f"add it, or pass --fill {name}=VALUE or --state OUTPUT={name}"
+        if spare:
+            guess = nearest(name, spare, f"'{spare[0]}'").removeprefix("did you mean ").removesuffix("?")
+            fact += f", and the model has no input {listed(spare)}"
+            remedy = f"rename {guess} to '{name}' if that is the one, or add it"
+        raise InputError(where, fact, remedy)
     return {name: name for name in (*wanted, *usable) if name in keys}

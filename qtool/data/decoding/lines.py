@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import itertools
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -14,13 +15,11 @@ from qtool.limits import MAX_LINE_CHARACTERS
 
 T = TypeVar("T")
 
-TEXT_SUFFIXES = (".txt", ".text", ".csv", ".tsv", ".tab", ".dat")
-
 _STRETCH_BYTES = 1 << 20
 
 
 class TextFile:
-    """Iterates over lines, each with "\\n" as its ending."""
+    """Iterates over lines, each with "\\n" as its ending, and with accents composed however they were stored."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -33,7 +32,7 @@ class TextFile:
                     fact = f"has a line past the limit of {MAX_LINE_CHARACTERS:,} characters"
                     raise InputError(self.path, fact, "put one sample on each line")
                 # Joined files have a byte-order mark at each seam, and DOS programs end a file with Ctrl-Z.
-                yield line.lstrip("\ufeff").rstrip("\x1a")
+                yield unicodedata.normalize("NFC", line.lstrip("\ufeff").rstrip("\x1a"))
 
 
 def _telling_lines(path: Path) -> bytes:

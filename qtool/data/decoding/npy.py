@@ -8,9 +8,9 @@ import tokenize
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import IO
 
@@ -32,8 +32,10 @@ _SAVE_NUMBERS = "save plain numeric arrays with np.save or np.savez, one file ea
 class StoredArray:
     """An array in an open file. Slices are cheapest in ascending order, as a compressed file cannot jump."""
 
-    def __init__(self, file: IO[bytes], file_size: int, path: Path) -> None:
-        self._file, self._path = file, path
+    def __init__(
+        self, file: IO[bytes], file_size: int, path: Path, reopen: Callable[[], IO[bytes]] | None = None
+    ) -> None:
+        self._file, self._path, self._reopen = file, path, reopen
         with _refusing_damage(path), warnings.catch_warnings(action="ignore"):
             is_first_version = np.lib.format.read_magic(file) == (1, 0)
             parse = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
@@ -63,6 +65,10 @@ class StoredArray:
     def _read(self, skipped: int, shape: Shape) -> np.ndarray:
         check_size(shape, self.dtype.itemsize, self._path)
         with _refusing_damage(self._path):
+            if skipped and self._reopen:
+                # Some releases of Python 3.12 and 3.13 seek from where another member of the archive left the
+                # file (cpython#127847), so a member that skips ahead gets a file of its own.
+                self._file, self._reopen = self._reopen(), None
             self._file.seek(self._start + skipped * self.dtype.itemsize)
             content = bytearray()
             while missing := math.prod(shape) * self.dtype.itemsize - len(content):
@@ -83,6 +89,11 @@ def open_arrays(path: Path) -> Iterator[dict[str, StoredArray]]:
         if head != b"PK":
             yield {"arr_0": StoredArray(file, path.stat().st_size, path)}
             return
+
+        def reopen(member: zipfile.ZipInfo) -> IO[bytes]:
+            own = stack.enter_context(zipfile.ZipFile(stack.enter_context(path.open("rb"))))
+            return stack.enter_context(own.open(member))
+
         with _refusing_damage(path):
             archive = stack.enter_context(zipfile.ZipFile(file))
             members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
@@ -90,7 +101,9 @@ def open_arrays(path: Path) -> Iterator[dict[str, StoredArray]]:
                 fact = f"unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 30} GB"
                 raise InputError(path, fact, "a few hundred samples are enough; save fewer")
             arrays = {
-                member.filename[:-4]: StoredArray(stack.enter_context(archive.open(member)), member.file_size, path)
+                member.filename[:-4]: StoredArray(
+                    stack.enter_context(archive.open(member)), member.file_size, path, partial(reopen, member)
+                )
                 for member in members
             }
         if not arrays:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 
 _SPELLINGS = str.maketrans({"\u2212": "-", "\u2013": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "\u2019": "'"})
@@ -37,3 +38,9 @@ def is_number(cell: str) -> bool:
 
 def is_missing(cell: str) -> bool:
     return cell.lower() in _MISSING
+
+
+def number_of(cell: str) -> float:
+    """The cell's number with whichever decimal mark gives one, or NaN. For judging a column, not for feeding it."""
+    readings = (parse_number(cell, decimal) for decimal in ("point", "comma"))
+    return next((number for number in readings if number is not None), math.nan)

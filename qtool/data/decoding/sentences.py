@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qtool.data.decoding.delimited import Table
 from qtool.data.decoding.lines import TextFile
+from qtool.data.decoding.table import Table
+from qtool.data.decoding.table_files import TABLE_SUFFIXES, open_table
+from qtool.data.options import DataOptions
 from qtool.errors import InputError, nearest
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -29,15 +31,16 @@ class Sentence(NamedTuple):
 class Sentences:
     """Iterates over the texts that are not blank."""
 
-    def __init__(self, path: Path, columns: Sequence[str]) -> None:
+    def __init__(self, path: Path, options: DataOptions) -> None:
+        columns = options.columns
         if len(columns) > 2:
             raise InputError("--columns", f"names {len(columns)} columns of text", "name one, or two for pairs")
         self._path, self._fields = path, tuple(columns)
         suffix = path.suffix.lower()
         if suffix in JSON_SUFFIXES:
             self._text, self._read = TextFile(path), self._from_json
-        elif suffix in (".csv", ".tsv", ".tab") or columns:
-            self._table = Table(path, [*columns, *(name for names in _USUAL_FIELDS for name in names)])
+        elif suffix in TABLE_SUFFIXES or columns or options.header:
+            self._table = open_table(path, [*columns, *(name for names in _USUAL_FIELDS for name in names)], options)
             self._columns = self._table.select(columns) if columns else _text_columns(self._table)
             self._fields, self._read = tuple(map(self._table.name_of, self._columns)), self._from_table
         else:
@@ -56,7 +59,8 @@ class Sentences:
         return ((f"line {number}", [line]) for number, line in enumerate(self._text, 1))
 
     def _from_table(self) -> Iterator[tuple[str, Sequence[str]]]:
-        return ((f"line {row.line}", [row.cells[column] for column in self._columns[:2]]) for row in self._table)
+        for row in self._table:
+            yield f"{self._table.row_noun} {row.number}", [row.cells[column] for column in self._columns[:2]]
 
     def _from_json(self) -> Iterator[tuple[str, Sequence[str]]]:
         for place, record in self._records():

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import io
-import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from qtool.data.decoding.wav_mending import mended_wav
 from qtool.data.shapes import check_size
 from qtool.errors import InputError
 from qtool.files import opened
@@ -20,6 +20,7 @@ from qtool.files import opened
 RATES = range(100, 1_000_001)
 
 _BLOCK_FRAMES = 1 << 16
+_MOST_FRAMES_IN_A_BYTE = 10_000  # above what any format makes of silence
 _UNKNOWN_LENGTHS = (0x7FFFFFFF, 0x7FFFF000, 0xFFFFFFFF)  # as written by programs that record to a pipe
 _REPLACE = "remove or replace it"
 
@@ -32,10 +33,10 @@ class Recording:
     frames: int
 
     def length_at(self, rate: int) -> int:
-        return math.ceil(self.frames * rate / self.rate)
+        return max(1, int(self.frames * rate / self.rate + 0.5))
 
     def stretches(self, starts: Sequence[int], length: int, rate: int) -> Iterator[np.ndarray]:
-        """`length` x channels in -1..1 from each of the ascending starts, at `rate`. Silence follows the end."""
+        """Frames x channels in -1..1 from each of the ascending starts, at `rate`: `length`, or what is left."""
         check_size((length, self.channels), 4, self.path)
         blocks = self._blocks(rate)
         held: list[np.ndarray] = []
@@ -44,11 +45,11 @@ class Recording:
             while end < start + length and (block := next(blocks, None)) is not None:
                 end += len(block)
                 held = [*held, block] if end > start else []
-            sound = np.zeros((length, self.channels), np.float32)
             if end > start:
                 held = [(np.concatenate(held) if len(held) > 1 else held[0])[start - end :]]
-                sound[: end - start] = held[0][:length]
-            yield sound
+                yield held[0][:length]
+            else:  # the length of a compressed file can be an estimate
+                yield np.zeros((1, self.channels), np.float32)
 
     def _blocks(self, rate: int) -> Iterator[np.ndarray]:
         """In order and without seeking, which is not exact in compressed formats."""
@@ -74,6 +75,8 @@ def open_recording(path: Path) -> Recording:
             raise InputError(path, f"is a broken sound file, at {file.samplerate} Hz", _REPLACE)
         if not file.frames:
             raise InputError(path, "holds no sound", _REPLACE)
+        if file.frames > _MOST_FRAMES_IN_A_BYTE * path.stat().st_size:
+            raise InputError(path, "is cut short, or does not give its length", "copy it again, or convert it to WAV")
         return Recording(path, file.channels, file.samplerate, file.frames)
 
 
@@ -81,16 +84,13 @@ def open_recording(path: Path) -> Recording:
 def _sound_file(path: Path) -> Iterator[Any]:
     import soundfile
 
+    class Sequential(soundfile.SoundFile):
+        def seekable(self) -> bool:
+            return False  # or soundfile seeks after each block, which upsets the MP3 decoder
+
     with opened(path) as stored:
         try:
-            with soundfile.SoundFile(path) as file:
-                is_unfinished = not file.frames and "\ndata : 0\n" in file.extra_info
-                if not is_unfinished:
-                    yield file
-                    return
-            # A recorder that was stopped left the length at 0, which libsndfile believes.
-            content = stored.read().replace(b"data\0\0\0\0", b"data\xff\xff\xff\xff", 1)
-            with soundfile.SoundFile(io.BytesIO(content)) as file:
+            with Sequential(mended_wav(stored) or (path if os.name == "nt" else os.fsencode(path))) as file:
                 yield file
         except soundfile.LibsndfileError as error:
             fact = f"is broken, or in an encoding that qtool does not read ({error.error_string.rstrip('.')})"

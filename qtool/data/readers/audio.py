@@ -1,4 +1,4 @@
-"""WAV files as data, whole or in windows, for models that take a waveform."""
+"""Sound files as data, whole or in windows, for models that take a waveform or Whisper's log-mel features."""
 
 from __future__ import annotations
 
@@ -7,16 +7,19 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from qtool.data.decoding.settings_file import read_settings
+from qtool.data.decoding.masks import at_padding, marks_padding, mask_row
 from qtool.data.decoding.sound import RATES, Recording, open_recording
+from qtool.data.decoding.speech_features import Extractor, LogMel, read_extractor
+from qtool.data.export import find_preprocessor
 from qtool.data.items import Item, Items, Reader, counted, log
 from qtool.data.options import DataOptions
 from qtool.data.request import CUSTOM_READER, Request
-from qtool.data.shapes import show
+from qtool.data.shapes import check_size, fixed_size, show, show_inputs
 from qtool.errors import InputError
 from qtool.feeds import Feed, InputSpec
 
@@ -26,116 +29,150 @@ _LENGTH_NAME = re.compile(r".*len(gth)?s?", re.IGNORECASE)
 _LONG_SECONDS = 60
 
 
+@dataclass(frozen=True)
+class _SoundInput:
+    """`axes` are letters: n for the batch, c for channels, m for mel bands, t for time."""
+
+    spec: InputSpec
+    axes: str
+    extractor: Extractor
+    log_mel: LogMel | None = None
+
+    def fixed(self, axis: str) -> int | None:
+        return fixed_size(self.spec, self.axes.index(axis)) if axis in self.axes else None
+
+    @property
+    def step(self) -> int:
+        """Samples in one step along the time axis."""
+        return self.log_mel.hop_length if self.log_mel else 1
+
+    def encode(self, sound: np.ndarray, length: int) -> np.ndarray:
+        """The padding comes after the normalization, so that it takes no part in the mean and the variance."""
+        channels, padding = self.fixed("c") or 1, self.extractor.padding_value
+        with np.errstate(all="ignore"):
+            if sound.shape[1] != channels:
+                sound = sound.mean(axis=1, keepdims=True).repeat(channels, axis=1)
+            if self.spec.dtype.kind != "f":
+                sound = np.clip(np.rint(sound * 32768), -32768, 32767)
+            elif self.extractor.normalizes:
+                sound = (sound - sound.mean()) / np.sqrt(sound.var() + 1e-7)
+            sound = np.pad(sound, [(0, length - len(sound)), (0, 0)], constant_values=padding)
+            if self.log_mel:
+                check_size((length // self.step, self.log_mel.frame_length), 8, self.spec.name)
+                return self.log_mel.of(sound[:, 0])[np.newaxis]
+        return {"t": sound[:, 0], "nt": sound.T[:1], "nct": sound.T[np.newaxis], "ntc": sound[np.newaxis]}[self.axes]
+
+    def describe(self) -> str:
+        if self.log_mel:
+            return f"log-mel features in {self.log_mel.bands} bands"
+        if self.spec.dtype.kind != "f":
+            return "16-bit"
+        return "zero mean and unit variance" if self.extractor.normalizes else "in -1..1"
+
+
 def read_audio(root: Path, files: Sequence[Path], request: Request) -> Items:
     options = request.options
-    spec, axes = _waveform_input(root, request)
-    others = [other for other in request.wanted if other is not spec and _companion(other, 1, 1) is not None]
-    request.refuse_unfilled([spec.name, *(other.name for other in others)], root, "audio")
-    declared = {axis: size for axis, size in zip(axes, spec.shape or (), strict=False) if isinstance(size, int)}
+    found = None if options.preprocessor else find_preprocessor(request.models)
+    settings = options.preprocessor or found
+    lead = _sound_input(root, request, read_extractor(settings) if settings else Extractor())
+    others = [spec for spec in request.wanted if spec is not lead.spec and _companion(spec, 1, 1, 1) is not None]
+    request.refuse_unfilled([spec.name for spec in (lead.spec, *others)], root, "audio")
     recordings = [open_recording(path) for path in files]
-    rate, normalizes = _rate_and_normalizing(recordings, options)
-    window = _window(spec, declared.get("t"), options)
+    rate = _rate(recordings, lead, options)
+    window = _window(lead, options)
     hop = options.hop or window or 1
     lengths = [recording.length_at(rate) for recording in recordings]
     counts = [1 + math.ceil(max(0, length - window) / hop) if window else 1 for length in lengths]
     offsets = [0, *itertools.accumulate(counts)]
-    channels = declared.get("c", 1)
-    if not window and max(lengths) > _LONG_SECONDS * rate:
-        log.warning(
-            "a recording of %d s is one feed, which can take much memory; --window cuts it", max(lengths) / rate
-        )
+    if not window and (seconds := max(lengths) / rate) > _LONG_SECONDS:
+        log.warning("a recording of %d s is one feed, which can take much memory; --window cuts it", seconds)
 
     def read(positions: Sequence[int]) -> Iterator[Item]:
         for number, own in itertools.groupby(positions, lambda position: bisect.bisect(offsets, position) - 1):
             starts = [(position - offsets[number]) * hop for position in own]
             sounds = recordings[number].stretches(starts, window or lengths[number], rate)
             for start, sound in zip(starts, sounds, strict=True):
-                arrays: Feed = {spec.name: _arranged(_levels(sound, channels, normalizes, spec), axes)}
-                for other in others:
-                    arrays[other.name] = np.asarray(_companion(other, len(sound), rate))
+                length = window or len(sound)
+                arrays: Feed = {lead.spec.name: lead.encode(sound, length)}
+                steps = length // lead.step
+                content = min(math.ceil(len(sound) / lead.step), steps)
+                arrays |= {spec.name: np.asarray(_companion(spec, content, steps, rate)) for spec in others}
                 yield Item(f"{files[number]}, at {start / rate:.2f} s" if window else str(files[number]), arrays)
 
-    steps = [f"{rate} Hz", "mono" if channels == 1 else "stereo"]
-    steps.append(f"windows of {window} every {hop} samples" if window else "each file whole")
-    steps.append("zero mean and unit variance" if normalizes else "in -1..1" if spec.dtype.kind == "f" else "16-bit")
+    channels = "stereo" if lead.fixed("c") == 2 else "mono"
+    cut = f"windows of {window} every {hop} samples" if window else "each file whole"
     return Items(
         offsets[-1],
         read,
-        f"{counted(len(files), 'recording')}: {', '.join(steps)}",
-        are_samples="n" in axes,
-        unbatched=frozenset(other.name for other in others if RATE_NAME.fullmatch(other.name)),
-        padding={other.name: 0 for other in (spec, *others)},
+        f"{counted(len(files), 'recording')}: {rate} Hz, {channels}, {cut}, {lead.describe()}",
+        are_samples="n" in lead.axes,
+        unbatched=frozenset(spec.name for spec in others if RATE_NAME.fullmatch(spec.name)),
+        padding={lead.spec.name: lead.extractor.padding_value, **{spec.name: at_padding(spec) for spec in others}},
         streams=counts,
-        sizes=() if "n" in axes else [1] * offsets[-1],
+        sizes=() if "n" in lead.axes else [1] * offsets[-1],
         sample_files=[path for path, count in zip(files, counts, strict=True) for _ in range(count)],
+        found=[found] if found else (),
     )
 
 
-def _waveform_input(root: Path, request: Request) -> tuple[InputSpec, str]:
-    """The input, and its axes as letters: n for the batch, c for channels, t for time."""
+def _sound_input(root: Path, request: Request, extractor: Extractor) -> _SoundInput:
+    log_mel = extractor.log_mel
     for spec in request.wanted:
-        shape = (None, None) if spec.shape is None else spec.shape
-        if (spec.dtype.kind != "f" and spec.dtype != np.int16) or RATE_NAME.fullmatch(spec.name):
+        shape = ((None,) * (3 if log_mel else 2)) if spec.shape is None else spec.shape
+        is_mask = spec.name == "attention_mask" or marks_padding(spec.name)
+        if (spec.dtype.kind != "f" and spec.dtype != np.int16) or RATE_NAME.fullmatch(spec.name) or is_mask:
             continue
+        if len(shape) == 3 and log_mel and fixed_size(spec, 1) in (None, log_mel.bands) and shape[2] not in (1, 2):
+            return _SoundInput(spec, "nmt", extractor, log_mel)
         if len(shape) in (1, 2):
-            return spec, "nt"[-len(shape) :]
+            return _SoundInput(spec, "nt"[-len(shape) :], extractor)
         if len(shape) == 3 and shape[2] in (1, 2):
-            return spec, "ntc"
+            return _SoundInput(spec, "ntc", extractor)
         if len(shape) == 3 and (shape[1] in (1, 2) or "chan" in str(shape[1])):
-            return spec, "nct"
-    inputs = ", ".join(f"'{spec.name}' {show(spec.shape)}" for spec in request.wanted)
-    fact = f"holds waveforms, and the model takes {inputs}"
-    raise InputError(root, fact, f"for features such as a spectrogram, {CUSTOM_READER}")
+            return _SoundInput(spec, "nct", extractor)
+    held = f"gives {log_mel.bands} mel bands" if log_mel else "holds waveforms"
+    remedy = f"for Whisper's features, pass its file as --preprocessor; for another spectrogram, {CUSTOM_READER}"
+    raise InputError(root, f"{held}, and the model takes {show_inputs(request.wanted)}", remedy)
 
 
-def _companion(spec: InputSpec, length: int, rate: int) -> np.ndarray | None:
-    """The value of an input that follows from the waveform."""
+def _companion(spec: InputSpec, content: int, length: int, rate: int) -> np.ndarray | None:
+    """The value of an input that follows from the sound, which has `content` steps before its padding."""
     if RATE_NAME.fullmatch(spec.name):
         return np.full([1] * len(spec.shape or ()), rate)
     if _LENGTH_NAME.fullmatch(spec.name):
-        return np.full([1] * len(spec.shape or ()), length)
-    return np.ones((1, length), np.int8) if spec.name == "attention_mask" else None
+        return np.full([1] * len(spec.shape or ()), content)
+    if spec.name == "attention_mask" or marks_padding(spec.name):
+        return mask_row(spec, content, length)[np.newaxis]
+    return None
 
 
-def _rate_and_normalizing(recordings: Sequence[Recording], options: DataOptions) -> tuple[int, bool]:
-    rate, normalizes = options.sample_rate, False
-    if options.preprocessor:
-        path, config = read_settings(options.preprocessor, "preprocessor_config.json")
-        if not isinstance(config.get("sampling_rate"), int) or config["sampling_rate"] < 1:
-            raise InputError(path, "gives no sampling_rate", "give an audio model's file, or use --sample-rate")
-        rate, normalizes = rate or config["sampling_rate"], bool(config.get("do_normalize"))
+def _rate(recordings: Sequence[Recording], lead: _SoundInput, options: DataOptions) -> int:
+    first, rate = recordings[0], options.sample_rate or lead.extractor.rate
     if rate and rate not in RATES:
-        subject = "--sample-rate" if options.sample_rate else options.preprocessor
-        raise InputError(subject, f"{rate} Hz is not a rate for sound", "give it in Hz, such as 16000")
-    if not rate and (
-        odd := next((recording for recording in recordings if recording.rate != recordings[0].rate), None)
-    ):
-        fact = f"is at {odd.rate} Hz, and {recordings[0].path.name} at {recordings[0].rate} Hz"
+        raise InputError("--sample-rate", f"{rate} Hz is not a rate for sound", "give it in Hz, such as 16000")
+    if lead.log_mel and rate != lead.log_mel.rate:
+        raise InputError("--sample-rate", f"the log-mel features are made at {lead.log_mel.rate} Hz", "drop the flag")
+    if not rate and (odd := next((recording for recording in recordings if recording.rate != first.rate), None)):
+        fact = f"is at {odd.rate} Hz, and {first.path.name} at {first.rate} Hz"
         raise InputError(odd.path, fact, "pass the model's rate as --sample-rate")
-    return rate or recordings[0].rate, normalizes
+    return rate or first.rate
 
 
-def _window(spec: InputSpec, fixed: int | None, options: DataOptions) -> int | None:
+def _window(lead: _SoundInput, options: DataOptions) -> int | None:
+    spec, fixed = lead.spec, (lead.fixed("t") or 0) * lead.step
     if fixed and options.window not in (None, fixed):
         raise InputError("--window", f"the input '{spec.name}' takes exactly {fixed} samples", "drop the flag")
-    window = fixed or options.window
+    window = fixed or options.window or (lead.log_mel.seconds * lead.log_mel.rate if lead.log_mel else None)
     if not window and (options.state or options.hop):
         fact = f"needs windows, and the input '{spec.name}' {show(spec.shape)} gives no length"
         raise InputError("--state" if options.state else "--hop", fact, "pass --window, such as --window 512")
     return window
 
 
-def _levels(sound: np.ndarray, channels: int, normalizes: bool, spec: InputSpec) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        if sound.shape[1] != channels:
-            sound = sound.mean(axis=1, keepdims=True).repeat(channels, axis=1)
-        if spec.dtype.kind != "f":
-            return np.clip(np.rint(sound * 32768), -32768, 32767)
-        return (sound - sound.mean()) / np.sqrt(sound.var() + 1e-7) if normalizes else sound
-
-
-def _arranged(sound: np.ndarray, axes: str) -> np.ndarray:
-    return {"t": sound[:, 0], "nt": sound.T[:1], "nct": sound.T[np.newaxis], "ntc": sound[np.newaxis]}[axes]
-
-
-AUDIO = Reader("audio", read_audio, (".wav", ".wave"), ("preprocessor", "sample_rate", "window", "hop"))
+AUDIO = Reader(
+    "audio",
+    read_audio,
+    (".wav", ".wave", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aiff", ".aif"),
+    ("preprocessor", "sample_rate", "window", "hop"),
+    signatures=(b"fLaC", b"OggS", b"ID3"),
+)

@@ -2,32 +2,27 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
 
-from qtool.data.decoding.pixels import Preprocessing
+from qtool.data.decoding.geometry import Geometry
+from qtool.data.decoding.pixels import Preprocessing, open_image
 from qtool.data.decoding.preprocessor import read_preprocessor
+from qtool.data.export import find_preprocessor
 from qtool.data.items import Item, Items, Reader, counted, log
 from qtool.data.options import DataOptions, flag_of
 from qtool.data.request import CUSTOM_READER, Request
-from qtool.data.shapes import show
+from qtool.data.shapes import show, show_inputs
 from qtool.errors import InputError
 from qtool.feeds import InputSpec
-from qtool.files import opened
-from qtool.limits import MAX_IMAGE_PIXELS
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-# Not all that Pillow knows: some of its other decoders start outside programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM", "TGA")
 _PHOTO_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".avif", ".jp2")
 _SCALING_OPTIONS = ("mean", "std", "pixel_max")
-_STEP_OPTIONS = ("resize", "interpolation", "bgr")
+_STEP_OPTIONS = ("interpolation", "bgr")
 _LARGEST_UNRESIZED = 2_100_000  # pixels; a camera's photo at full size would exhaust memory in most models
 
 
@@ -41,31 +36,51 @@ def read_images(root: Path, files: Sequence[Path], request: Request) -> Items:
     if channels not in _MODES:
         fact = f"images have 1, 3 or 4 channels, and the input '{spec.name}' is {show(spec.shape)}"
         raise InputError(root, fact, f"check --layout, or {CUSTOM_READER}")
-    steps = _preprocessing(spec, declared, channels, request.options)
-    keeps_size = not (steps.height or steps.width or steps.edges)
-    if keeps_size:
+    options = request.options
+    # Flags for the scaling show that the user describes the preprocessing, so no file is looked for.
+    is_described = any(getattr(options, name) for name in _SCALING_OPTIONS)
+    settings = options.preprocessor or (None if is_described else find_preprocessor(request.models))
+    steps = read_preprocessor(settings) if settings else Preprocessing()
+    steps = replace(steps, geometry=_geometry(steps.geometry, spec, declared, options, settings))
+    steps = _with_flags(steps, spec, channels, options, settings)
+    keeps_size = steps.geometry.keeps_size
+    if keeps_size and not settings:
         log.warning("the model leaves the image size open, so images keep their own; --image-size sets one")
 
     def check(positions: Sequence[int]) -> None:
         for position in positions:
-            with _open_image(files[position]) as image:
+            with open_image(files[position]) as image:
                 if keeps_size and image.width * image.height > _LARGEST_UNRESIZED:
                     fact = f"is {image.height}x{image.width}, and the model's {show(spec.shape)} gives no size"
                     raise InputError(files[position], fact, "pass --image-size or --preprocessor")
 
     def read(positions: Sequence[int]) -> Iterator[Item]:
         for position in positions:
-            pixels = steps.apply(_decode(files[position], _MODES[channels]), files[position])
-            arrays = {spec.name: _arranged(pixels, axes)}
-            for mask in masks:
-                sizes = zip((mask.shape or ())[1:], pixels.shape, strict=False)
-                arrays[mask.name] = np.ones([1, *(size if isinstance(size, int) else own for size, own in sizes)])
+            pixels, covered = steps.apply(files[position], _MODES[channels])
+            arrays = {spec.name: _arranged(pixels, axes), **{mask.name: _pixel_mask(covered, mask) for mask in masks}}
             yield Item(str(files[position]), arrays)
 
     colours = "grey" if channels == 1 else ("BGR" if steps.bgr else "RGB") + "A" * (channels == 4)
-    description = f"{counted(len(files), 'image')}: {steps.describe()}, {colours}, {axes.upper()} {spec.dtype.name}"
-    sizes = () if "n" in axes else [1] * len(files)
-    return Items(len(files), read, description, "n" in axes, sizes=sizes, sample_files=files, check=check)
+    found = settings if settings and not options.preprocessor else None
+    return Items(
+        len(files),
+        read,
+        f"{counted(len(files), 'image')}: {steps.describe()}, {colours}, {axes.upper()} {spec.dtype.name}",
+        "n" in axes,
+        padding={other.name: 0 for other in (spec, *masks) if steps.pads_batches},
+        sizes=() if "n" in axes else [1] * len(files),
+        sample_files=files,
+        check=check,
+        found=[Path(found)] if found else (),
+    )
+
+
+def _pixel_mask(covered: np.ndarray, spec: InputSpec) -> np.ndarray:
+    """Some exports fix the mask at a size of its own."""
+    for axis, size in enumerate((spec.shape or ())[1:]):
+        if isinstance(size, int):
+            covered = covered.take(np.arange(size) * covered.shape[axis] // size, axis)
+    return covered[np.newaxis]
 
 
 def _image_input(root: Path, request: Request) -> InputSpec:
@@ -73,8 +88,8 @@ def _image_input(root: Path, request: Request) -> InputSpec:
         for spec in request.wanted:
             if len(spec.shape or ()) in ranks and spec.shape != () and spec.dtype.kind in "fiu":
                 return spec
-    inputs = ", ".join(f"'{spec.name}' {show(spec.shape)}" for spec in request.wanted)
-    raise InputError(root, f"holds images, and the model takes {inputs}", f"give other data, or {CUSTOM_READER}")
+    fact = f"holds images, and the model takes {show_inputs(request.wanted)}"
+    raise InputError(root, fact, f"give other data, or {CUSTOM_READER}")
 
 
 def _axes(spec: InputSpec, options: DataOptions) -> str:
@@ -101,28 +116,37 @@ def _arranged(pixels: np.ndarray, axes: str) -> np.ndarray:
     return pixels[np.newaxis] if "n" in axes else pixels
 
 
-def _preprocessing(spec: InputSpec, declared: dict[str, int], channels: int, options: DataOptions) -> Preprocessing:
-    """The preprocessor file, overridden by the flags, at the model's size."""
-    steps = read_preprocessor(options.preprocessor) if options.preprocessor else Preprocessing()
+def _geometry(
+    own: Geometry, spec: InputSpec, declared: dict[str, int], options: DataOptions, settings: object
+) -> Geometry:
+    """The preprocessor file's, overridden by the flags, at the model's size."""
+    asked = options.image_size or own.size or (None, None)
+    height, width = declared.get("h", asked[0]), declared.get("w", asked[1])
+    if options.image_size and (height, width) != tuple(asked):
+        fact = f"{asked[0]}x{asked[1]} does not fit the input '{spec.name}' {show(spec.shape)}"
+        raise InputError("--image-size", fact, "give the height first, and keep the model's fixed sizes")
+    is_own_size = (height, width) == (own.size or (None, None))
+    if not (is_own_size or options.image_size or own == Geometry()):
+        wording = "%s: images %s do not fit the input '%s' %s; using the model's size"
+        log.warning(wording, settings, own.describe(), spec.name, show(spec.shape))
+    if (options.resize or options.crop_fraction) and (height or width):
+        return Geometry.for_size(height, width, options.resize or own.mode, options.crop_fraction or 1)
+    return own if is_own_size else own.at_size(height, width)
+
+
+def _with_flags(
+    steps: Preprocessing, spec: InputSpec, channels: int, options: DataOptions, settings: object
+) -> Preprocessing:
     scaling = [name for name in options.given() if name in _SCALING_OPTIONS]
     flags = [name for name in options.given() if name in _STEP_OPTIONS]
     steps = replace(steps, **{name: getattr(options, name) for name in (*scaling, *flags)})
-    if options.resize or options.crop_fraction:
-        steps = replace(steps, kept=(options.crop_fraction or 1, options.crop_fraction or 1))
-    height, width = options.image_size or (steps.height, steps.width)
-    steps = replace(steps, height=declared.get("h", height), width=declared.get("w", width))
-    if height and (steps.height, steps.width) != (height, width):
-        fact = f"{height}x{width} does not fit the input '{spec.name}' {show(spec.shape)}"
-        if options.image_size:
-            raise InputError("--image-size", fact, "give the height first, and keep the model's fixed sizes")
-        log.warning("%s: %s; using the model's size", options.preprocessor, fact)
     if spec.dtype.kind != "f":
         if scaling:
             fact = f"the input '{spec.name}' takes {spec.dtype.name} pixels as they are"
             raise InputError(flag_of(scaling[0]), fact, "drop the flag")
         return replace(steps, pixel_max=255, mean=(0,), std=(1,))
     for name, values in (("mean", steps.mean), ("std", steps.std)):
-        subject = flag_of(name) if name in scaling else f"{options.preprocessor}, {name}"
+        subject = flag_of(name) if name in scaling else f"{settings}, {name}"
         if len(values) not in (1, channels):
             fact = f"has {len(values)} numbers, and the model takes {counted(channels, 'channel')}"
             raise InputError(subject, fact, "give one number, or one for each channel")
@@ -134,44 +158,10 @@ def _preprocessing(spec: InputSpec, declared: dict[str, int], channels: int, opt
     return steps
 
 
-@contextmanager
-def _open_image(path: Path) -> Iterator[Image.Image]:
-    Image.init()
-    too_large = InputError(
-        path, f"has more pixels than the limit of {MAX_IMAGE_PIXELS:,}", "scale it down or remove it"
-    )
-    # Pillow's own limit is lower, and it warns at one size but refuses only at twice that.
-    previous_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_IMAGE_PIXELS // 2
-    with opened(path) as file, warnings.catch_warnings(action="ignore"):
-        try:
-            yield Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
-        except (InputError, MemoryError):
-            raise
-        except Image.DecompressionBombError:
-            raise too_large from None
-        except Exception as error:  # Pillow's decoders raise many kinds for a damaged file
-            cause = "no known format" if isinstance(error, UnidentifiedImageError) else error
-            raise InputError(path, f"is a broken image ({cause})", "remove or replace it") from error
-        finally:
-            Image.MAX_IMAGE_PIXELS = previous_limit
-
-
-def _decode(path: Path, mode: str) -> Image.Image:
-    with _open_image(path) as stored:
-        image = ImageOps.exif_transpose(stored) or stored
-        if image.mode.startswith(("I", "F")):
-            # Pillow would clip these deep modes at 255 instead of scaling them.
-            levels = np.nan_to_num(np.asarray(image, np.float32))
-            is_sixteen_bit = image.mode.startswith("I;16") or levels.max() > 255
-            white = 65535 if is_sixteen_bit else 1 if image.mode == "F" and levels.max() <= 1 else 255
-            image = Image.fromarray(np.clip(np.rint(levels * (255 / white)), 0, 255).astype(np.uint8))
-        return image.convert(mode)
-
-
 IMAGES = Reader(
     "images",
     read_images,
     (*_PHOTO_SUFFIXES, ".png", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".tga"),
-    ("preprocessor", "image_size", "crop_fraction", "layout", *_SCALING_OPTIONS, *_STEP_OPTIONS),
+    ("preprocessor", "image_size", "resize", "crop_fraction", "layout", *_SCALING_OPTIONS, *_STEP_OPTIONS),
     signatures=(b"\x89PNG", b"\xff\xd8\xff"),
 )

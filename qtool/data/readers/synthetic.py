@@ -7,10 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from qtool.data.decoding.masks import marks_padding
 from qtool.data.items import Item, Items, log
 from qtool.data.readers.audio import RATE_NAME
 from qtool.data.request import Request
 from qtool.data.shapes import batch_axis, check_size, show
+from qtool.errors import listed
 from qtool.feeds import InputSpec, synthetic_feed
 
 RANDOM_OPTIONS = ("image_size", "max_length")
@@ -32,7 +34,7 @@ def read_random(request: Request) -> Items:
             feed = synthetic_feed(specs, _LENGTH, seed)
             yield Item("random", {name: _plausible(name, array, seed) for name, array in feed.items()})
 
-    description = "random numbers: " + ", ".join(f"{name} {show(shape)}" for name, shape in shapes.items())
+    description = "random numbers: " + listed((f"{name} {show(shape)}" for name, shape in shapes.items()), "")
     count = request.options.max_feeds or _FEEDS
     lead = specs[0]
     each = shapes[lead.name][batch_axis(request.spec(lead.name))] if lead.shape else 1
@@ -53,7 +55,7 @@ def _shape(spec: InputSpec, request: Request) -> tuple[int, ...]:
 def _plausible(name: str, array: np.ndarray, seed: int) -> np.ndarray:
     if RATE_NAME.fullmatch(name):
         return np.full(array.shape, 16000)
-    if "token_type" in name:
+    if "token_type" in name or marks_padding(name):
         return np.zeros_like(array)
     if array.dtype == np.uint8 and "mask" not in name:
         return np.random.default_rng(seed).integers(0, 256, array.shape, np.uint8)

@@ -1,27 +1,25 @@
-"""CSV and TSV rows as data, for models with one input for all columns or one input for each."""
+"""The rows of CSV, TSV and Parquet files as data, for models with one input for all columns or one input for each."""
 
 from __future__ import annotations
 
 import collections
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from qtool.data.decoding.delimited import Row, Table
-from qtool.data.decoding.lines import TEXT_SUFFIXES, at_positions
+from qtool.data.decoding.column_roles import LABEL_NAMES
+from qtool.data.decoding.features import assign_columns, is_bare_vector, sample_axes
+from qtool.data.decoding.lines import at_positions
 from qtool.data.decoding.numbers import is_missing, parse_number
+from qtool.data.decoding.table import Row
+from qtool.data.decoding.table_files import TABLE_SUFFIXES, TEXT_SUFFIXES, open_table
 from qtool.data.items import Item, Items, Reader, counted
 from qtool.data.request import Request
 from qtool.data.shapes import batch_axis, show
-from qtool.errors import InputError
+from qtool.errors import InputError, listed
 from qtool.feeds import InputSpec
-
-LABEL_NAMES = ("label", "labels", "target", "class", "y")
-
-_INDEX_NAMES = ("index", "id", "idx", "Unnamed: 0")
 
 
 class _Sheet:
@@ -29,11 +27,15 @@ class _Sheet:
 
     def __init__(self, path: Path, request: Request) -> None:
         options = request.options
-        self.table = Table(path, [*options.columns, *(spec.name for spec in request.wanted)], decimal=options.decimal)
+        names = [*options.columns, *(spec.name for spec in request.wanted), *LABEL_NAMES]
+        self.table = open_table(path, names, options)
+        if row := self.table.doubtful_header:
+            fact = f"{listed(row.cells, '')} could be a header or a sample"
+            raise InputError(self.table.where(row), fact, "pass --header yes or --header no, with --columns if need be")
         if not self.table.numeric and all(spec.dtype.kind != "O" for spec in request.wanted):
             raise InputError(path, "has no rows of numbers", "check the file; text needs --tokenizer")
         self.inputs = request.wanted
-        self.columns = _assign_columns(self.table, request)
+        self.columns = assign_columns(self.table, request)
         self.rows = sum(1 for _ in self.table)
         self.decimal = options.decimal or self._detect_decimal()
 
@@ -55,11 +57,11 @@ class _Sheet:
                 point, comma = parse_number(cell, "point"), parse_number(cell, "comma")
                 if (point is None) != (comma is None):
                     return "point" if comma is None else "comma"
-                if point != comma and ("," in cell or self.table.delimiter == ";"):
-                    doubtful = doubtful or (row.line, f"'{cell}' could be {point} or {comma}")
+                if point != comma and ("," in cell or self.table.expects_decimal_comma):
+                    doubtful = doubtful or (self.table.where(row), f"'{cell}' could be {point} or {comma}")
         if doubtful:
             remedy = "pass --decimal point or --decimal comma"
-            raise InputError(f"{self.table.path}, line {doubtful[0]}", doubtful[1], remedy)
+            raise InputError(*doubtful, remedy)
         return "point"
 
     def values(self, rows: Sequence[Row], spec: InputSpec) -> np.ndarray:
@@ -71,7 +73,7 @@ class _Sheet:
         cell = row.cells[column]
         if (number := parse_number(cell, self.decimal)) is not None:
             return number
-        where = f"{self.table.path}, line {row.line}, column '{self.table.name_of(column)}'"
+        where = f"{self.table.where(row)}, column '{self.table.name_of(column)}'"
         if is_missing(cell):
             fact = f"holds '{cell}', not a finite number" if cell else "is empty"
             raise InputError(where, fact, "fill it in as you do in production, or remove the row")
@@ -102,78 +104,20 @@ def read_tables(root: Path, files: Sequence[Path], request: Request) -> Items:
     def read(positions: Sequence[int]) -> Iterator[Item]:
         for sheet, rows in at_positions(windows(), positions):
             arrays = {spec.name: _shaped(sheet.values(rows, spec), spec) for spec in request.wanted}
-            yield Item(f"{sheet.table.path}, line {rows[0].line}", arrays)
+            yield Item(sheet.table.where(rows[0]), arrays)
 
     names = [first.table.name_of(column) for columns in first.columns.values() for column in columns]
-    listed = ", ".join(names if len(names) <= 8 else [*names[:4], "...", names[-1]])
-    description = f"{counted(sum(sheet.rows for sheet in sheets), 'row')}: columns {listed}"
+    shown = ", ".join(names if len(names) <= 8 else [*names[:4], "...", names[-1]])
+    description = f"{counted(sum(sheet.rows for sheet in sheets), 'row')}: columns {shown}"
     description += f"; windows of {window} rows every {hop}" * (window > 1)
     description += "; decimal comma" * (first.decimal == "comma")
-    batched = not _is_bare_vector(lead)
+    batched = not is_bare_vector(lead)
     return Items(sum(counts), read, description, batched, streams=counts, sizes=() if batched else [1] * sum(counts))
-
-
-def _is_bare_vector(spec: InputSpec) -> bool:
-    """Whether the input is one sample's features, with no batch axis."""
-    return bool(spec.shape and len(spec.shape) == 1 and isinstance(spec.shape[0], int) and spec.shape[0] > 1)
-
-
-def _sample_axes(spec: InputSpec) -> list[int | None]:
-    if spec.shape is None:
-        return [None]
-    axes = [size if isinstance(size, int) else None for size in spec.shape]
-    return axes if _is_bare_vector(spec) else [size for axis, size in enumerate(axes) if axis != batch_axis(spec)]
-
-
-def _widths(spec: InputSpec) -> list[int]:
-    """The numbers of columns that suit the input: a whole sample, or one step of a sequence. None listed means any."""
-    axes = _sample_axes(spec)
-    if axes.count(None) == 1 and (len(axes) == 1 or axes == [1, None]):
-        return []
-    whole = math.prod(size or 1 for size in axes)
-    return list(dict.fromkeys([whole, axes[1] or whole] if len(axes) == 2 else [whole]))
-
-
-def _assign_columns(table: Table, request: Request) -> dict[str, list[int]]:
-    wanted, wishes = request.wanted, request.options.columns
-    if len(wanted) > 1 and not wishes and table.header:
-        if len(by_name := table.named(*(spec.name for spec in wanted))) == len(wanted):
-            choices = [by_name]
-        else:
-            missing = next(spec.name for spec in wanted if not table.named(spec.name))
-            remedy = f"name the columns in the order of the inputs with --columns, or add --fill {missing}=VALUE"
-            raise InputError(table.path, f"has no column for the input '{missing}'", remedy)
-    else:
-        choices = [table.select(wishes)] if wishes else _likely_features(table)
-    if len(wanted) == 1:
-        widths = _widths(wanted[0])
-        if columns := next((choice for choice in choices if choice and (not widths or len(choice) in widths)), None):
-            return {wanted[0].name: columns}
-    else:
-        each = [(_widths(spec) or [1])[0] for spec in wanted]
-        widths = [sum(each)]
-        if remaining := next((iter(choice) for choice in choices if len(choice) in widths), None):
-            return {spec.name: list(itertools.islice(remaining, n)) for spec, n in zip(wanted, each, strict=True)}
-    found = choices[0] if wishes else table.columns
-    takes = ", ".join(f"'{spec.name}' {show(spec.shape)}" for spec in wanted)
-    names = ", ".join(map(table.name_of, found[:12]))
-    fact = f"gives {counted(len(found), 'column')} ({names}), and the model takes {takes}"
-    raise InputError(table.path, fact, "choose the features with --columns; text needs --tokenizer")
-
-
-def _likely_features(table: Table) -> list[list[int]]:
-    """Sets of columns to try in turn: without those that are plainly an index, a label or words, then with them."""
-    unnamed = [table.columns[0]] if table.header and table.columns and not table.header[table.columns[0]] else []
-    indexes = {*unnamed, *table.named(*_INDEX_NAMES)}
-    labels, words = set(table.named(*LABEL_NAMES)), set(table.columns) - table.numeric
-    left_out = (indexes | labels | words, indexes | labels, indexes | words, indexes)
-    # An unnamed first column is never a feature: taking it would shift every other by one.
-    return [[column for column in table.columns if column not in out] for out in (*left_out, set(unnamed))]
 
 
 def _window(spec: InputSpec, width: int, request: Request) -> int:
     """Rows in a sample: one, or the steps of a sequence model whose last axis is the columns."""
-    options, axes = request.options, _sample_axes(spec)
+    options, axes = request.options, sample_axes(spec)
     if len(request.wanted) > 1 or len(axes) != 2 or axes[1] not in (width, None):
         if options.window or options.hop:
             fact = f"needs one input of [batch, steps, columns], and '{spec.name}' is {show(spec.shape)}"
@@ -189,14 +133,20 @@ def _window(spec: InputSpec, width: int, request: Request) -> int:
 
 
 def _shaped(values: np.ndarray, spec: InputSpec) -> np.ndarray:
-    axes = _sample_axes(spec)
+    axes = sample_axes(spec)
     shape = [size or 1 for size in axes]
     if len(axes) == 2 and axes[1] in (values.shape[1], None):
         shape = list(values.shape)
     elif math.prod(shape) != values.size:
         shape = [values.size]
     sample = values.reshape(shape)
-    return sample if spec.shape == () or _is_bare_vector(spec) else np.expand_dims(sample, batch_axis(spec))
+    return sample if spec.shape == () or is_bare_vector(spec) else np.expand_dims(sample, batch_axis(spec))
 
 
-TABLES = Reader("tables", read_tables, TEXT_SUFFIXES, ("columns", "decimal", "window", "hop"), annotates=True)
+TABLES = Reader(
+    "tables",
+    read_tables,
+    (*TEXT_SUFFIXES, *TABLE_SUFFIXES),
+    ("columns", "header", "decimal", "window", "hop"),
+    annotates=True,
+)

@@ -9,27 +9,38 @@ from pathlib import Path
 
 import numpy as np
 
-from qtool.data.decoding.lines import TEXT_SUFFIXES, at_positions
+from qtool.data.decoding.lines import at_positions
+from qtool.data.decoding.masks import at_padding, mask_row, warn_if_ambiguous
 from qtool.data.decoding.sentences import JSON_SUFFIXES, Sentence, Sentences
+from qtool.data.decoding.table_files import TABLE_SUFFIXES, TEXT_SUFFIXES
 from qtool.data.decoding.tokenizer import Tokenizer
+from qtool.data.export import find_tokenizer
 from qtool.data.items import Item, Items, Reader, counted
 from qtool.data.request import Request
-from qtool.data.shapes import batch_axis, check_size, fixed_size, show
+from qtool.data.shapes import batch_axis, check_size, fixed_size, show_inputs
 from qtool.errors import InputError
 from qtool.feeds import Feed, InputSpec
 
-_ROLES = {"cache": "^past", "mask": "mask", "segments": "type|segment", "positions": "position", "length": "len"}
+_ROLES = {
+    "cache": "^past",
+    "mask": "mask|key_?pad",
+    "segments": "type|segment",
+    "positions": "position",
+    "length": "len",
+}
 
 
 def read_texts(root: Path, files: Sequence[Path], request: Request) -> Items:
     options = request.options
-    if options.tokenizer:
-        encoder: _Tokens | _Strings = _Tokens(Tokenizer(options.tokenizer, _max_length(request)), root, request)
-    elif request.wanted[0].dtype.kind == "O":
+    takes_strings = request.wanted[0].dtype.kind == "O"
+    found = None if options.tokenizer or takes_strings else find_tokenizer(request.models)
+    if tokenizer := options.tokenizer or found:
+        encoder: _Tokens | _Strings = _Tokens(Tokenizer(tokenizer, _max_length(request)), root, request)
+    elif takes_strings:
         encoder = _Strings(root, request)
     else:
         raise InputError(root, "is read as text, which needs a tokenizer", "pass --tokenizer tokenizer.json")
-    sources = [Sentences(path, options.columns) for path in files]
+    sources = [Sentences(path, options) for path in files]
     counts = [sum(1 for _ in source) for source in sources]
 
     def read(positions: Sequence[int]) -> Iterator[Item]:
@@ -37,7 +48,7 @@ def read_texts(root: Path, files: Sequence[Path], request: Request) -> Items:
             yield Item(sentence.where, encoder.encode(sentence))
 
     fields = f" in {' and '.join(map(repr, sources[0].fields))}" if sources[0].fields else ""
-    batched = encoder.lead.shape is None or len(encoder.lead.shape) > (1 if options.tokenizer else 0)
+    batched = encoder.lead.shape is None or len(encoder.lead.shape) > (1 if tokenizer else 0)
     return Items(
         sum(counts),
         read,
@@ -47,6 +58,7 @@ def read_texts(root: Path, files: Sequence[Path], request: Request) -> Items:
         streams=counts,
         sizes=() if batched else [1] * sum(counts),
         sample_files=files if set(counts) == {1} else (),
+        found=[found] if found else (),
     )
 
 
@@ -74,13 +86,15 @@ def _max_length(request: Request) -> int | None:
 class _Tokens:
     def __init__(self, tokenizer: Tokenizer, root: Path, request: Request) -> None:
         if (lead := _ids_input(request)) is None:
-            inputs = ", ".join(f"'{spec.name}' {spec.dtype.name} {show(spec.shape)}" for spec in request.wanted)
-            raise InputError("--tokenizer", f"the model takes no token ids, only {inputs}", "drop the flag")
+            fact = f"the model takes no token ids, only {show_inputs(request.wanted)}"
+            raise InputError("--tokenizer", fact, "drop the flag")
         self.lead, self._tokenizer, self._length = lead, tokenizer, _fixed_length(lead)
         check_size([self._length or 1], 8, lead.name)
         self._inputs = [spec for spec in request.wanted if spec is lead or _role(spec) != "ids"]
         request.refuse_unfilled([spec.name for spec in self._inputs], root, "text")
-        self.padding = {spec.name: tokenizer.pad_id if spec is lead else 0 for spec in self._inputs}
+        self.padding = {spec.name: tokenizer.pad_id if spec is lead else at_padding(spec) for spec in self._inputs}
+        for spec in self._inputs:
+            warn_if_ambiguous(spec)
         self.description = f"{tokenizer.path.name}, at most {tokenizer.max_length} tokens"
         self.description += f", padded to {self._length}" if self._length else ""
 
@@ -91,7 +105,6 @@ class _Tokens:
         gap = (self._length or len(ids)) - len(ids)
         rows = {
             "ids": ids + [self._tokenizer.pad_id] * gap,
-            "mask": [1] * len(ids) + [0] * gap,
             "segments": segments + [0] * gap,
             "positions": list(range(len(ids) + gap)),
         }
@@ -102,7 +115,7 @@ class _Tokens:
             elif role == "length":
                 feed[spec.name] = np.full([1] * len(spec.shape or ()), len(ids))
             else:
-                row = np.array(rows[role], np.int64)
+                row = mask_row(spec, len(ids), len(ids) + gap) if role == "mask" else np.array(rows[role], np.int64)
                 feed[spec.name] = row if len(spec.shape or ()) == 1 else np.expand_dims(row, batch_axis(spec))
         return feed
 
@@ -118,7 +131,7 @@ def _empty_cache(spec: InputSpec) -> np.ndarray:
 class _Strings:
     def __init__(self, root: Path, request: Request) -> None:
         self.lead, self.description = request.wanted[0], "as strings"
-        self.padding: dict[str, int] = {}
+        self.padding: dict[str, float] = {}
         request.refuse_unfilled([self.lead.name], root, "text")
 
     def encode(self, sentence: Sentence) -> Feed:
@@ -136,8 +149,8 @@ def _is_text(path: Path, request: Request) -> bool:
 TEXT = Reader(
     "text",
     read_texts,
-    (*TEXT_SUFFIXES, *JSON_SUFFIXES),
-    ("tokenizer", "max_length", "columns"),
+    (*TEXT_SUFFIXES, *TABLE_SUFFIXES, *JSON_SUFFIXES),
+    ("tokenizer", "max_length", "columns", "header"),
     claims=_is_text,
     is_data=lambda path: path.suffix.lower() != ".json",  # in a folder, those are settings
     annotates=True,

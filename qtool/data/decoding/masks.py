@@ -1,0 +1,33 @@
+"""Masks that tell a model which places of a sequence are padding. The input's name shows which way round."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+
+from qtool.data.items import log
+from qtool.feeds import InputSpec
+
+
+def marks_padding(name: str) -> bool:
+    """PyTorch's key_padding_mask is true at padding, where an attention_mask is true at the content."""
+    return bool(re.search("key_?pad", name, re.IGNORECASE))
+
+
+def at_padding(spec: InputSpec) -> float:
+    if not marks_padding(spec.name):
+        return 0
+    return -np.inf if spec.dtype.kind == "f" else 1  # as floats, it is added to the attention scores
+
+
+def mask_row(spec: InputSpec, content: int, length: int) -> np.ndarray:
+    return np.where(np.arange(length) < content, int(not marks_padding(spec.name)), at_padding(spec))
+
+
+def warn_if_ambiguous(spec: InputSpec) -> None:
+    if "pad" in spec.name.lower() and not marks_padding(spec.name):
+        wording = (
+            "'%s' is fed 1 at the content and 0 at padding, as Keras has it; for the reverse, give arrays as --data"
+        )
+        log.warning(wording, spec.name)

@@ -1,0 +1,75 @@
+"""Rows and columns, whatever file holds them."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from qtool.errors import InputError, nearest
+
+
+class Row(NamedTuple):
+    number: int
+    cells: list[str]
+
+
+def name_key(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip().casefold())
+
+
+class Table(ABC):
+    """Iterates over the rows of data. A column is its position in a row's cells."""
+
+    path: Path
+    header: list[str] | None
+    columns: list[int]
+    numeric: set[int]
+    vectors: Mapping[str, list[int]] = {}  # the columns into which a column of lists is spread
+    row_noun = "line"
+    expects_decimal_comma = False
+    doubtful_header: Row | None = None  # a first row of numbers that is taken as data, and may be the header
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Row]: ...
+
+    def where(self, row: Row) -> str:
+        return f"{self.path}, {self.row_noun} {row.number}"
+
+    def heading(self, column: int) -> str:
+        return self.header[column] if self.header and column < len(self.header) else ""
+
+    def name_of(self, column: int) -> str:
+        return self.heading(column) or str(self.columns.index(column) + 1)
+
+    def named(self, *names: str) -> list[int]:
+        """The columns with these names, in this order, whatever their letter case."""
+        return [column for name in names for column in self._headed(name)[:1]]
+
+    def called(self, name: str) -> list[int]:
+        """What a name that the user or the model gives stands for: one column, a vector, or nothing."""
+        if len(found := self._headed(name)) > 1:
+            numbers = " and ".join(str(self.columns.index(column) + 1) for column in found)
+            raise InputError(self.path, f"has '{name}' above the columns {numbers}", "give numbers to --columns")
+        return found or self.vectors.get(name, [])
+
+    def select(self, wishes: Sequence[str]) -> list[int]:
+        """The columns that --columns asks for: names, numbers from 1, and ranges such as 2-5."""
+        chosen = []
+        for wish in wishes:
+            span = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", wish)
+            if found := self.called(wish):
+                chosen += found
+            elif span and 1 <= int(span[1]) <= int(span[2] or span[1]) <= len(self.columns):
+                chosen += self.columns[int(span[1]) - 1 : int(span[2] or span[1])]
+            else:
+                remedy = nearest(wish, map(self.name_of, self.columns))
+                raise InputError("--columns", f"{self.path} has no column '{wish}'", remedy)
+        return chosen
+
+    def _headed(self, name: str) -> list[int]:
+        exact = [column for column in self.columns if self.heading(column) == name]
+        return exact or [column for column in self.columns if name_key(self.heading(column)) == name_key(name)]

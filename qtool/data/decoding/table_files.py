@@ -1,0 +1,20 @@
+"""Opening a table in either of its formats."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from pathlib import Path
+
+from qtool.data.decoding.delimited import DelimitedTable
+from qtool.data.decoding.parquet import ParquetTable
+from qtool.data.decoding.table import Table
+from qtool.data.options import DataOptions
+
+PARQUET_SUFFIXES = (".parquet", ".pq")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", *PARQUET_SUFFIXES)
+TEXT_SUFFIXES = (".txt", ".text", ".dat")  # a table, or a text on each line
+
+
+def open_table(path: Path, known_names: Collection[str], options: DataOptions) -> Table:
+    """`known_names` help to find the header where no column holds numbers."""
+    return ParquetTable(path) if path.suffix.lower() in PARQUET_SUFFIXES else DelimitedTable(path, known_names, options)

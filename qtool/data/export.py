@@ -1,0 +1,56 @@
+"""The folder of a Hugging Face export: its model, and the tokenizer and preprocessor that lie beside it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from qtool.data.decoding.settings_file import read_settings
+from qtool.data.items import log
+from qtool.errors import InputError, listed
+
+_SUBFOLDER = "onnx"  # where a repository on the Hub keeps its exports
+# Files that hold the preprocessing only as one section among others: a processor's, and timm's.
+_SECTIONS = {
+    "processor_config.json": {"image_processor", "feature_extractor", "audio_processor"},
+    "config.json": {"pretrained_cfg"},
+}
+
+
+def find_model(path: Path) -> Path:
+    """A folder stands for its model.onnx, or its only .onnx file. Any other path stands for itself."""
+    for folder in filter(os.path.isdir, (path, path / _SUBFOLDER)):
+        models = sorted(file for file in folder.glob("[!.]*.[oO][nN][nN][xX]") if not file.is_dir())
+        obvious = [file for file in models if file.name == "model.onnx"] or models
+        if len(obvious) > 1:
+            fact = f"is a folder with several models ({listed(file.name for file in models)})"
+            raise InputError(folder, fact, "give the path of one")
+        if obvious:
+            log.info("model: %s", obvious[0])
+            return obvious[0]
+    return path
+
+
+def find_tokenizer(models: Sequence[Path]) -> Path | None:
+    return next(_beside(models, "tokenizer.json"), None)
+
+
+def find_preprocessor(models: Sequence[Path]) -> Path | None:
+    if own := next(_beside(models, "preprocessor_config.json"), None):
+        return own
+    for name, sections in _SECTIONS.items():
+        for path in _beside(models, name):
+            with suppress(InputError):  # a file of such a common name may be anything
+                if sections & read_settings(path, name)[1].keys():
+                    return path
+    return None
+
+
+def _beside(models: Sequence[Path], name: str) -> Iterator[Path]:
+    """Links are not followed, as a download cache keeps the files themselves under other names."""
+    for model in models:
+        folder = model.absolute().parent
+        places = [model.parent, folder.parent] if folder.name == _SUBFOLDER else [model.parent]
+        yield from filter(os.path.isfile, (place / name for place in places))
