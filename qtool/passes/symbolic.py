@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from qtool.graph.query import constant, op_of, shape_of
+from qtool.graph.query import constant, is_constant, op_of, shape_of
 from qtool.graph.sizes import Size, length_of
 from qtool.passes.symbolic_rules import CONTENT_RULES, SHAPE_RULES, Operands, Partial
 
@@ -21,7 +21,7 @@ class SymbolicShapes:
         self._shapes: dict[ir.Value | None, tuple[Size, ...]] = {}
         self._contents: dict[ir.Value | None, Partial] = {}
         for value in graph.inputs:
-            if value.shape is not None and (static := shape_of(value)) is not None:
+            if value.shape is not None and not is_constant(value) and (static := shape_of(value)) is not None:
                 labels = ["" if isinstance(axis, int) else (axis.value or "").strip("?") for axis in value.shape]
                 sizes = (length_of(value, i, labels[i]) if size is None else size for i, size in enumerate(static))
                 self._shapes[value] = tuple(sizes)
@@ -29,13 +29,13 @@ class SymbolicShapes:
             self._learn(node)
 
     def shape(self, value: ir.Value | None) -> tuple[Size, ...] | None:
-        if value is not None and value.const_value is not None:
+        if value is not None and value.const_value is not None and not value.is_graph_input():
             return tuple(value.const_value.shape.numpy())
         return self._shapes.get(value)
 
     def content(self, value: ir.Value | None) -> Partial | None:
         """The entries of an integer scalar or short vector, with None for an unknown one."""
-        if value is None or (tensor := value.const_value) is None:
+        if value is None or (tensor := value.const_value) is None or value.is_graph_input():  # a default may be fed
             return self._contents.get(value)
         if tensor.dtype != ir.DataType.INT64 or len(tensor.shape) > 1 or tensor.size > _LONGEST_CONTENT:
             return None

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from decoders import LOWEST, TINY, feed_for, genai, gpt2, llama, merged
-from nets import Net, open_session
+from nets import Net, declare, open_session
 from written import quantize_model, sqnr
 
 import qtool
@@ -124,6 +124,22 @@ def test_carelessly_named_axes_mislead_nothing(tmp_path, axis):
                 size.Clear() if axis is None else setattr(size, "dim_param", axis)
     fused = prepared(tmp_path, model, feed=feed_for(llama()))
     assert_same(model, fused, list(awkward_feeds(llama(), 100)))
+
+
+@pytest.mark.parametrize(("kv_heads", "fusable"), [(TINY.heads, 2), (2, 0)])
+def test_a_mask_for_each_head_is_fused_unless_heads_are_grouped(tmp_path, kv_heads, fusable):
+    model = llama(dataclasses.replace(TINY, kv_heads=kv_heads), fill=[[[-1.0 - head]] for head in range(TINY.heads)])
+    fused = prepared(tmp_path, model)
+    assert ops(fused)["MultiHeadAttention"] == fusable
+    assert_same(model, fused)
+
+
+def test_a_size_that_callers_may_feed_is_no_constant(tmp_path):
+    model = llama(window=3)
+    window = next(node for node in model.graph.node if node.op_type == "Sub").input[1]
+    model.graph.input.append(declare(window, np.int64, ()))
+    fused = prepared(tmp_path, model, feed=feed_for(llama()))
+    assert_same(model, fused, [feed_for(llama(), 4, 3) | {window: np.array(size)} for size in (2, 3, 5)])
 
 
 def swapped_without_sign(n, x):
