@@ -79,17 +79,13 @@ def _fuse(
     if found.group > 1:
         grouped = transpose(editor, reshape(editor, query, 0, 0, found.kv_heads, found.group, found.size), _SWAP_GROUP)
         query = reshape(editor, grouped, 0, -1, found.kv_heads * found.size)
-    inputs = [query, found.keys, found.values, None, None, mask]
+    inputs = [query, found.keys, found.values, *([None, None, mask] if mask else [])]
     settings: dict[str, Any] = {"num_heads": found.kv_heads, "scale": scale * found.scale}
-    node = runtime_node(
-        editor, "MultiHeadAttention", inputs if mask else inputs[:3], f"{mix.name}_attention", **settings
-    )
+    node = runtime_node(editor, "MultiHeadAttention", inputs, f"{mix.name}_attention", **settings)
     result = node.outputs[0]
     if found.group > 1:
-        grouped = transpose(
-            editor, reshape(editor, result, 0, -1, found.group, found.kv_heads, found.size), _SWAP_GROUP
-        )
-        result = reshape(editor, grouped, 0, 0, -1)
+        grouped = reshape(editor, result, 0, -1, found.group, found.kv_heads, found.size)
+        result = reshape(editor, transpose(editor, grouped, _SWAP_GROUP), 0, 0, -1)
     if visible:
         result = editor.op("Mul", [result, visible], f"{mix.name}_visible")
     if merged := _merged_heads(found, shapes):
@@ -135,9 +131,8 @@ def _merged_heads(found: Attention, shapes: SymbolicShapes) -> ir.Value | None:
     swap = sole_reader(found.result, "Transpose")
     merge = sole_reader(swap.outputs[0], "Reshape") if swap and transposed(swap.outputs[0], SWAP_HEADS) else None
     batch, width = (shapes.shape(found.query) or (None,))[0], found.kv_heads * found.group * found.size
-    return (
-        merge.outputs[0] if merge and same_shape(shapes.shape(merge.outputs[0]), (batch, found.tokens, width)) else None
-    )
+    merged = merge.outputs[0] if merge else None
+    return merged if same_shape(shapes.shape(merged), (batch, found.tokens, width)) else None
 
 
 def _take_in_cache(editor: Editor, node: ir.Node, found: Attention, shapes: SymbolicShapes) -> None:

@@ -9,9 +9,8 @@ import onnx_ir as ir
 
 from qtool.graph.query import constant, is_constant, op_of, shape_of
 from qtool.graph.sizes import Size, length_of
-from qtool.passes.symbolic_rules import CONTENT_RULES, SHAPE_RULES, Operands, Partial
-
-_LONGEST_CONTENT = 8
+from qtool.passes.symbolic_contents import CONTENT_RULES, LONGEST_CONTENT
+from qtool.passes.symbolic_rules import SHAPE_RULES, Operands, Partial
 
 
 class SymbolicShapes:
@@ -37,7 +36,7 @@ class SymbolicShapes:
         """The entries of an integer scalar or short vector, with None for an unknown one."""
         if value is None or (tensor := value.const_value) is None or value.is_graph_input():  # a default may be fed
             return self._contents.get(value)
-        if tensor.dtype != ir.DataType.INT64 or len(tensor.shape) > 1 or tensor.size > _LONGEST_CONTENT:
+        if tensor.dtype != ir.DataType.INT64 or len(tensor.shape) > 1 or tensor.size > LONGEST_CONTENT:
             return None
         array = constant(value)
         return None if array is None else tuple(array.ravel().tolist())

@@ -1,4 +1,4 @@
-"""What each operator does to symbolic shapes, and to the small integer tensors that hold them.
+"""What each operator does to symbolic shapes.
 
 A rule returns None where it cannot tell. It may rely on the first input's shape being known.
 """
@@ -190,7 +190,8 @@ def _lengths(o: Operands, index: int) -> Partial | None:
     return None if (sizes := o.sizes(index)) is None else tuple(map(_as_length, sizes))
 
 
-def _shape_content(o: Operands) -> Partial:
+def measured(o: Operands) -> Partial:
+    """What a Shape gives."""
     return o.first[attribute(o.node, "start", 0) : attribute(o.node, "end")]
 
 
@@ -220,64 +221,7 @@ SHAPE_RULES: dict[str, Callable[[Operands], Partial | None]] = {
     "Tile": _tile,
     "Expand": lambda o: _broadcast(o.first, _lengths(o, 1)),
     "ConstantOfShape": lambda o: _lengths(o, 0),
-    "Shape": lambda o: (len(_shape_content(o)),),
+    "Shape": lambda o: (len(measured(o)),),
     f"{RUNTIME_DOMAIN}.RotaryEmbedding": lambda o: o.first,
     f"{RUNTIME_DOMAIN}.MultiHeadAttention": _attention,
-}
-
-
-def _entry_wise(function: Callable[..., Size | None]) -> Callable[[Operands], Partial | None]:
-    def rule(o: Operands) -> Partial | None:
-        contents = [content for content in o.contents if content]
-        if len(contents) < len(o.contents):
-            return None
-        rows = ([content[i % len(content)] for content in contents] for i in range(max(map(len, contents))))
-        return tuple(None if None in row else function(*row) for row in rows)
-
-    return rule
-
-
-def _equal(a: Size, b: Size) -> int | None:
-    if isinstance(b, int) and b < 0 and never_negative(a):
-        return 0
-    return int(a == b) if isinstance(a, int) and isinstance(b, int) else None
-
-
-def _gathered(o: Operands) -> Partial | None:
-    content, indices = o.contents[0], o.numbers(1)
-    valid = content and indices is not None and all(-len(content) <= i < len(content) for i in indices)
-    return tuple(content[i] for i in indices or ()) if content and valid else None
-
-
-def _joined(o: Operands) -> Partial | None:
-    parts = [o.sizes(index) for index in range(len(o.contents))]
-    return None if None in parts or not any(o.contents) else tuple(entry for part in parts for entry in part or ())
-
-
-def _cut(o: Operands) -> Partial | None:
-    content, start, end = o.contents[0], o.numbers(1), o.numbers(2)
-    return content[start[0] : end[0]] if content and start and end and o.numbers(4, [1]) == [1] else None
-
-
-def _filled(o: Operands) -> Partial | None:
-    fill, length = attribute(o.node, "value"), o.numbers(0)
-    if fill is None or fill.dtype != ir.DataType.INT64 or not length or length[0] > 8:
-        return None
-    return (int(fill.numpy().item()),) * length[0]
-
-
-CONTENT_RULES: dict[str, Callable[[Operands], Partial | None]] = {
-    **dict.fromkeys(["Identity", "Reshape", "Unsqueeze", "Squeeze"], lambda o: o.contents[0]),
-    "Cast": lambda o: o.contents[0] if attribute(o.node, "to") == ir.DataType.INT64 else None,
-    "Shape": _shape_content,
-    "Gather": _gathered,
-    "Concat": _joined,
-    "Slice": _cut,
-    "ConstantOfShape": _filled,
-    "Add": _entry_wise(add),
-    "Sub": _entry_wise(lambda a, b: add(a, b, -1)),
-    "Neg": _entry_wise(lambda a: add(0, a, -1)),
-    "Mul": _entry_wise(multiply),
-    "Equal": _entry_wise(_equal),
-    "Where": _entry_wise(lambda test, a, b: a if test else b),
 }
