@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from qtool.data.decoding.settings_file import read_settings
@@ -12,10 +11,17 @@ from qtool.data.items import log
 from qtool.errors import InputError, listed
 
 _SUBFOLDER = "onnx"  # where a repository on the Hub keeps its exports
-# Files that hold the preprocessing only as one section among others: a processor's, and timm's.
-_SECTIONS = {
-    "processor_config.json": {"image_processor", "feature_extractor", "audio_processor"},
-    "config.json": {"pretrained_cfg"},
+# For each kind of data: the files that may describe it, and keys that show that one does.
+_PREPROCESSORS = {
+    "images": {
+        "preprocessor_config.json": {"image_processor_type", "image_processor", "image_mean", "size", "size_divisor"},
+        "processor_config.json": {"image_processor"},
+        "config.json": {"pretrained_cfg"},  # timm's
+    },
+    "audio": {
+        "preprocessor_config.json": {"sampling_rate"},
+        "processor_config.json": {"feature_extractor", "audio_processor"},
+    },
 }
 
 
@@ -37,14 +43,15 @@ def find_tokenizer(models: Sequence[Path]) -> Path | None:
     return next(_beside(models, "tokenizer.json"), None)
 
 
-def find_preprocessor(models: Sequence[Path]) -> Path | None:
-    if own := next(_beside(models, "preprocessor_config.json"), None):
-        return own
-    for name, sections in _SECTIONS.items():
+def find_preprocessor(models: Sequence[Path], kind: str) -> Path | None:
+    for name, keys in _PREPROCESSORS[kind].items():
         for path in _beside(models, name):
-            with suppress(InputError):  # a file of such a common name may be anything
-                if sections & read_settings(path, name)[1].keys():
+            try:
+                if keys & read_settings(path, name)[1].keys():
                     return path
+            except InputError:
+                if name != "config.json":  # a file of so common a name may be anything
+                    raise
     return None
 
 

@@ -56,6 +56,8 @@ def test_audio_takes_its_rate_from_beside_the_model(tmp_path):
     write(tmp_path / "preprocessor_config.json", '{"sampling_rate": 16000}')
     soundfile.write(clip := tmp_path / "a.wav", [0.0, 0.5] * 100, 8000)
     assert "16000 Hz" in calibrate(model, clip).stderr
+    write(tmp_path / "preprocessor_config.json", '{"size": 224}')
+    assert "recording: 8000 Hz" in calibrate(model, clip).stderr
 
 
 def test_a_folder_of_several_models_is_refused_by_their_names(tmp_path):

@@ -7,6 +7,7 @@ from collections import Counter
 import numpy as np
 import onnx
 import pytest
+import soundfile
 from data_support import Model, ramp, save, write
 from PIL import Image
 from test_data_audio import tone, wav
@@ -23,6 +24,11 @@ def image(path):
     return path
 
 
+def sound(path):
+    soundfile.write(path, tone(8000), 8000)
+    return path
+
+
 CASES = {
     "a.npy": ("float[batch,3] x", lambda path: save(path, ramp(2, 3))),
     "a.npz": ("float[batch,3] x", lambda path: save(path, x=ramp(2, 3))),
@@ -34,6 +40,8 @@ CASES = {
     "a.jpg": ("float[1,3,4,4] x", image),
     "a.tif": ("float[1,3,4,4] x", image),
     "a.wav": ("float[batch,samples] x", lambda path: wav(path, tone(8000, seconds=0.001), 8000)),
+    "a.flac": ("float[batch,samples] x", sound),
+    "a.ogg": ("float[batch,samples] x", sound),
     "a.csv": ("float[batch,2] x", lambda path: write(path, 'Title\n,a,"b"\n0,1.5,2\n1,3,4\n')),
     "a.tsv": ("string[batch] x", lambda path: write(path, 'text\tlabel\n"a b"\t1\nc\t0\n')),
     "a.jsonl": ("string[batch] x", lambda path: write(path, '{"text": "a", "n": [1]}\n{"text": "b"}\n')),

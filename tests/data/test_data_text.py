@@ -29,6 +29,7 @@ def ids(feeds):
         ("a.csv", "Reviews\n\nremark;stars\ngood, café;5\nbad;1\n"),
         ("a.csv", "text\ngood, café\nbad\n"),
         ("a.csv", "text;label\ngood, café;#DIV/0!\nbad;0\n"),
+        ("a.csv", 'Reviews\n,text\n0,"good, café"\n1,bad\n'),
         ("a.tsv", "good, café\t1\nbad\t0\n"),
     ],
 )
@@ -113,6 +114,11 @@ def test_encodings(tmp_path, text, encoding):
     model = Model("string[batch] x")
     assert model.values(write(tmp_path / "a.txt", text.encode(encoding))).tolist() == [text]
     assert ("is not UTF-8" in model.messages) == encoding.startswith("cp")
+
+
+def test_commas_in_every_sentence_do_not_part_the_columns(tmp_path):
+    path = write(tmp_path / "a.csv", "good, really;1\n")
+    assert Model("string[batch] x").values(path).tolist() == ["good, really"]
 
 
 def test_an_accent_late_in_a_large_file_tells_the_encoding(tmp_path):

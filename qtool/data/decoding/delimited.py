@@ -107,7 +107,10 @@ class DelimitedTable(Table):
         # A title above a blank line has punctuation of its own.
         start = max((index for index, line in enumerate(lines[:-3][:MOST_TITLE_ROWS]) if not line.strip()), default=0)
         sample = "".join(lines[start:])[:_SAMPLED_CHARACTERS]
-        dialect = clevercsv.Detector().detect(sample, delimiters=list(";|" if commas_are_marks else ";|,"))
+        # Commas also turn up inside numbers and sentences, so they give way to a mark that parts every line alike.
+        counts = ({line.count(mark) for line in lines[start:] if line.strip()} for mark in ";|")
+        has_rival = commas_are_marks or any(len(found) == 1 and 0 not in found for found in counts)
+        dialect = clevercsv.Detector().detect(sample, delimiters=list(";|" if has_rival else ";|,"))
         delimiter = (dialect and dialect.delimiter) or (_NO_DELIMITER if commas_are_marks else ",")
         rows = list(itertools.islice(self._split(delimiter), _SAMPLED_ROWS))
         return delimiter if rows and _usual_width(rows) > 1 else _NO_DELIMITER

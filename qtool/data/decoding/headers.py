@@ -37,8 +37,10 @@ def find_start(
     if options.header == "no":
         return Start(None, first)
     most_filled = max(sum(map(bool, row.cells)) for row in sample)
-    wide = [index for index, row in enumerate(before_data) if 2 * sum(map(bool, row.cells)) > most_filled]
-    wide = wide or [index for index, row in enumerate(before_data[:1]) if lacks_row_names(row, sample[1:], width)]
+    # The header of an index column is empty.
+    wide = [index for index, row in enumerate(before_data) if 2 * (1 + sum(map(bool, row.cells[1:]))) > most_filled]
+    if not wide and len(before_data) == 1 and lacks_row_names(top[0], sample[1:], width):
+        wide = [0]
     known = {name_key(name) for name in known if not is_number(name)}
     units = {index for index in wide if index - 1 in wide and _holds_units(top[index].cells, numeric)}
     for index in wide:

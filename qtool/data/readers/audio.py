@@ -72,7 +72,7 @@ class _SoundInput:
 
 def read_audio(root: Path, files: Sequence[Path], request: Request) -> Items:
     options = request.options
-    found = None if options.preprocessor else find_preprocessor(request.models)
+    found = None if options.preprocessor else find_preprocessor(request.models, "audio")
     settings = options.preprocessor or found
     lead = _sound_input(root, request, read_extractor(settings) if settings else Extractor())
     others = [spec for spec in request.wanted if spec is not lead.spec and _companion(spec, 1, 1, 1) is not None]

@@ -39,7 +39,7 @@ def read_images(root: Path, files: Sequence[Path], request: Request) -> Items:
     options = request.options
     # Flags for the scaling show that the user describes the preprocessing, so no file is looked for.
     is_described = any(getattr(options, name) for name in _SCALING_OPTIONS)
-    settings = options.preprocessor or (None if is_described else find_preprocessor(request.models))
+    settings = options.preprocessor or (None if is_described else find_preprocessor(request.models, "images"))
     steps = read_preprocessor(settings) if settings else Preprocessing()
     steps = replace(steps, geometry=_geometry(steps.geometry, spec, declared, options, settings))
     steps = _with_flags(steps, spec, channels, options, settings)
