@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from qtool.config.schema import Choice, Rule
-from qtool.formats import dynamic, lookup, recurrent, static
+from qtool.formats import dynamic, lookup, recurrent, static, trained
 from qtool.formats.format import LayerFormat
 from qtool.ops.layer import Layer
 from qtool.ops.spec import OpSpec
@@ -11,6 +11,7 @@ from qtool.ops.spec import OpSpec
 LAYER_FORMATS: tuple[LayerFormat, ...] = (
     lookup.LOOKUP,
     recurrent.LSTM,
+    trained.TRAINED,
     dynamic.PER_ROW,
     dynamic.DYNAMIC,
     static.STATIC,

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from qtool.config.schema import Choice, Rule
 from qtool.formats.format import LayerFormat
-from qtool.formats.parameters import LayerParameters
+from qtool.formats.parameters import LayerParameters, QuantizedWeight
 from qtool.formats.writer import GraphWriter
 from qtool.graph.query import operand
 from qtool.numerics.weights import bias_codes
@@ -31,11 +31,7 @@ class Static(LayerFormat):
     def write_layer(self, writer: GraphWriter, node: ir.Node, layer: Layer, parameters: LayerParameters) -> None:
         weight, quantized, editor = layer.weights[0], parameters.weights[0], writer.editor
         node.replace_input_with(0, writer.activations.dequantized(operand(node, 0), node))
-        inputs = [
-            writer.constant(quantized.codes, f"{weight.name}_int8"),
-            writer.constant(quantized.scales, f"{weight.name}_scale"),
-            writer.zero_points(quantized.scales, weight.name),
-        ]
+        inputs = self.weight_inputs(writer, layer, quantized)
         restored = editor.at(node).op("DequantizeLinear", inputs, f"{weight.name}_dq", axis=weight.layout.axis)
         editor.set_input(node, weight.position, restored)
         if parameters.bias is not None:
@@ -43,6 +39,15 @@ class Static(LayerFormat):
             codes = editor.constant(bias_codes(parameters.bias, scales), f"{node.name}_bias")
             bias = [codes, editor.constant(scales, f"{node.name}_bias_scale")]
             writer.set_bias(node, layer, lambda: editor.op("DequantizeLinear", bias, f"{node.name}_bias_dq", axis=0))
+
+    def weight_inputs(self, writer: GraphWriter, layer: Layer, quantized: QuantizedWeight) -> list[ir.Value]:
+        """The codes, scales and zero points that the weight's DequantizeLinear reads."""
+        name = layer.weights[0].name
+        return [
+            writer.constant(quantized.codes, f"{name}_int8"),
+            writer.constant(quantized.scales, f"{name}_scale"),
+            writer.zero_points(quantized.scales, name),
+        ]
 
 
 STATIC = Static()

@@ -19,3 +19,9 @@ def pair_sums(rows: np.ndarray) -> np.ndarray:
 
 def saturating_pairs(rows: np.ndarray) -> int:
     return int(np.count_nonzero(np.abs(pair_sums(rows.astype(np.int16))) > MAX_PAIR))
+
+
+def can_saturate(rows: np.ndarray, peak: int) -> bool:
+    """Whether a pair of these codes overflows int16 with activation codes of up to `peak`."""
+    sums = peak * pair_sums(rows.astype(np.int32))
+    return bool(sums.max(initial=0) > np.iinfo(np.int16).max or sums.min(initial=0) < np.iinfo(np.int16).min)

@@ -9,6 +9,8 @@ from qtool.numerics.pairs import MAX_CODE, MAX_PAIR, pair_sums
 # A bias may take this much of the int32 accumulator; the rest is for the products.
 _MAX_BIAS = 2**30
 _SMALLEST_SCALE = 1e-17  # its product with an activation's scale must still be a normal float32
+_GLANCE = 32  # columns, which rule out most wrong scales
+_OFF_STEP = 1e-3  # of a code: far above float32's error, and below 1 / 128
 
 
 def row_scales(rows: np.ndarray, *, paired: bool) -> np.ndarray:
@@ -23,6 +25,18 @@ def row_scales(rows: np.ndarray, *, paired: bool) -> np.ndarray:
 
 def _largest(rows: np.ndarray) -> np.ndarray:
     return np.maximum(rows.max(axis=1), -rows.min(axis=1))
+
+
+def common_steps(rows: np.ndarray) -> np.ndarray:
+    """For each row, the largest scale on which its values are int8 codes exactly, or 0 if there is none."""
+    reach, steps = _largest(rows), np.zeros(len(rows), np.float32)
+    for peak in range(1, MAX_CODE + 2):
+        left = np.flatnonzero((steps == 0) & (reach > peak * _SMALLEST_SCALE))
+        for columns in (slice(_GLANCE), slice(None)):
+            codes = rows[left, columns] * (peak / reach[left, None])
+            left = left[((np.abs(codes - np.rint(codes)) < _OFF_STEP) & (codes < MAX_CODE + 0.5)).all(axis=1)]
+        steps[left] = reach[left] / np.float32(peak)
+    return steps
 
 
 def scales_for_bias(bias: np.ndarray, input_scale: float) -> np.ndarray:

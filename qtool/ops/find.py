@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 
-from qtool.graph.query import input_at, is_float, name_of
+from qtool.graph.query import input_at, is_float, name_of, producer
 from qtool.ops.layer import Layer, Weight
 from qtool.ops.layers import LAYER_KINDS
+from qtool.ops.patterns.constants import clamp_bounds
+from qtool.ops.patterns.trained import has_trained_weights
 from qtool.ops.table import spec_of
 
 
@@ -25,4 +28,7 @@ def find_layer(node: ir.Node, kind: str, positions: Sequence[int]) -> Layer | No
     if not weights:
         return None
     output = name_of(node.outputs[0]) if node.outputs else ""
-    return LAYER_KINDS[kind].describe(node, spec_of(node), Layer(kind, tuple(weights), output))
+    layer = Layer(kind, tuple(weights), output, trained=has_trained_weights(node))
+    if (clip := producer(input_at(node, 0), "Clip")) and (bounds := clamp_bounds(clip)):
+        layer = replace(layer, input_limit=bounds[1])
+    return LAYER_KINDS[kind].describe(node, spec_of(node), layer)

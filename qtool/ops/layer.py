@@ -38,6 +38,8 @@ class Layer:
     channel_axis: int = 0
     bias: tuple[str, int] | None = None  # node and position
     takes_bias: bool = False  # whether the node has a place for a bias that it lacks
+    trained: bool = False  # whether training put its weights on 8-bit codes
+    input_limit: float = math.inf  # what a Clip before it lets through at most
 
     @property
     def size(self) -> int:

@@ -15,6 +15,7 @@ from qtool.graph.query import constant_at, input_at
 from qtool.numerics.ranges import DEFAULT_PERCENTILE, QuantParams, choose_range
 from qtool.numerics.weights import scales_for_bias
 from qtool.ops.layer import Layer, Weight
+from qtool.ops.patterns.trained import trained_params
 from qtool.parameters.activations import ActivationData, Scaling
 from qtool.plan.types import Observer, Plan
 
@@ -30,6 +31,9 @@ class ParameterSolver:
         self._rounded: dict[object, QuantizedWeight] = {}
         self.rounded = 0  # how many weights it has rounded, for a budget to count
         self._drifts: dict[object, np.ndarray] = {}
+        self._trained = {
+            info.outputs[0]: params for info in activations.info.values() if (params := trained_params(info.node))
+        }
 
     def resolve(self, plan: Plan) -> Parameters:
         scalings, input_scalings, output_gains = self._scalings(plan)
@@ -98,6 +102,8 @@ class ParameterSolver:
         return arrays | {1: weight.layout.weight(self._rows(name, weight, undone)[0] * np.reshape(factors, (-1, 1)))}
 
     def _params(self, observer: Observer, scalings: Mapping[str, Scaling]) -> QuantParams:
+        if trained := [self._trained[tensor] for tensor in observer.tensors if tensor in self._trained]:
+            return max(trained, key=lambda params: params.scale)
         method = observer.choice.method if observer.choice.method in METHODS else METHODS[0]
         percentile = observer.choice.percentile or DEFAULT_PERCENTILE
         ends = list(observer.fills)

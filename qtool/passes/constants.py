@@ -28,8 +28,8 @@ from qtool.passes.default_inputs import reads_default
 from qtool.passes.normalize import replace_with_constant
 from qtool.runtime.session import RuntimeRefusal, Session, unoptimized
 
-# Folding the first two would undo a quantization that the model already has.
-_NEVER = RANDOM_OPS | {"QuantizeLinear", "DequantizeLinear", "Dropout"}
+_NEVER = RANDOM_OPS | {"Dropout"}
+_CONVERSIONS = {"QuantizeLinear", "DequantizeLinear"}  # folding them undoes a quantization that the model has
 # A result may be this much larger than its inputs; beyond that, the file is smaller with the node in it.
 _GROWTH, _SLACK_BYTES = 4, 16 << 10
 
@@ -38,14 +38,14 @@ class ConstantTooLarge(Exception):
     """onnxruntime would compute this constant while loading the model, and exhaust the memory."""
 
 
-def fold_constants(model: ir.Model) -> bool:
+def fold_constants(model: ir.Model, *, conversions_too: bool = False) -> bool:
     """One sweep in graph order, in which each new constant sharpens the shapes after it. Returns whether any did."""
-    editor = Editor(model)
+    editor, never = Editor(model), _NEVER if conversions_too else _NEVER | _CONVERSIONS
     sharpened: set[ir.Value | None] = set()
     unfolded: set[ir.Value | None] = set()
     cache: dict[str, list[np.ndarray] | None] = {}
     for node in model.graph.all_nodes():
-        if node.graph is None or node.domain or node.op_type in _NEVER or any(True for _ in bodies(node)):
+        if node.graph is None or node.domain or node.op_type in never or any(True for _ in bodies(node)):
             continue
         if reads_default(node):
             continue

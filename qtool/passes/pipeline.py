@@ -37,6 +37,7 @@ from qtool.passes import (
     short_conv,
     softmax,
     tied_table,
+    trained_scales,
     unmasked_attention,
 )
 from qtool.passes.check_feeds import choose_check_feeds, made_up_feeds
@@ -98,7 +99,7 @@ _CHECKED_HERE = tuple(rewrite.name for rewrite in (*REWRITES, FOLD_SCALARS))
 # Applied last, to the written model.
 ALIGN_CHANNELS, RESIDUAL_SHAPES, INNER_SOFTMAX = "align-channels", "residual-shapes", "inner-softmax"
 PADDING = "padding"  # applied, and checked, by qtool.passes.padding
-REWRITE_NAMES = (*_CHECKED_HERE, PADDING, ALIGN_CHANNELS, RESIDUAL_SHAPES, INNER_SOFTMAX)
+REWRITE_NAMES = (trained_scales.NAME, *_CHECKED_HERE, PADDING, ALIGN_CHANNELS, RESIDUAL_SHAPES, INNER_SOFTMAX)
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ def prepare(
     """
     chosen = None if feeds is None else choose_check_feeds(source.model, feeds, workload)
     fed = {*workload.state.values(), *(name for feed in chosen or () for name in feed)}
-    form = standard_form(source, fed)
+    form = standard_form(source, fed, skip)
 
     def expect(model: ir.Model, configure: Configure = for_few_runs) -> Expected:
         session = open_model(model, source, threads, configure)
@@ -143,15 +144,16 @@ def prepare(
 
     def attempt(skipped: Collection[str], first: StandardForm | None = None) -> tuple[FloatModels, list[str]]:
         # Only a failed check needs the standard form again, so it is made anew and not kept.
-        model, folded, applied = _rewritten(first or standard_form(source, fed), skipped, expected)
+        model, folded, applied = _rewritten(first or standard_form(source, fed, skip), skipped, expected)
         left_out = tuple(name for name in _CHECKED_HERE if name in skipped)
         return FloatModels(model, folded, left_out, reference, expected.feeds[:1]), applied
 
     def agrees(skipped: Collection[str]) -> bool:
         return expected.is_met_by(attempt(skipped)[0].folded, threads)
 
-    reference = _stand_in(source, fed) if needs_stand_in(source.model) else source.model
-    expected = expect(reference)
+    reference = _stand_in(source, fed, skip) if needs_stand_in(source.model) else source.model
+    # Rounded activations would turn any rewrite's last bit into whole steps.
+    expected = expect(_stand_in(source, fed, skip) if form.trained else reference)
     _tell_of_frozen(form.frozen)
     skipped = set(skip if expected.feeds else REWRITE_NAMES)
     prepared, applied = attempt(skipped, form)
@@ -160,7 +162,7 @@ def prepare(
             logger.warning("the float rewrite '%s' changes this model's outputs, so it is left out", culprit)
             skipped.add(culprit)
         elif reference is source.model and expect(reference, _as_written).is_met_by(
-            plain := _stand_in(source, fed), threads
+            plain := _stand_in(source, fed, skip), threads
         ):
             logger.warning(
                 "onnxruntime changes the float model's outputs as it optimizes it, as a stale declared shape can "
@@ -180,8 +182,8 @@ def _first_wrong(applied: Sequence[str], agrees: Callable[[Collection[str]], boo
     return applied[count - 1] if count else None
 
 
-def _stand_in(source: ModelFile, fed: Collection[str]) -> ir.Model:
-    form = standard_form(source, fed)
+def _stand_in(source: ModelFile, fed: Collection[str], skip: Collection[str]) -> ir.Model:
+    form = standard_form(source, fed, skip)
     put_back(form.model, without_stale(form.model, form.declared, {}))
     return form.model
 

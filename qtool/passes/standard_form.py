@@ -1,4 +1,4 @@
-"""The steps that every model takes before the rewrites, and that cannot be skipped."""
+"""The steps that come before the rewrites, and that no check can take back."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from qtool.errors import InputError
 from qtool.graph.load import ModelFile
 from qtool.graph.query import opset_of, top_graphs
 from qtool.graph.shapes import forget_shapes, infer_shapes
-from qtool.passes import batch_first
+from qtool.passes import batch_first, trained_scales
 from qtool.passes.constants import ConstantTooLarge, fold_constants
 from qtool.passes.declarations import Declarations, infer_through_loops, set_aside
 from qtool.passes.exactness import mark_exact
@@ -33,9 +33,10 @@ class StandardForm:
     model: ir.Model
     declared: Declarations
     frozen: tuple[str, ...]
+    trained: bool  # whether it was a quantization-aware export, and so lacks the rounding of its activations
 
 
-def standard_form(source: ModelFile, fed: Collection[str]) -> StandardForm:
+def standard_form(source: ModelFile, fed: Collection[str], skip: Collection[str]) -> StandardForm:
     """A flat copy in float32, at an opset with int8 operators, with constants folded and shapes inferred."""
     try:
         model = _sorted_copy(source)
@@ -51,6 +52,7 @@ def standard_form(source: ModelFile, fed: Collection[str]) -> StandardForm:
         if fold_constants(model):
             infer_shapes(model, outputs_too=True)
         ask_runtime_for_types(model)
+        trained = trained_scales.NAME not in skip and trained_scales.keep_trained_scales(model)
         mark_exact(model)
     except ConstantTooLarge as error:
         raise _too_large(source, error) from error
@@ -62,7 +64,7 @@ def standard_form(source: ModelFile, fed: Collection[str]) -> StandardForm:
             fact = f"cannot be moved from opset {opset_of(source.model)} to one with int8 operators ({error})"
             raise InputError(source.path, fact, "export it again at opset 17") from error
         raise
-    return StandardForm(model, declared, tuple(frozen))
+    return StandardForm(model, declared, tuple(frozen), trained)
 
 
 def check_constants(source: ModelFile) -> None:

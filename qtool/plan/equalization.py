@@ -31,7 +31,11 @@ def owns_weights(info: NodeInfo) -> bool:
 
 
 def _is_convolution(info: NodeInfo) -> bool:
-    return info.layer is not None and bool(info.layer.input) and info.layer.channel_axis == 1 and owns_weights(info)
+    """One whose weights are free to change."""
+    layer = info.layer
+    return (
+        layer is not None and bool(layer.input) and layer.channel_axis == 1 and not layer.trained and owns_weights(info)
+    )
 
 
 def _follow(start: ir.Value, info: Mapping[str, NodeInfo], seen: set[ir.Value]) -> EqualizationGroup | None:

@@ -5,17 +5,22 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
+from typing import Any
 
 import onnx_ir as ir
 
 from qtool.config.read import rule_table
-from qtool.config.schema import Choice, Choices, Config, Override
+from qtool.config.schema import AUTO, Choice, Choices, Config, Override
 from qtool.errors import InputError, nearest
 from qtool.graph.modules import classes_of, former_names
 from qtool.graph.query import name_of, op_of, top_graphs
+from qtool.ops.patterns.trained import has_trained_weights
+from qtool.ops.table import spec_of
 from qtool.plan.families import lineage
 
 logger = logging.getLogger(__name__)
+
+_TRAINED: dict[str, Any] = {"ranges": "static", "per_row": False, "smoothing": 0, "rounding": "nearest"}
 
 
 def user_choices(config: Config, model: ir.Model, original: ir.Model, families: Mapping[str, str]) -> Choices:
@@ -32,7 +37,9 @@ def user_choices(config: Config, model: ir.Model, original: ir.Model, families: 
         "class": classes,
     }
     former_ops = {name_of(node): [op_of(node)] for node in original.graph.all_nodes()}
-    chosen: dict[str, Choice] = {}
+    # What training settled is not left to the search.
+    settled = Choice(**{key: value for key, value in _TRAINED.items() if getattr(config.layers, key) == AUTO})
+    chosen = {name: settled for name, node in nodes.items() if has_trained_weights(node) and spec_of(node).layer}
     for override in config.overrides:
         exact = override.patterns.get("name")
         candidates = [nodes[exact]] if exact in nodes else nodes.values()

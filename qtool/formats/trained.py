@@ -1,0 +1,56 @@
+"""A layer of a quantization-aware export: static, on the codes and scales that training chose."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.config.schema import Choice, Rule
+from qtool.formats.parameters import QuantizedWeight
+from qtool.formats.static import Static
+from qtool.formats.writer import GraphWriter
+from qtool.numerics.layouts import Layout
+from qtool.numerics.pairs import can_saturate
+from qtool.numerics.weights import common_steps
+from qtool.ops.layer import Layer
+from qtool.ops.spec import OpSpec
+
+_MIDDLE = 128
+
+
+class Trained(Static):
+    name = "trained"
+    smooths = False
+
+    def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
+        return layer.trained and bool(layer.input)
+
+    def is_chosen(self, choice: Choice) -> bool:
+        return choice.ranges != "dynamic"
+
+    def rounding(self, layout: Layout) -> object:
+        return self.name
+
+    def quantize(
+        self, rows: np.ndarray, layout: Layout, moments: list[np.ndarray] | None, least_scales: np.ndarray | float
+    ) -> QuantizedWeight:
+        """A row that does not fit signed codes around zero, or whose bias would overflow, is rounded anew."""
+        fresh, steps = super().quantize(rows, layout, None, least_scales), common_steps(rows)
+        kept = (steps > 0) & (steps >= least_scales)
+        scales = np.where(kept, steps, fresh.scales)
+        return QuantizedWeight(layout.weight(np.rint(rows / scales[:, None]).astype(np.int8)), scales)
+
+    def weight_inputs(self, writer: GraphWriter, layer: Layer, quantized: QuantizedWeight) -> list[ir.Value]:
+        """Training left no room for the sums of pairs. Where they could saturate, the codes are written unsigned,
+        for a kernel that is slower and exact on every CPU."""
+        weight, peak = layer.weights[0], writer.parameters.quant_params[layer.input].encode(layer.input_limit)
+        if not (weight.layout.paired and can_saturate(weight.layout.rows(quantized.codes), int(peak))):
+            return super().weight_inputs(writer, layer, quantized)
+        return [
+            writer.constant(quantized.codes, f"{weight.name}_uint8", lambda codes: codes.view(np.uint8) ^ _MIDDLE),
+            writer.constant(quantized.scales, f"{weight.name}_scale"),
+            writer.constant(quantized.scales, f"{weight.name}_middle", lambda s: np.full(s.shape, _MIDDLE, np.uint8)),
+        ]
+
+
+TRAINED = Trained()
