@@ -14,6 +14,7 @@ from qtool.version import __version__
 
 METADATA_KEY = "qtool.decisions"
 FORMAT_VERSION = 1
+BIAS_OF_PRODUCT = "the bias of an int8 product"
 
 
 @dataclass(frozen=True)

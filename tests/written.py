@@ -112,7 +112,7 @@ class Written:
             if kernel is None or not kernel.runs or kernel.int8 == decision.int8:
                 continue
             moved = kernel.int8 and self.nodes[name].op_type in _MOVERS
-            if not moved and not self._reads_codes(name) and decision.reason != "the bias of an int8 product":
+            if not moved and not self._reads_codes(name):
                 broken[name] = decision.reason, kernel.op
         return broken
 

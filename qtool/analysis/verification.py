@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from qtool.analysis.corrections import as_they_run
 from qtool.analysis.kernels import kernels_by_node
 from qtool.analysis.remainder import float_remainder, remainder_sentences
 from qtool.analysis.work import int8_percent
@@ -35,6 +36,7 @@ class Verification:
     int8_percent: float
     speedup: float | None
     notes: tuple[str, ...]
+    decisions: Mapping[str, Decision]
     rates: tuple[Rate, ...] = ()
 
 
@@ -62,7 +64,8 @@ def verify_model(
     elif speedup is not None and speedup < _SLOWER:
         notes.append("int8 gains no speed here: the result is slower than the float model; try --tune")
     holders = float_remainder(model, work, kernels, {name: decision.reason for name, decision in decisions.items()})
-    return Verification(share, speedup, (*notes, *remainder_sentences(holders)), rates)
+    notes += remainder_sentences(holders)
+    return Verification(share, speedup, tuple(notes), as_they_run(decisions, model, kernels), rates)
 
 
 def _time(original: Session, session: Session, feeds: list[Feed], workload: Workload) -> tuple[float, tuple[Rate, ...]]:

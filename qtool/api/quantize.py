@@ -169,10 +169,10 @@ def quantize(
     if found.feed_count == 1:
         logger.warning("with one feed, fidelity is measured on the data that set the ranges, which flatters it")
 
-    decisions = replace(outcome.plan.decisions(settings.preset), target=cpu.name)
-    outcome.model.metadata_props[METADATA_KEY] = decisions.to_json()
     with stage("checking and writing", 0.1):
         checked = verify(prepared.floats, outcome, found, threads)
+        decisions = replace(outcome.plan.decisions(settings.preset), target=cpu.name, nodes=checked.decisions)
+        outcome.model.metadata_props[METADATA_KEY] = decisions.to_json()
         size = save_model(outcome.model, destination)
     if save_config is not None:
         saved = replace(settings, target=cpu.as_setting(Path(save_config).parent))

@@ -24,7 +24,7 @@ from qtool.graph.load import ModelFile, load_model
 from qtool.graph.query import input_specs, is_constant, output_names
 from qtool.passes.padding.skip import skip_padding
 from qtool.passes.pipeline import FOLD_SCALARS, PADDING, FloatModels, prepare
-from qtool.plan.node_info import NodeInfo, describe_nodes
+from qtool.plan.node_info import NodeInfo, describe_nodes, without_excluded_biases
 from qtool.plan.overrides import user_choices
 from qtool.plan.planner import make_plan
 from qtool.search.budget import Deadline
@@ -86,7 +86,8 @@ def prepare_model(
     model = floats.model if FOLD_SCALARS.name in config.skip else floats.folded
     info = describe_nodes(model, config)
     families = {name: known.family for name, known in info.items()}
-    return PreparedModel(floats, model, info, user_choices(config, model, source.model, families))
+    choices = user_choices(config, model, source.model, families)
+    return PreparedModel(floats, model, without_excluded_biases(info, choices), choices)
 
 
 def wanted_by(info: dict[str, NodeInfo], *choices: Choices) -> Wanted:

@@ -10,7 +10,7 @@ from qtool.formats.parameters import QuantizedWeight
 from qtool.formats.static import Static
 from qtool.formats.writer import GraphWriter
 from qtool.numerics.layouts import Layout
-from qtool.numerics.pairs import can_saturate
+from qtool.numerics.pairs import saturating_pairs
 from qtool.numerics.weights import common_steps
 from qtool.ops.layer import Layer
 from qtool.ops.spec import OpSpec
@@ -44,7 +44,7 @@ class Trained(Static):
         """Training left no room for the sums of pairs. Where they could saturate, the codes are written unsigned,
         for a kernel that is slower and exact on every CPU."""
         weight, peak = layer.weights[0], writer.parameters.quant_params[layer.input].encode(layer.input_limit)
-        if not (weight.layout.paired and can_saturate(weight.layout.rows(quantized.codes), int(peak))):
+        if not (weight.layout.paired and saturating_pairs(weight.layout.rows(quantized.codes), int(peak))):
             return super().weight_inputs(writer, layer, quantized)
         return [
             writer.constant(quantized.codes, f"{weight.name}_uint8", lambda codes: codes.view(np.uint8) ^ _MIDDLE),

@@ -17,11 +17,7 @@ def pair_sums(rows: np.ndarray) -> np.ndarray:
     return rows[:, 0:paired:2] + rows[:, 1:paired:2]
 
 
-def saturating_pairs(rows: np.ndarray) -> int:
-    return int(np.count_nonzero(np.abs(pair_sums(rows.astype(np.int16))) > MAX_PAIR))
-
-
-def can_saturate(rows: np.ndarray, peak: int) -> bool:
-    """Whether a pair of these codes overflows int16 with activation codes of up to `peak`."""
-    sums = peak * pair_sums(rows.astype(np.int32))
-    return bool(sums.max(initial=0) > np.iinfo(np.int16).max or sums.min(initial=0) < np.iinfo(np.int16).min)
+def saturating_pairs(rows: np.ndarray, peak: int = 255) -> int:
+    """How many pairs of these codes can overflow with activation codes of up to `peak`."""
+    sums, limits = peak * pair_sums(rows.astype(np.int32)), np.iinfo(np.int16)
+    return int(np.count_nonzero((sums > limits.max) | (sums < limits.min)))

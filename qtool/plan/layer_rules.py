@@ -10,6 +10,7 @@ from qtool.config.schema import (
     NO_OBSERVER,
     OBSERVE,
 )
+from qtool.decisions import BIAS_OF_PRODUCT
 from qtool.formats.format import NodePlan
 from qtool.formats.operators import OPERAND
 from qtool.formats.registry import chosen_format
@@ -74,7 +75,7 @@ def observe_layer(builder: PlanBuilder, name: str, info: NodeInfo) -> None:
         builder.write(info, planned)
     if planned.int8 and layer.bias and layer.bias[0] != name:
         add = builder.info[layer.bias[0]]
-        builder.nodes[layer.bias[0]] = builder.planned(add, OPERAND, planned.rule, "the bias of an int8 product")
+        builder.nodes[layer.bias[0]] = builder.planned(add, OPERAND, planned.rule, BIAS_OF_PRODUCT)
 
 
 def share_between_steps(builder: PlanBuilder) -> None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from qtool.config.schema import FLOAT, OBSERVE, Config, Rule
+from qtool.config.schema import FLOAT, OBSERVE, Choices, Config, Rule
 from qtool.formats.format import LayerFormat
 from qtool.formats.registry import formats_for
 from qtool.graph.query import (
@@ -61,6 +61,16 @@ def describe_nodes(model: ir.Model, config: Config) -> dict[str, NodeInfo]:
     families = find_families(model, config.classes)
     nodes = model.graph.all_nodes()
     return {name_of(node): _describe(node, config.rules, families.get(name_of(node), "")) for node in nodes}
+
+
+def without_excluded_biases(info: Mapping[str, NodeInfo], choices: Choices) -> dict[str, NodeInfo]:
+    """A bias Add that is kept in float, while its product is not, is an ordinary Add after a layer without a bias."""
+    apart = {}
+    for name, known in info.items():
+        layer = known.layer
+        if layer and layer.bias and choices.of(layer.bias[0]).path == FLOAT != choices.of(name).path:
+            apart[name] = replace(known, layer=replace(layer, bias=None, output=name_of(known.node.outputs[0])))
+    return {**info, **apart}
 
 
 def _describe(node: ir.Node, rules: Mapping[str, Rule], family: str) -> NodeInfo:

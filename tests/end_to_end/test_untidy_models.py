@@ -155,6 +155,7 @@ def test_a_partly_quantized_model_is_not_quantized_twice():
     result = quantized(net, net.conv(net.Relu(rounded(net.Add(x, x, name="add"), 0.08))))
     assert_both_int8(result)
     assert result.kernel("add") == "QLinearAdd" and "quantized already" in result.decisions["first"].reason
+    assert result.int8("first", "add") and result.decisions["first"].kernel == "QLinearConv"
     assert any(np.array_equal(array, codes) for array in result.initializers(np.int8))
 
 

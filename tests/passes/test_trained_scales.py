@@ -1,10 +1,12 @@
 """A quantization-aware export runs on int8 kernels, on the scales and codes that training chose."""
 
 import numpy as np
+import onnx
 import pytest
 from nets import TOKENS, WIDTH, Net
 from written import FULL, quantized
 
+import qtool
 from qtool.numerics.weights import common_steps
 
 STEP = float(np.float32(3 / 127))
@@ -71,6 +73,15 @@ def test_a_linear_layer_whose_weight_is_transposed_after_its_pair():
     result = quantized(net, y)
     assert result.int8("it") and result.grid_before("it") == (STEP, 128) and result.sqnr > 60
     assert any(np.array_equal(array, codes.T) for array in result.initializers(np.int8))
+
+
+def test_inspect_finds_no_saturation_behind_a_clip(tmp_path):
+    net = Net()
+    x = block(net, net.Relu(net.input()), "first")[0]
+    onnx.save(quantized(net, block(net, net.Relu(x), "second")[0]).proto, tmp_path / "int8.onnx")
+    assert not [
+        found for found in qtool.inspect(tmp_path / "int8.onnx", threads=1).findings if found.severity == "error"
+    ]
 
 
 def test_the_rewrite_can_be_skipped():

@@ -11,12 +11,14 @@ from qtool.analysis.inspection import Inspection, names
 from qtool.analysis.quantized import weight_codes
 from qtool.analysis.report import Finding
 from qtool.analysis.wording import counted
-from qtool.graph.query import attribute, constant, input_at
+from qtool.graph.query import attribute, constant, input_at, producer, scalar
 from qtool.numerics.pairs import saturating_pairs
+from qtool.numerics.ranges import LEVELS, QuantParams
 from qtool.ops.kernels import kernel_spec
 from qtool.ops.layers import LAYER_KINDS
 from qtool.ops.layers.convolution import CONVOLUTION
 from qtool.ops.layers.recurrent import RECURRENT
+from qtool.ops.patterns.constants import clamp_bounds
 from qtool.ops.table import spec_of
 from qtool.runtime.cpu import can_saturate
 
@@ -27,7 +29,8 @@ def find(inspection: Inspection) -> Iterator[Finding]:
         for s in inspection.inspected.execution.nodes
         if kernel_spec(s.kernel.op).saturates and s.origin is not None
     ]
-    pairs = {node: count for node in layers if (count := sum(map(saturating_pairs, _weight_rows(node))))}
+    counts = {node: sum(saturating_pairs(rows, _highest_code(node)) for rows in _weight_rows(node)) for node in layers}
+    pairs = {node: count for node, count in counts.items() if count}
     if pairs:
         hidden = "" if can_saturate() else "; this one does not"
         yield Finding(
@@ -50,6 +53,20 @@ def find(inspection: Inspection) -> Iterator[Finding]:
             names(unasked),
             inspection.work.share(unasked),
         )
+
+
+def _highest_code(layer: ir.Node) -> int:
+    """Of the layer's input, as far as a Clip before it limits that."""
+    dequantize = producer(input_at(layer, 0), "DequantizeLinear")
+    codes = input_at(dequantize, 0) if dequantize else None
+    if (clip := producer(codes, "Clip")) and (high := constant(input_at(clip, 2))) is not None:
+        return int(high.item()) if high.dtype == np.uint8 else LEVELS
+    quantize = producer(codes, "QuantizeLinear")
+    if quantize and (clip := producer(quantize.inputs[0], "Clip")) and (bounds := clamp_bounds(clip)):
+        scale, zero_point = scalar(quantize.inputs[1]), constant(input_at(quantize, 2))
+        if scale and scale > 0 and zero_point is not None and zero_point.dtype == np.uint8 and zero_point.size == 1:
+            return int(QuantParams(scale, int(zero_point.item())).encode(bounds[1]))
+    return LEVELS
 
 
 def _float_weight(node: ir.Node) -> np.ndarray | None:
