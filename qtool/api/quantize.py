@@ -141,7 +141,7 @@ def quantize(
     own, parts = own_metric(settings, goals, output_names(source.model)), _read_calibrations(files, source)
     if feeds is not None:
         with stage("rewriting in float", 0.07):
-            prepared = prepare_model(source, settings, feeds, threads)
+            prepared = prepare_model(source, settings, feeds, threads, deadline=deadline)
         with stage("calibrating", 0.2):
             found = calibrate_model(source, prepared, settings, feeds, threads, deadline)
             found = complete(found, prepared.model, wanted_by(prepared.info, prepared.choices), threads)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from qtool.data.source import Data, open_data
 from qtool.data.workloads import workload_of
 from qtool.decisions import METADATA_KEY
 from qtool.errors import InputError
-from qtool.feeds import Feeds, Workload
+from qtool.feeds import Feed, Feeds, Workload
 from qtool.graph.load import ModelFile, load_model
 from qtool.graph.query import input_specs, is_constant, output_names
 from qtool.passes.padding.skip import skip_padding
@@ -27,10 +27,12 @@ from qtool.passes.pipeline import FOLD_SCALARS, PADDING, FloatModels, prepare
 from qtool.plan.node_info import NodeInfo, describe_nodes, without_excluded_biases
 from qtool.plan.overrides import user_choices
 from qtool.plan.planner import make_plan
+from qtool.progress import track
 from qtool.search.budget import Deadline
 
 logger = logging.getLogger(__name__)
 
+_READING_SHARE = 0.1  # of a time limit, for finding the shapes in the data
 _CALIBRATING_SHARE = 0.4  # of a time limit
 
 
@@ -77,10 +79,21 @@ def workload_for(source: ModelFile, state: Mapping[str, str]) -> Workload:
 
 
 def prepare_model(
-    source: ModelFile, config: Config, feeds: Feeds | None, threads: int, skip: Sequence[str] = ()
+    source: ModelFile,
+    config: Config,
+    feeds: Feeds | None,
+    threads: int,
+    skip: Sequence[str] = (),
+    deadline: Deadline | None = None,
 ) -> PreparedModel:
+    def in_time(data: Feeds) -> Iterator[Feed]:
+        for feed in track(data, "reading the shapes", data.count):
+            yield feed
+            if deadline and deadline.has_passed(_READING_SHARE):
+                return
+
     skipped = {*config.skip} - {FOLD_SCALARS.name} | {*skip}
-    floats = prepare(source, feeds, skipped, threads, feeds.workload if feeds else Workload())
+    floats = prepare(source, feeds and in_time(feeds), skipped, threads, feeds.workload if feeds else Workload())
     if config.skip_padding or PADDING not in config.skip:
         floats = skip_padding(floats, floats.feeds, asked=config.skip_padding, threads=threads)
     model = floats.model if FOLD_SCALARS.name in config.skip else floats.folded

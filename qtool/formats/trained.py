@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 import onnx_ir as ir
 
@@ -13,7 +15,9 @@ from qtool.numerics.layouts import Layout
 from qtool.numerics.pairs import saturating_pairs
 from qtool.numerics.weights import common_steps
 from qtool.ops.layer import Layer
+from qtool.ops.patterns.trained import trained_params
 from qtool.ops.spec import OpSpec
+from qtool.ops.table import spec_of
 
 _MIDDLE = 128
 
@@ -51,6 +55,19 @@ class Trained(Static):
             writer.constant(quantized.scales, f"{weight.name}_scale"),
             writer.constant(quantized.scales, f"{weight.name}_middle", lambda s: np.full(s.shape, _MIDDLE, np.uint8)),
         ]
+
+
+def keep_trained_rounding(writer: GraphWriter, in_float: Iterable[ir.Node]) -> None:
+    """Float nodes read a trained activation rounded too, as in the model that the result is judged against."""
+    for clip in in_float:
+        if params := trained_params(clip):
+            output = clip.outputs[0]
+            if readers := [(node, index) for node, index in output.uses() if not spec_of(node).converts]:
+                editor, inputs = writer.editor.after(clip), writer.activations.params_inputs(params)
+                codes = editor.op("QuantizeLinear", [output, *inputs], f"{output.name}_q")
+                rounded = editor.op("DequantizeLinear", [codes, *inputs], f"{output.name}_dq")
+                for node, index in readers:
+                    node.replace_input_with(index, rounded)
 
 
 TRAINED = Trained()

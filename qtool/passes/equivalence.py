@@ -39,9 +39,10 @@ class Expected:
         sketches = []
         head = 2 if workload.ordered else 1
         # A second call shows the model with a state that is not empty.
-        for group, calls in ((feeds[:head], 2), *(([feed], 1) for feed in feeds[head:])):
+        first = itertools.islice(workload.calls(session.run, feeds[:head]), 2)
+        for calls in (first, *(Workload().calls(session.run, [feed]) for feed in feeds[head:])):
             try:
-                for feed, outputs in itertools.islice(workload.calls(session.run, group), calls):
+                for feed, outputs in calls:
                     whole.append(feed)
                     sketches.append(_sketches(outputs, ranks))
             except RuntimeRefusal:

@@ -31,7 +31,7 @@ def match(node: ir.Node) -> Edit | None:
     return unfuse(node) if attribute(node, "activation", "") in _ACTIVATIONS else None
 
 
-def activated(editor: Editor, node: ir.Node, x: ir.Value) -> ir.Value:
+def _activated(editor: Editor, node: ir.Node, x: ir.Value) -> ir.Value:
     """The activation that a fused node applies, as nodes of its own."""
     op, name = attribute(node, "activation", ""), f"{node.name}_activation"
     listed = attribute(node, "activation_params", ())
@@ -50,14 +50,14 @@ def finish(editor: Editor, fused: ir.Node, layer: ir.Value, result: ir.Value) ->
     inherit_name(layer, name)
 
 
-def _convolution(node: ir.Node) -> Edit:
+def unfuse_convolution(node: ir.Node) -> Edit:
     def edit(editor: Editor) -> None:
         kept = {name: found for name, found in node.attributes.items() if not name.startswith("activation")}
         inputs = [value for value in node.inputs[:_ADDEND] if value is not None]
         total = layer = editor.op("Conv", inputs, f"{node.name}_conv", **kept)
         if (addend := input_at(node, _ADDEND)) is not None:
             total = editor.op("Add", [layer, addend], f"{node.name}_add")
-        finish(editor, node, layer, activated(editor, node, total))
+        finish(editor, node, layer, _activated(editor, node, total))
 
     return edit
 
@@ -66,7 +66,7 @@ def _gemm(node: ir.Node) -> Edit:
     def edit(editor: Editor) -> None:
         kept = {name: found for name, found in node.attributes.items() if name in _GEMM_ATTRIBUTES}
         layer = editor.op("Gemm", node.inputs, f"{node.name}_gemm", **kept)
-        finish(editor, node, layer, activated(editor, node, layer))
+        finish(editor, node, layer, _activated(editor, node, layer))
 
     return edit
 
@@ -93,7 +93,7 @@ def _product(node: ir.Node) -> Edit | None:
 
 
 _UNFUSE = {
-    f"{RUNTIME_DOMAIN}.FusedConv": _convolution,
+    f"{RUNTIME_DOMAIN}.FusedConv": unfuse_convolution,
     f"{RUNTIME_DOMAIN}.FusedGemm": _gemm,
     f"{RUNTIME_DOMAIN}.FusedMatMul": _product,
     f"{RUNTIME_DOMAIN}.TransposeMatMul": _product,

@@ -13,11 +13,12 @@ import onnxruntime as ort
 from qtool.errors import InputError
 from qtool.feeds import Feed, Workload
 from qtool.graph.load import ModelFile
-from qtool.graph.query import opset_of
+from qtool.graph.query import RANDOM_OPS, opset_of
 from qtool.graph.shapes import infer_new_nodes, infer_shapes
 from qtool.passes import (
     affine,
     attention,
+    blocked_layout,
     cached_keys,
     canonical,
     carried_weights,
@@ -72,6 +73,7 @@ class Rewrite:
 
 REWRITES = (
     Rewrite("carried-weights", carried_weights.match, exact=True, finds_constants=True),
+    Rewrite("blocked-layout", blocked_layout.match, exact=True, finds_constants=True),
     Rewrite("fused-layers", fused_layers.match, exact=True),
     Rewrite("fused-embedding", fused_embedding.match, fused_embedding.OPSET),
     Rewrite("fused-attention", fused_attention.match),
@@ -136,6 +138,9 @@ def prepare(
     def expect(model: ir.Model, configure: Configure = for_few_runs) -> Expected:
         session = open_model(model, source, threads, configure)
         given = made_up_feeds(source.model, session) if chosen is None else chosen
+        if chosen is None and any(node.op_type in RANDOM_OPS for node in form.model.graph.all_nodes()):
+            del session  # it has drawn numbers already, and both models must draw the same
+            session = open_model(model, source, threads, configure)
         try:
             return Expected.of(source.model, session, given, workload)
         except RuntimeRefusal as error:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from qtool.formats.activations import Activations
 from qtool.formats.format import NodePlan
 from qtool.formats.parameters import Parameters
+from qtool.formats.trained import keep_trained_rounding
 from qtool.formats.writer import GraphWriter
 from qtool.graph.query import operand
 from qtool.graph.shapes import forget_shapes
@@ -37,6 +38,7 @@ def _write_nodes(model: ir.Model, plan: Plan, parameters: Parameters) -> None:
         planned.format.write(writer, node, planned)
         for position, array in parameters.rescaled.get(name, {}).items():
             editor.set_input(node, position, editor.constant(array, f"{operand(node, position).name}_scaled"))
+    keep_trained_rounding(writer, [node for name, node in writer.nodes.items() if not plan.nodes[name].int8])
     writer.activations.restore_outputs()
     has_int8_layers = any(planned.int8 and planned.layer for planned in plan.nodes.values())
     add_fences(editor, {name: planned.int8 for name, planned in plan.nodes.items()}, has_int8_layers=has_int8_layers)

@@ -72,6 +72,8 @@ class Ladder:
         totals, left, spent = self._totals(), 1.0, self._time_for_extras
         bought: dict[str, list[LayerGroup]] = {"for a margin on other data": [], "as that costs almost no time": []}
         for group, cost in self._ranked(before.priority).items():
+            if any((layer := self._trials.candidates.info[name].layer) and layer.trained for name in group.layers):
+                continue  # training meant it to run in int8, so only a goal can move it
             share = share_of(self.sensitivity[group], totals, before.priority)
             gain = decibels(max(1 - share / left, 1e-3)) if left > 0 else 0.0
             price, most = SAFER_FIDELITY if lacking > 0 else FREE_FIDELITY

@@ -1,8 +1,9 @@
 """Layers under other names are found, keep their outputs, and run in int8."""
 
 import numpy as np
+import onnx
 import pytest
-from nets import ROWS, TOKENS, WIDTH, Net, declare, floats
+from nets import ROWS, TOKENS, WIDTH, Net, declare, floats, open_session
 from preparing import ops_of, rewritten
 from written import quantize_model, quantized
 
@@ -43,6 +44,22 @@ def test_a_fused_product_with_weights_and_one_without(tmp_path, options):
     net = Net()
     y = net.FusedMatMul(net.input((3, WIDTH, WIDTH)), net.matrix(), name="it", **options, **MS)
     assert assert_int8(tmp_path, net, net.FusedMatMul(y, y, transB=1, **MS)).count("FusedMatMul") == 1
+
+
+def test_a_model_that_onnxruntime_saved_at_its_highest_level(tmp_path):
+    net = Net(opset=13)
+    x = net.Relu(net.conv(net.input((1, 3, 12, 12)), fan_in=3, fan_out=32))
+    x = net.Clip(net.Conv(x, net.kernel(1, 32), pads=[1] * 4, group=32), 0.0, 6.0)
+    x = net.Relu(net.Add(net.conv(x, fan_in=32, fan_out=32), x))
+    x = net.Add(x, net.Conv(net.GlobalAveragePool(x), net.kernel(32, 32, 1)))
+    x = net.conv(net.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2]), fan_in=32, fan_out=32)
+    x = net.Resize(x, None, floats([1, 1, 2, 2]), coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    x = net.conv(net.Sin(net.conv(x, fan_in=32, fan_out=20)), fan_in=20, fan_out=10)
+    open_session(net.model(net.Transpose(x, perm=[0, 2, 3, 1])), tmp_path / "saved.onnx")
+    saved = onnx.load(tmp_path / "saved.onnx")
+    assert {node.domain for node in rewritten(tmp_path, saved, net.feeds(2)).graph.node} == {""}
+    result = quantize_model(saved, net.feeds(8), net.feeds(2, seed=1))
+    assert result.running_ops["QLinearConv"] == 7 and result.sqnr > 22
 
 
 def integers(net, name, shape, draw):

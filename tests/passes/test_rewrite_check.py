@@ -58,6 +58,12 @@ def test_a_rewrite_is_checked_with_a_state_that_has_grown(tmp_path, wrong_on_two
     assert prepare(tmp_path, model, feeds, workload=Stream({present: "past"})).skipped == ("gelu",)
 
 
+def test_a_model_that_draws_random_numbers_is_checked_without_data(tmp_path):
+    net = Net()
+    x = net.input()
+    assert prepare(tmp_path, net.model(net.Add(net.Identity(x), net.RandomNormalLike(x))), None).skipped == ()
+
+
 def test_many_shapes_take_two_sessions(tmp_path, monkeypatch):
     net, runs = Net(), []
     model, run = net.model(net.linear(rows_of(net, range(1, 31)))), Session.run

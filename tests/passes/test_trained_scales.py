@@ -84,6 +84,13 @@ def test_inspect_finds_no_saturation_behind_a_clip(tmp_path):
     ]
 
 
+def test_layers_in_float_read_their_inputs_rounded():
+    net = Net()
+    y = block(net, net.Relu(block(net, net.input(), "first")[0]), "second")[0]
+    result = quantized(net, y, exclude=["first", "second"])
+    assert result.float("first", "second") and result.sqnr > 60
+
+
 def test_the_rewrite_can_be_skipped():
     net = Net()
     result = quantized(net, block(net, net.input(), "it")[0], config=FULL + '[prepare]\nskip = ["trained-scales"]\n')
