@@ -16,6 +16,7 @@ from qtool.api.settings import load_config
 from qtool.api.stages import (
     PreparedModel,
     calibrate_model,
+    heeding_training,
     load_float_model,
     open_feeds,
     prepare_model,
@@ -153,6 +154,7 @@ def quantize(
         with stage("rewriting in float", 0.3):
             prepared, found = prepare_model(source, settings, None, threads), Calibration(source.path.name, "", 0, {})
         _check_needs_no_data(prepared, settings, tune)
+    settings = heeding_training(settings, prepared)
     if found.feed_count:
         check_labels_arrived(found, settings)
         try:

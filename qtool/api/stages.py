@@ -21,7 +21,8 @@ from qtool.decisions import METADATA_KEY
 from qtool.errors import InputError
 from qtool.feeds import Feed, Feeds, Workload
 from qtool.graph.load import ModelFile, load_model
-from qtool.graph.query import input_specs, is_constant, output_names
+from qtool.graph.query import input_specs, is_constant, operand, output_names
+from qtool.ops.patterns.trained import trained_params
 from qtool.passes.padding.skip import skip_padding
 from qtool.passes.pipeline import FOLD_SCALARS, PADDING, FloatModels, prepare
 from qtool.plan.node_info import NodeInfo, describe_nodes, without_excluded_biases
@@ -101,6 +102,21 @@ def prepare_model(
     families = {name: known.family for name, known in info.items()}
     choices = user_choices(config, model, source.model, families)
     return PreparedModel(floats, model, without_excluded_biases(info, choices), choices)
+
+
+def heeding_training(config: Config, prepared: PreparedModel) -> Config:
+    """No default goal applies to a quantization-aware export. Any last bit moves its roundings, so it is far from
+    itself on other kernels too, and layers in float would not bring the result closer."""
+    layers = [(known.layer, operand(known.node, 0).producer()) for known in prepared.info.values() if known.layer]
+    trained = sum(1 for layer, before in layers if layer.trained and before and trained_params(before))
+    if not config.default_goals or 2 * trained <= len(layers):
+        return config
+    logger.warning(
+        "%d of %d layers keep the scales that training chose, so no default goal applies; state one to hold them to it",
+        trained,
+        len(layers),
+    )
+    return replace(config, default_goals=False)
 
 
 def wanted_by(info: dict[str, NodeInfo], *choices: Choices) -> Wanted:

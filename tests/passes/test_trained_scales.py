@@ -91,6 +91,13 @@ def test_layers_in_float_read_their_inputs_rounded():
     assert result.float("first", "second") and result.sqnr > 60
 
 
+def test_only_a_stated_goal_applies(caplog):
+    net = Net()
+    y = block(net, net.input(), "it")[0]
+    assert quantized(net, y, config="default").summary.goals == () and "no default goal" in caplog.text
+    assert quantized(net, y, config="default", min_sqnr=60).float("it")
+
+
 def test_the_rewrite_can_be_skipped():
     net = Net()
     result = quantized(net, block(net, net.input(), "it")[0], config=FULL + '[prepare]\nskip = ["trained-scales"]\n')
