@@ -24,6 +24,8 @@ from qtool.numerics.fidelity import EXACT_DB, ErrorMeter, noise_ratio
 from qtool.ops.kernels import CLAMPS, DEQUANTIZE
 from qtool.ops.patterns.plateaus import WHOLE_LINE, useful_range
 from qtool.ops.table import spec_of
+from qtool.passes.padding.packing import BORROWED, PACKED
+from qtool.passes.padding.tokens import KEPT_TOKENS
 from qtool.runtime.trace import Tracer
 
 _WORST = 8
@@ -49,10 +51,18 @@ class _Probe:
     high: float = -math.inf
     useful: tuple[float, float] = WHOLE_LINE  # beyond this, what reads the tensor cannot tell values apart
     gains: np.ndarray | np.float32 = _UNSCALED  # what the model multiplies the tensor's channels by, on purpose
+    packed: bool = False  # the model skips the tensor's padded positions
+
+    @property
+    def name(self) -> str:
+        """The tensor's name in the model's stored decisions."""
+        return self.tensor + PACKED * self.packed
 
     def pairs(self, wanted: Trace, got: Trace) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The tensor as it should be in the model and as it is, both in float."""
         for reference, found in zip(wanted[self.tensor], got[name_of(self.value)], strict=False):
+            if self.packed:
+                reference = reference.reshape(-1, reference.shape[-1])[got[KEPT_TOKENS][0]]
             if reference.dtype.kind == "f" and reference.shape == found.shape:
                 if self.params:
                     with np.errstate(all="ignore"):
@@ -77,16 +87,16 @@ def compare_layers(
 ) -> tuple[tuple[LayerError, ...], tuple[LayerError, ...]]:
     """Every compared tensor in graph order, and those where most error enters, with histograms."""
     tensors = {name_of(value): value for graph in reference.graphs() for value in defined_in(graph)}
-    probes = list(_probes(inspected, tensors))
+    probes = list(_probes(inspected, _as_named_in(inspected.model, tensors)))
     if not probes:
         return (), ()
     before = Tracer(reference, {probe.tensor for probe in probes}, inspected.threads)
-    after = Tracer(inspected.model, {name_of(probe.value) for probe in probes}, inspected.threads)
+    after = Tracer(inspected.model, {KEPT_TOKENS, *(name_of(probe.value) for probe in probes)}, inspected.threads)
 
     def both() -> Iterator[tuple[Trace, Trace]]:
         return zip(_traces(before, read, workload), _traces(after, read, workload), strict=True)
 
-    _fit_gains([probe for probe in probes if probe.tensor in rescaled], rescaled, both())
+    _fit_gains([probe for probe in probes if probe.name in rescaled], rescaled, both())
     for traces in both():
         for probe in probes:
             for pair in probe.pairs(*traces):
@@ -107,7 +117,7 @@ def _fit_gains(probes: list[_Probe], axes: Mapping[str, int], traces: Iterator[t
     for pair in traces if probes else ():
         for index, probe in enumerate(probes):
             for wanted, got in probe.pairs(*pair):
-                others = tuple(axis for axis in range(wanted.ndim) if axes[probe.tensor] not in (axis, axis - got.ndim))
+                others = tuple(axis for axis in range(wanted.ndim) if axes[probe.name] not in (axis, axis - got.ndim))
                 found = [(wanted * factor).sum(others, np.float64, keepdims=True) for factor in (got, wanted)]
                 sums[index] = sums.get(index, 0) + np.stack(found)
     for index, (products, squares) in sums.items():
@@ -117,6 +127,16 @@ def _fit_gains(probes: list[_Probe], axes: Mapping[str, int], traces: Iterator[t
 
 def _real(array: np.ndarray) -> np.ndarray:
     return (array > _MASK) & np.isfinite(array)
+
+
+def _as_named_in(model: ir.Model, tensors: Mapping[str, ir.Value]) -> Mapping[str, ir.Value]:
+    """The reference's tensors by the names that they have in a model that may skip padding."""
+    own = {name_of(value) for value in defined_in(model.graph)}
+    if KEPT_TOKENS not in own or KEPT_TOKENS in tensors:
+        return tensors
+    # An output that keeps its name beside a renamed tensor has been zeroed at padded positions.
+    same = {name: value for name, value in tensors.items() if own.isdisjoint([name + PACKED, name + BORROWED])}
+    return {name + PACKED: value for name, value in tensors.items()} | same
 
 
 def _probes(inspected: InspectedModel, in_reference: Mapping[str, ir.Value]) -> Iterator[_Probe]:
@@ -137,11 +157,13 @@ def _probes(inspected: InspectedModel, in_reference: Mapping[str, ir.Value]) -> 
                 # A range that starts at zero may stand in for the Relu that the reference has next.
                 clamp = sole_reader(in_reference[tensor], *CLAMPS) if params.range[0] >= 0 else None
                 compared = clamp.outputs[0] if clamp else in_reference[tensor]
-                yield _Probe(owner, value, name_of(compared), params, useful=useful_range(compared))
+                packed = tensor != in_reference[tensor].name
+                yield _Probe(owner, value, name_of(compared), params, useful=useful_range(compared), packed=packed)
         elif value.name in in_reference and _computes(node):
             exists = value.name in surviving or value.is_graph_output()
             if exists and not (value.consumers() and all(map(quantizer, value.consumers()))):
-                yield _Probe(owner, value, name_of(value), None)
+                tensor = name_of(in_reference[name_of(value)])
+                yield _Probe(owner, value, tensor, None, packed=tensor != value.name)
 
 
 def _computes(node: ir.Node) -> bool:

@@ -205,10 +205,11 @@ def test_a_decoder_with_a_cache_is_left_alone(tmp_path, caplog, build):
 def test_a_tensor_that_keeps_its_name_keeps_its_content(tmp_path):
     net = Encoder()
     feed, seen = net.feed([RIGHT, HOLES]), ({}, {})
-    for model, tensors in zip(rewritten(tmp_path, net.model(net.mean_pool(net.hidden())), feed), seen, strict=True):
+    head = net.Relu(net.MatMul(net.mean_pool(net.hidden()), net.matrix(), name="head"))
+    for model, tensors in zip(rewritten(tmp_path, net.model(head), feed), seen, strict=True):
         Tracer(model, {value.name for node in model.graph for value in node.outputs}, 1).run(feed, tensors.__setitem__)
     shared = seen[0].keys() & seen[1].keys()
-    assert shared and seen[0].keys() - shared
+    assert "head_out" in shared and "attention0_mix_out" not in shared
     for name in shared:
         np.testing.assert_allclose(seen[1][name], seen[0][name], atol=1e-4, strict=True, err_msg=name)
 
@@ -245,6 +246,16 @@ def test_the_flag_is_needed_for_an_output_over_tokens_and_a_saved_config_keeps_i
     assert run("quantize", "again.onnx", "--config", "saved.toml", "--data", "data.npz") == skipped
     run("calibrate", "with.calibration", *full, "--skip-padding")
     assert run("quantize", "later.onnx", "--config", "saved.toml", "--calibration", "with.calibration") == skipped
+
+
+def test_inspect_compares_the_layers_at_the_real_positions(tmp_path):
+    net = Encoder()
+    onnx.save(net.model(net.hidden()), source := tmp_path / "model.onnx")
+    with untimed():
+        qtool.quantize(source, result := tmp_path / "int8.onnx", config="dynamic", skip_padding=True, threads=1)
+        layers = qtool.inspect(result, reference=source, data=net.feeds(2), threads=1).comparison.layers
+    assert {"attention0_k", "feed_forward1_down"} <= {layer.node for layer in layers}
+    assert 25 < min(layer.sqnr_db for layer in layers) < 50
 
 
 @pytest.mark.parametrize("calibrated_with", [False, True])

@@ -15,7 +15,8 @@ from qtool.passes.padding.masks import Mask, computed_from
 from qtool.passes.padding.region import TokenShapes, token_wise_nodes
 from qtool.passes.padding.tokens import head_slots, index_tokens, kept_heads
 
-PACKED = "_packed"
+# The endings of the names of tensors without their padded positions, and with other values there.
+PACKED, BORROWED = "_packed", "_borrowed"
 _SWAP_HEADS, _HEADS_THEN_LAST = (0, 2, 1, 3), (0, 2, 3, 1)
 
 
@@ -23,11 +24,7 @@ def packed(original: ir.Model, mask: Mask, shapes: TokenShapes, zeroed: Collecti
     """A copy in which padded positions take the values of a real token, and are zero in the `zeroed` outputs."""
     model = original.clone()
     region = token_wise_nodes(model.graph, mask, shapes)
-    changed = list(computed_from(model.graph, (value for node in region for value in node.outputs)))
-    makers = filter(None, dict.fromkeys(value.producer() for value in changed))
-    changed += [
-        value for node in makers for body in bodies(node) for part in body.all_nodes() for value in part.outputs
-    ]
+    new_names = _new_names(model.graph, region, shapes)
     packer = _Packer(Editor(model), region, mask, shapes)
     for node in region:
         packer.pack_inputs(node)
@@ -39,11 +36,21 @@ def packed(original: ir.Model, mask: Mask, shapes: TokenShapes, zeroed: Collecti
             packer.zero_padding(output)
     prune_all(model)
     model.graph.sort()  # the places of heads are worked out beside their first use, not before all
-    for value in changed:
-        if value.name and is_float(value) and not value.is_graph_output():
-            value.name = packer.editor.values.claim(f"{value.name}{PACKED}")
+    for value, name in new_names.items():
+        if not value.is_graph_output():
+            value.name = packer.editor.values.claim(name)
     infer_shapes(model)
     return model
+
+
+def _new_names(graph: ir.Graph, region: Sequence[ir.Node], shapes: TokenShapes) -> dict[ir.Value, str]:
+    """For each tensor that will hold other values, since calibration files know tensors by name."""
+    inside = [value for node in region for value in node.outputs]
+    after = list(computed_from(graph, inside))
+    holders = filter(None, dict.fromkeys(value.producer() for value in after))
+    after += [value for node in holders for body in bodies(node) for part in body.all_nodes() for value in part.outputs]
+    names = {value: f"{value.name}{BORROWED}" for value in after if is_float(value) and shapes.may_span_tokens(value)}
+    return names | {value: f"{value.name}{PACKED}" for value in inside if value.name}
 
 
 class _Packer:

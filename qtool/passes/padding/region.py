@@ -44,6 +44,14 @@ class TokenShapes:
             others.add(tuple(size for axis, size in enumerate(shape) if axis not in (batch, token)))
         return others.pop() if len(others) == 1 else None
 
+    def may_span_tokens(self, value: ir.Value) -> bool:
+        """False for a tensor of one fixed shape for each row, in which no axis is a multiple of the length."""
+        shapes = [run.get(name_of(value)) for run in self.runs]
+        if None in shapes or len({shape[1:] for shape in shapes if shape}) > 1:
+            return True
+        lengths = [max(run[self.mask][1], 1) for run in self.runs]
+        return all(any(size % n == 0 for size in shape or ()) for shape, n in zip(shapes, lengths, strict=True))
+
     def width(self, value: ir.Value | None) -> int:
         """The number of features of [batch, token, feature], and 0 for any other shape."""
         others = self.of(value) or ()
