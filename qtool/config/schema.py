@@ -64,6 +64,7 @@ class Choice:
     equalize: bool | Auto | None = None
     rounding: Annotated[str, one_of("nearest", "compensated", AUTO)] | None = None
     store: bool | Auto | None = None
+    attention: bool | Auto | None = None
     format: str | None = None
     # What a move down the ladder bought and cost, for reports.
     noise_percent: float | None = None

@@ -23,6 +23,7 @@ class Format:
     rounds: ClassVar[bool] = True  # the node or its weights are in fewer bits than float
     int8: ClassVar[bool] = True  # the node works on integers
     own_kernel: ClassVar[bool] = True  # it has an integer kernel of its own, which the speed model prices
+    approximates: ClassVar[bool] = False  # it has no weights, and rounds its float inputs itself
     quantizes_input: ClassVar[bool] = False  # it reads floats, and finds their range at run time
 
     def kernels(self, rule: Rule, op_type: str) -> tuple[str, ...]:
@@ -109,4 +110,4 @@ class NodePlan(NamedTuple):
     def adds_noise(self) -> bool:
         """Whether the node rounds anything, as opposed to moving codes about."""
         computes = bool(self.reads) and (self.kernels[0].startswith("Q") or bool(spec_of_kernel(self.kernels[0]).layer))
-        return self.format.rounds and (self.layer is not None or computes)
+        return self.format.rounds and (self.layer is not None or computes or self.format.approximates)

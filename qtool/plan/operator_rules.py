@@ -13,13 +13,17 @@ from qtool.config.schema import (
     PROPAGATE,
     SHARE,
     WRAPPER_FAMILY,
+    Choice,
 )
+from qtool.formats.attention import INT8_ATTENTION
 from qtool.formats.format import Format, NodePlan
 from qtool.formats.operators import CLAMP, FUSED, ON_CODES, OPERAND
 from qtool.graph.query import name_of
+from qtool.ops.layers.attention import ATTENTION, is_plain_attention
 from qtool.ops.patterns.attention import in_attention
 from qtool.ops.patterns.constants import fill_of
 from qtool.ops.patterns.wrappers import can_be_wrapped
+from qtool.ops.table import spec_of
 from qtool.plan.builder import MASKED, UNMEASURED, PlanBuilder
 from qtool.plan.node_info import NodeInfo
 from qtool.plan.sharing import MIN_JOINED_CODES, MIN_SHARED_CODES, ValueRange, codes_left, is_mask
@@ -38,6 +42,8 @@ def plan_operator(builder: PlanBuilder, info: NodeInfo) -> NodePlan:
         return builder.in_float(info, FLOAT, info.obstacle)
     if in_lstm:
         return builder.in_float(info, NO_OBSERVER, "an LSTM adds no observer: its gates and its state stay float")
+    if spec_of(info.node).layer == ATTENTION:
+        return _attention(builder, info, choice)
     path = choice.path or rule.path
     with_scalar = len(inputs) == 1 and len(info.constants) == 1 and info.constants[0].scalar
     if path == PROPAGATE and with_scalar:
@@ -63,6 +69,14 @@ def plan_operator(builder: PlanBuilder, info: NodeInfo) -> NodePlan:
         reason = "the operation of a functional wrapper, observed once" if wrapped else "its inputs are observed"
         planned = planned._replace(rule=NO_OBSERVER if wrapped else OBSERVE, reason=choice.reason or reason)
     return planned
+
+
+def _attention(builder: PlanBuilder, info: NodeInfo, choice: Choice) -> NodePlan:
+    if not is_plain_attention(info.node) or not info.rule.kernels:
+        return builder.in_float(info, OBSERVE, "only an attention without a mask or a cache has an int8 form")
+    if choice.attention is not True and choice.path != OBSERVE:
+        return builder.in_float(info, OBSERVE, "this config keeps attention in float")
+    return builder.planned(info, INT8_ATTENTION, OBSERVE, "both its products find their ranges at run time")
 
 
 def _quantized(

@@ -20,7 +20,14 @@ from qtool.search.settings import CLEAR_GAIN_DB, METHODS_SHARE, NOISE_DB, NOISY_
 from qtool.search.trials import Trials
 
 _PLAIN = Choice(
-    method="mse", ranges="static", per_row=False, smoothing=0, equalize=False, rounding="nearest", store=False
+    method="mse",
+    ranges="static",
+    per_row=False,
+    smoothing=0,
+    equalize=False,
+    rounding="nearest",
+    store=False,
+    attention=False,
 )
 _SMOOTHED = Choice(smoothing=AUTO)
 _PER_ROW = Choice(ranges="dynamic", per_row=True, smoothing=0)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from qtool.calibration.statistics import Calibration
-from qtool.config.schema import Choices, Config
+from qtool.config.schema import AUTO, Choice, Choices, Config
 from qtool.feeds import Feed
 from qtool.ops.sizes import Sizes
 from qtool.ops.work import multiply_adds
@@ -71,6 +71,8 @@ def set_up(
     candidates = Candidates(model, ActivationData(model, info, calibration.tensors, samples, threads))
 
     start = plain(requested)
+    if requested.common.attention == AUTO and config.search_speed and config.search_fidelity:
+        start = start.with_common(Choice(attention=True))  # each goes back to float if that is quicker or needed
     speed = SpeedModel(candidates, start, sizes, target, decides=config.search_speed or timed)
     seconds = {name: node_costs(target, known.node, known.layer, sizes)[0] / 1e9 for name, known in info.items()}
     feed_seconds = max(sum(seconds.values()), 1e-9)

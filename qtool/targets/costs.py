@@ -9,7 +9,7 @@ import math
 
 import onnx_ir as ir
 
-from qtool.graph.query import op_of
+from qtool.graph.query import attribute, op_of
 from qtool.ops.layer import Layer
 from qtool.ops.layers.convolution import CONVOLUTION
 from qtool.ops.layers.product import PRODUCT
@@ -21,6 +21,8 @@ from qtool.ops.work import multiply_adds
 from qtool.targets.kernels import BATCHED, LayerShape
 from qtool.targets.target import FLOAT_PRICES, INT8_PRICES, Target
 
+_PASSES_OVER_SCORES, _PASSES_OVER_INPUTS, _NODES_PER_HEAD = 5, 7, 100  # the last counts a step of a Scan too
+
 
 def node_costs(
     target: Target, node: ir.Node, layer: Layer | None, sizes: Sizes, format_name: str = INT8_PRICES
@@ -28,7 +30,7 @@ def node_costs(
     """In float and in that format, without the passes that convert between them."""
     op, spec, calls = op_of(node), spec_of(node), sizes.runs(node) * target.node
     if op in target.attention:
-        return (calls + target.attention[op] * multiply_adds(node, sizes),) * 2
+        return _attention_costs(target, node, sizes)
     if shape := layer_shape(node, layer, sizes):
         return target.layer_time(shape, FLOAT_PRICES), target.layer_time(shape, format_name)
     if spec.movement == Movement.RESHAPES or spec.reads_shape:
@@ -38,6 +40,16 @@ def node_costs(
         elements = max(elements, sizes.elements(node.inputs[0]))
     in_float, in_int8 = target.operators.get(op, target.other_operators)
     return calls + in_float * elements, calls + in_int8 * elements
+
+
+def _attention_costs(target: Target, node: ir.Node, sizes: Sizes) -> tuple[float, float]:
+    """In int8 the products are quicker, and each head takes a few dozen nodes and passes."""
+    runs, work, heads = sizes.runs(node), multiply_adds(node, sizes), attribute(node, "num_heads", 1)
+    products = target.attention[op_of(node)] * work
+    scores = work * heads / (2 * max((sizes.shape(node.outputs[0]) or (1,))[-1], 1))
+    passes = _PASSES_OVER_SCORES * scores + _PASSES_OVER_INPUTS * sum(map(sizes.elements, node.inputs[:3]))
+    around = runs * heads * _NODES_PER_HEAD * target.node + passes * target.other_operators[0]
+    return runs * target.node + products, products / target.int8_speedup + around
 
 
 def layer_shape(node: ir.Node, layer: Layer | None, sizes: Sizes) -> LayerShape | None:

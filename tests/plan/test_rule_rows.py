@@ -80,7 +80,7 @@ LAYERS = {
     "RNN": ("RNN", False, recurrent("RNN", 1)),
     "ConvTranspose": ("ConvTranspose", False, lambda n: n.ConvTranspose(n.input(), n.kernel(), name="it")),
 }
-TESTED_APART = {"Identity"}
+TESTED_APART = {"Identity", "com.microsoft.MultiHeadAttention"}
 
 # Operator and the index of its `unless` entry: a node that meets the condition.
 REFUSED = {

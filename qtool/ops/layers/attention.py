@@ -1,4 +1,4 @@
-"""Attention on given queries, keys and values. It has no weights: its products are counted, and not quantized."""
+"""Attention on given queries, keys and values. It has no weights: its products are between activations."""
 
 from __future__ import annotations
 
@@ -9,17 +9,18 @@ from typing import ClassVar
 import onnx_ir as ir
 
 from qtool.feeds import InputSpec
-from qtool.graph.query import attribute, input_at, input_specs, op_of, shape_of
+from qtool.graph.query import attribute, input_at, input_specs, op_of, rank_of, shape_of
 from qtool.numerics.layouts import Layout
 from qtool.ops.layer import LayerKind
 from qtool.ops.sizes import Sizes
 from qtool.ops.spec import RUNTIME_DOMAIN, OpSpec
 
+ATTENTION = "dot-product-attention"
 _WITH_HEADS = 4  # the rank of [batch, head, position, channel]
 
 
 class Attention(LayerKind):
-    name = "dot-product-attention"
+    name = ATTENTION
     operators: ClassVar[Mapping[str, OpSpec]] = {
         "Attention": OpSpec(layer=name),
         f"{RUNTIME_DOMAIN}.GroupQueryAttention": OpSpec(layer=name),
@@ -37,6 +38,14 @@ class Attention(LayerKind):
 
 
 KIND = Attention()
+
+
+def is_plain_attention(node: ir.Node) -> bool:
+    """Whether it takes queries, keys and values as [batch, token, feature], and has no mask, bias or cache."""
+    if op_of(node) != f"{RUNTIME_DOMAIN}.MultiHeadAttention" or len(node.inputs) != 3 or len(node.outputs) != 1:
+        return False
+    causal = attribute(node, "unidirectional", 0)
+    return all(rank_of(value) == 3 for value in node.inputs) and bool(attribute(node, "scale")) and not causal
 
 
 def inputs_with_head_sizes(model: ir.Model) -> tuple[InputSpec, ...]:
