@@ -4,30 +4,26 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 
-import numpy as np
 import onnx_ir as ir
 
+from qtool.analysis.comparison import Comparison, LayerError, Rate
 from qtool.analysis.execution import OptimizedNode
-from qtool.analysis.inspected import InspectedModel, blamed_on, normalize
+from qtool.analysis.inspected import InspectedModel, blamed_on, normalize, running_on
 from qtool.analysis.layers import compare_layers
-from qtool.analysis.outputs import AccuracyMeter, OutputMeter
-from qtool.analysis.report import Accuracy, Comparison, LayerError, OutputError
-from qtool.analysis.speed import kernel_times, measure_latency, profile
+from qtool.analysis.outputs import Criteria, compare_outputs
+from qtool.analysis.speed import kernel_times, measure_latency, profile, token_rates
 from qtool.errors import InputError, listed
-from qtool.feeds import Feed, Feeds, Outputs
+from qtool.feeds import Feed, Feeds
 from qtool.graph.load import ModelFile
-from qtool.graph.query import input_specs, output_names
-from qtool.progress import track
+from qtool.graph.query import input_specs, output_names, top_graphs
 from qtool.runtime.session import RuntimeRefusal, Session
 
 logger = logging.getLogger(__name__)
 
 _TIMED_FEEDS = 2
 _LAYER_FEEDS = 8
-_CHECK_DATA = "check that the data suits the model"
 
 
 def check_interface(model: ir.Model, reference: ModelFile) -> None:
@@ -46,7 +42,7 @@ def check_interface(model: ir.Model, reference: ModelFile) -> None:
 
 def first_feeds(inspected: InspectedModel, feeds: Feeds) -> list[Feed]:
     """A few whole feeds, their state included, that the model is known to run on."""
-    with blamed_on(inspected.path, f"run it on {feeds.source}", _CHECK_DATA):
+    with running_on(inspected.path, feeds):
         stream = feeds.workload.calls(inspected.session.run, itertools.islice(feeds, _TIMED_FEEDS))
         found = [feed for feed, _ in stream]
     if not found:
@@ -58,64 +54,53 @@ def compare(
     inspected: InspectedModel,
     reference: ModelFile,
     feeds: Feeds,
-    timed: list[Feed],
-    labels: np.ndarray | None,
+    calls: list[Feed],
+    criteria: Criteria,
     rescaled: Mapping[str, int],
     min_speedup: float | None,
 ) -> tuple[Comparison, dict[OptimizedNode, float]]:
-    """The comparison, and the milliseconds that each of the model's optimized nodes takes."""
-    with blamed_on(reference.path, "load it", "give --reference the float model that was quantized"):
-        session = Session(reference.path, inspected.threads)
-    count, outputs, accuracy = _compare_outputs(inspected, session, reference.path, feeds, labels)
-    with blamed_on(reference.path, f"run it on {feeds.source}", _CHECK_DATA):
+    """The comparison, and the milliseconds that each of the model's optimized nodes takes on `calls`."""
+    threads, workload = inspected.threads, feeds.workload
+    _open(reference, threads)  # and let go, so that the float weights are never in two sessions at once
+    for graph in top_graphs(reference.model):
+        graph.sort()
+    found = compare_outputs(inspected, reference, feeds, criteria)
+
+    # A language model's speed is that of a step, since a reply takes many.
+    steps = [(call, phase[1]) for call in calls if (phase := workload.phase_of(call)) and phase[0] == "step"]
+    timed = [call for call, _ in steps[:1]] or calls
+    session = _open(reference, threads)
+    with running_on(reference.path, feeds):
         logger.info("Timing both models")
-        latency = measure_latency(session, inspected.session, timed, inspected.threads, min_speedup)
+        latency = measure_latency(session, inspected.session, timed, threads, min_speedup)
+        prompts = [call for call in calls if all(call is not step for step, _ in steps)]
+        rates = token_rates(session, inspected.session, prompts, workload)
         del session
-        before = profile(reference.path, timed, inspected.threads, latency.reference_ms.median)
-        after = profile(inspected.runnable, timed, inspected.threads, latency.model_ms.median)
+        before = profile(reference.path, timed, threads, latency.reference_ms.median)
+        after = profile(inspected.runnable, timed, threads, latency.model_ms.median)
+    for _, tokens in steps[:1]:
+        rates += (Rate("step", *(1000 * tokens / ms.median for ms in (latency.reference_ms, latency.model_ms))),)
     comparison = Comparison(
         str(reference.path),
         reference.size,
-        count,
-        outputs,
-        accuracy,
+        found.assessment.feeds,
+        found.outputs,
+        found.accuracy,
         latency.speedup.median,
         latency,
         kernel_times(before, after),
         *_compare_layers(inspected, reference.model, feeds, rescaled),
+        metric=found.assessment.metric,
+        goals=found.assessment.goals,
+        changes=found.changes,
+        rates=rates,
     )
-    return comparison, {
-        kernel_node: after.node_ms.get(kernel_node.node.name, 0.0) for kernel_node in inspected.execution.nodes
-    }
+    return comparison, {each: after.node_ms.get(each.node.name, 0.0) for each in inspected.execution.nodes}
 
 
-def _compare_outputs(
-    inspected: InspectedModel, reference: Session, reference_path: Path, feeds: Feeds, labels: np.ndarray | None
-) -> tuple[int, tuple[OutputError, ...], Accuracy | None]:
-    # State goes last: the first output is taken as the model's answer.
-    meters = [
-        OutputMeter(name)
-        for name in sorted(output_names(inspected.model), key=lambda name: name in feeds.workload.state)
-    ]
-    scorer = None if labels is None else AccuracyMeter(meters[0].name, labels)
-    current: list[Feed] = []
-
-    def stream(session: Session, path: Path) -> Iterator[Outputs]:
-        """Each model carries its own state, so that drift is measured; the data is read once for both."""
-        with blamed_on(path, f"run it on {feeds.source}", _CHECK_DATA):
-            for _, outputs in feeds.workload.calls(session.run, (current[0] for _ in itertools.count())):
-                yield outputs
-
-    streams = stream(reference, reference_path), stream(inspected.session, inspected.path)
-    count = 0
-    for feed in track(feeds, "Comparing outputs", feeds.count):
-        current[:], count = [feed], count + 1
-        wanted, got = map(next, streams)
-        for meter in meters:
-            meter.add(wanted[meter.name], got[meter.name])
-        if scorer:
-            scorer.add(wanted[scorer.output], got[scorer.output])
-    return count, tuple(meter.result() for meter in meters), scorer.result() if scorer else None
+def _open(reference: ModelFile, threads: int) -> Session:
+    with blamed_on(reference.path, "load it", "give --reference the float model that was quantized"):
+        return Session(reference.path, threads)
 
 
 def _compare_layers(

@@ -6,29 +6,26 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from qtool.analysis.report import Comparison, Gate
+from qtool.analysis.comparison import Comparison
+from qtool.analysis.report import Gate
 from qtool.analysis.work import Work
 from qtool.errors import InputError
+from qtool.metrics.goals import GoalResult
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The two gates that are not goals of `quantize` as well."""
+
     int8: float | None = None
-    sqnr: float | None = None
     speedup: float | None = None
-    agreement: float | None = None
 
-    def given(self) -> dict[str, float]:
-        return {f"--min-{name}": limit for name, limit in vars(self).items() if limit is not None}
-
-    def check(self, *, has_reference: bool) -> None:
-        for flag, limit in self.given().items():
-            if not math.isfinite(limit):
-                raise InputError(flag, f"is {limit}", "give a finite number")
-            if flag in ("--min-int8", "--min-agreement") and not 0 <= limit <= 100:
-                raise InputError(flag, f"is {limit:g}", "give a percentage from 0 to 100")
-            if flag != "--min-int8" and not has_reference:
-                raise InputError(flag, "is measured against the float model", "add --reference FLOAT_MODEL and --data")
+    def check(self) -> None:
+        for name, limit in vars(self).items():
+            if limit is not None and not math.isfinite(limit):
+                raise InputError(f"--min-{name}", f"is {limit}", "give a finite number")
+        if self.int8 is not None and not 0 <= self.int8 <= 100:
+            raise InputError("--min-int8", f"is {self.int8:g}", "give a percentage from 0 to 100")
 
     def check_work(self, work: Work) -> None:
         if self.int8 is not None and not work.complete:
@@ -39,23 +36,18 @@ class Limits:
 
     def judge(self, int8_percent: float, comparison: Comparison | None) -> Iterator[Gate]:
         if self.int8 is not None:
-            yield _gate("min-int8", self.int8, int8_percent, "%")
+            yield Gate("min-int8", self.int8, int8_percent, "%", int8_percent >= self.int8)
         if comparison is None:
             return
-        if self.sqnr is not None:
-            worst = min(comparison.outputs, key=lambda output: output.sqnr_db)
-            yield _gate("min-sqnr", self.sqnr, worst.sqnr_db, "dB", worst.name)
+        for name in dict.fromkeys(goal.name for goal in comparison.goals):
+            worst = min((goal for goal in comparison.goals if goal.name == name), key=_margin)
+            bounds = None if worst.low is None or worst.high is None else (worst.low, worst.high)
+            yield Gate(name, worst.limit, worst.value, worst.unit, worst.passed, worst.output, bounds)
         if self.speedup is not None:
             bounds = comparison.latency.speedup_bounds
             sure = bounds is not None and bounds[0] >= self.speedup
             yield Gate("min-speedup", self.speedup, comparison.speedup, "x", sure, bounds=bounds)
-        if self.agreement is not None:
-            answer = comparison.outputs[0]
-            if answer.agreement is None:
-                fact = f"cannot be measured: output '{answer.name}' holds no classes or probabilities"
-                raise InputError("--min-agreement", fact, "gate this model with --min-sqnr")
-            yield _gate("min-agreement", self.agreement, answer.agreement, "%", answer.name)
 
 
-def _gate(name: str, limit: float, value: float, unit: str, output: str | None = None) -> Gate:
-    return Gate(name, limit, value, unit, value >= limit, output)
+def _margin(goal: GoalResult) -> tuple[bool, float]:
+    return goal.passed, goal.value if goal.name.startswith("min") else -goal.value

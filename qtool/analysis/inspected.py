@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from onnx_ir.passes.common import InlinePass, LiftConstantsToInitializersPass
 from qtool.analysis.execution import Execution
 from qtool.analysis.kernels import constant_nodes, execution_of, label_of
 from qtool.errors import InputError
+from qtool.feeds import Feeds
 from qtool.runtime.session import RuntimeRefusal, Session, open_optimized
 
 
@@ -24,6 +25,10 @@ def blamed_on(path: Path, doing: str, remedy: str) -> Iterator[None]:
         yield
     except RuntimeRefusal as refusal:
         raise InputError(path, f"onnxruntime cannot {doing} ({refusal})", remedy) from refusal
+
+
+def running_on(path: Path, feeds: Feeds) -> AbstractContextManager[None]:
+    return blamed_on(path, f"run it on {feeds.source}", "check that the data suits the model")
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from qtool.analysis.comparison import Comparison
 from qtool.analysis.estimates import float_and_int8_ns, prices_for
 from qtool.analysis.execution import Kernel, OptimizedNode
 from qtool.analysis.inspected import InspectedModel
-from qtool.analysis.report import Comparison
 from qtool.analysis.wording import percent
 from qtool.analysis.work import Work, int8_percent
 from qtool.decisions import Decision, stored_decisions

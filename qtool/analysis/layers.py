@@ -15,9 +15,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from qtool.analysis.comparison import Distribution, LayerError
 from qtool.analysis.inspected import InspectedModel
 from qtool.analysis.quantized import TensorScale, output_scale, quantizer
-from qtool.analysis.report import Distribution, LayerError
 from qtool.feeds import Feed, Workload
 from qtool.graph.query import bodies, captured, defined_in, input_at, name_of, sole_reader
 from qtool.numerics.fidelity import EXACT_DB, ErrorMeter, noise_ratio

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
@@ -16,6 +16,7 @@ from qtool.analysis.report import (
     ADDED,
     NO_RULE,
     UNDECIDED,
+    FallbackGroup,
     Finding,
     FloatHolder,
     KernelCount,
@@ -23,6 +24,7 @@ from qtool.analysis.report import (
     NodeRow,
     Report,
 )
+from qtool.decisions import Decision
 from qtool.errors import InputError, nearest
 from qtool.graph.query import bodies, name_of
 from qtool.ops.kernels import kernel_spec
@@ -87,6 +89,19 @@ def _undecided(node: ir.Node, kernel: Kernel, inspection: Inspection, findings: 
 def left_in_float(inspection: Inspection, rows: tuple[NodeRow, ...]) -> tuple[FloatHolder, ...]:
     reasons = {row.name: row.reason for row in rows if row.rule not in UNDECIDED or "unfused" in row.findings}
     return float_remainder(inspection.inspected.model, inspection.work_by_name, inspection.kernels_by_name, reasons)
+
+
+def fallbacks(decisions: Mapping[str, Decision], rows: Iterable[NodeRow]) -> tuple[FallbackGroup, ...]:
+    """The search's moves, those that removed most noise first. In each, the heaviest node leads."""
+    members: dict[tuple[float, float, str], list[str]] = defaultdict(list)
+    for row in sorted(rows, key=lambda row: (-row.multiply_adds, -row.weight_bytes)):
+        if (found := decisions.get(row.name)) and found.noise_percent is not None:
+            members[found.noise_percent, found.cost_percent or 0.0, found.reason.partition(";")[0]].append(row.name)
+    groups = (
+        FallbackGroup(tuple(names), reason, noise, cost, "weights" if decisions[names[0]].int8 else "time")
+        for (noise, cost, reason), names in members.items()
+    )
+    return tuple(sorted(groups, key=lambda group: -group.noise_percent))
 
 
 def kernel_counts(execution: Execution) -> tuple[KernelCount, ...]:

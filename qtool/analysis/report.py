@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from qtool.analysis.comparison import Comparison, OutputError
+
 Severity = Literal["error", "warning", "note"]
 # The rules of a node without a decision: one that qtool added, and one that another tool wrote.
 ADDED, NO_RULE = UNDECIDED = ("added", "none")
@@ -34,6 +36,10 @@ class Gate:
     passed: bool
     output: str | None = None
     bounds: tuple[float, float] | None = None
+
+    @property
+    def is_floor(self) -> bool:
+        return self.name.startswith("min")
 
 
 @dataclass(frozen=True)
@@ -95,90 +101,14 @@ class KernelCount:
 
 
 @dataclass(frozen=True)
-class OutputError:
-    name: str
-    sqnr_db: float
-    cosine: float | None
-    max_error: float | None
-    agreement: float | None
+class FallbackGroup:
+    """Nodes that the search moved together: the share of the noise that this removed, and what it cost."""
 
-
-@dataclass(frozen=True)
-class Accuracy:
-    output: str
-    labels: int
-    reference: float
-    model: float
-
-
-@dataclass(frozen=True)
-class Spread:
-    median: float
-    low: float
-    high: float
-
-
-@dataclass(frozen=True)
-class Latency:
-    """`speedup_bounds` hold the median speed-up with 99.5% confidence; too few rounds give none."""
-
-    model_ms: Spread
-    reference_ms: Spread
-    speedup: Spread
-    rounds: int
-    threads: int
-    cpu: str
-    int8_features: tuple[str, ...]
-    speedup_bounds: tuple[float, float] | None = None
-
-
-@dataclass(frozen=True)
-class KernelTime:
-    """Calls and milliseconds per feed. `computes` is the same for a float kernel and the int8 ones that replace it."""
-
-    kernel: str
-    calls: float
-    ms: float
-    reference_calls: float
-    reference_ms: float
-    computes: str
-
-
-@dataclass(frozen=True)
-class Distribution:
-    """The reference's values of a tensor, in equal bins from `low` to `high`."""
-
-    low: float
-    high: float
-    counts: tuple[int, ...]
-    clipped_percent: float | None
-
-
-@dataclass(frozen=True)
-class LayerError:
-    """A tensor that both models compute. `input_sqnr_db` is the worst of the compared tensors just before it."""
-
-    node: str
-    op: str
-    tensor: str
-    sqnr_db: float
-    input_sqnr_db: float
-    range: tuple[float, float] | None
-    histogram: Distribution | None = None
-
-
-@dataclass(frozen=True)
-class Comparison:
-    reference: str
-    reference_size_bytes: int
-    feeds: int
-    outputs: tuple[OutputError, ...]
-    accuracy: Accuracy | None
-    speedup: float
-    latency: Latency
-    kernel_times: tuple[KernelTime, ...]
-    layers: tuple[LayerError, ...]
-    worst_layers: tuple[LayerError, ...]
+    nodes: tuple[str, ...]
+    reason: str
+    noise_percent: float
+    cost_percent: float
+    cost_of: Literal["time", "weights"]
 
 
 @dataclass(frozen=True)
@@ -212,6 +142,7 @@ class Report:
     int8_percent: float = 0.0
     planned_int8_percent: float | None = None
     left_in_float: tuple[FloatHolder, ...] = ()
+    fallbacks: tuple[FallbackGroup, ...] = ()
     findings: tuple[Finding, ...] = ()
     gates: tuple[Gate, ...] = ()
     kernels: tuple[KernelCount, ...] = ()

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from qtool.analysis.report import KernelTime, Latency, Spread
-from qtool.feeds import Feed
+from qtool.analysis.comparison import KernelTime, Latency, Rate, Spread
+from qtool.feeds import Feed, Workload
 from qtool.ops.kernels import kernel_spec
 from qtool.ops.table import spec_of_kernel
 from qtool.runtime.cpu import cpu_name, int8_features
@@ -22,6 +22,7 @@ from qtool.runtime.session import Session
 from qtool.runtime.timing import alternate
 
 _TIMING_SECONDS = 6.0
+_PHASE_SECONDS = 0.5
 _ROUNDS, _MOST_ROUNDS = 9, 576
 _DOUBT_SECONDS = 30.0
 _RISK = 0.0025  # of a wrong bound, on each side; so small because up to seven looks add theirs up
@@ -55,6 +56,16 @@ def measure_latency(
     before, after = times.T
     spreads = _spread(after), _spread(before), _spread(before / after)
     return Latency(*spreads, len(times), threads, cpu_name(), int8_features(), bounds())
+
+
+def token_rates(reference: Session, model: Session, feeds: list[Feed], workload: Workload) -> tuple[Rate, ...]:
+    """For a language model, of the first call in each phase."""
+    phases = {found[0]: (found[1], feed) for feed in reversed(feeds) if (found := workload.phase_of(feed))}
+    rates = []
+    for phase, (tokens, feed) in sorted(phases.items()):
+        before, after = np.median(alternate([reference, model], [feed], _PHASE_SECONDS), axis=0)
+        rates.append(Rate(phase, float(1000 * tokens / before), float(1000 * tokens / after)))
+    return tuple(rates)
 
 
 def median_bounds(values: np.ndarray) -> tuple[float, float] | None:

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from qtool.analysis.comparison import Rate
 from qtool.analysis.corrections import as_they_run
 from qtool.analysis.kernels import kernels_by_node
 from qtool.analysis.remainder import float_remainder, remainder_sentences
+from qtool.analysis.speed import token_rates
 from qtool.analysis.work import int8_percent
 from qtool.decisions import Decision
 from qtool.feeds import Feed, Workload
@@ -20,15 +22,6 @@ from qtool.runtime.timing import alternate
 
 _TIMING_SECONDS = 1.0
 _SLOWER = 0.95  # below this, a speed-up is more than noise short of 1
-
-
-@dataclass(frozen=True)
-class Rate:
-    """Tokens per second in one phase of a language model: "prompt" or "step"."""
-
-    phase: str
-    reference: float
-    model: float
 
 
 @dataclass(frozen=True)
@@ -70,12 +63,7 @@ def verify_model(
 
 def _time(original: Session, session: Session, feeds: list[Feed], workload: Workload) -> tuple[float, tuple[Rate, ...]]:
     """The speed-up of a language model is that of a step, since a reply takes many."""
-    phases = {found[0]: (found[1], feed) for feed in reversed(feeds) if (found := workload.phase_of(feed))}
-    rates = []
-    for phase, (tokens, feed) in sorted(phases.items()):
-        before, after = np.median(alternate([original, session], [feed], _TIMING_SECONDS / 2), axis=0)
-        rates.append(Rate(phase, float(1000 * tokens / before), float(1000 * tokens / after)))
-    if rates:
-        return rates[-1].model / rates[-1].reference, tuple(rates)
+    if rates := token_rates(original, session, feeds, workload):
+        return rates[-1].model / rates[-1].reference, rates
     times = alternate([original, session], feeds, _TIMING_SECONDS)
     return float(np.median(times[:, 0] / times[:, 1])), ()

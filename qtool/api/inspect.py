@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,24 +13,30 @@ from qtool.analysis.findings import find_all
 from qtool.analysis.gates import Limits
 from qtool.analysis.inspected import open_inspected
 from qtool.analysis.inspection import Inspection
-from qtool.analysis.nodes import by_family, by_operator, kernel_counts, left_in_float, node_rows
+from qtool.analysis.nodes import by_family, by_operator, fallbacks, kernel_counts, left_in_float, node_rows
+from qtool.analysis.outputs import Criteria
 from qtool.analysis.quantized import is_quantized
 from qtool.analysis.ranges import calibration_report
 from qtool.analysis.report import Report
 from qtool.analysis.work import measure_work
+from qtool.api.goals import GoalOptions, as_settings, goal_files, own_metric
 from qtool.api.preview import preview
 from qtool.api.settings import load_config
 from qtool.api.stages import open_feeds
 from qtool.calibration.file import is_calibration
+from qtool.config.schema import Config
 from qtool.data.export import find_model
 from qtool.data.labels import read_labels
 from qtool.data.options import DataOptions
 from qtool.data.source import Data
 from qtool.decisions import stored_decisions
 from qtool.errors import InputError
-from qtool.feeds import Feed
+from qtool.feeds import Feed, Feeds
 from qtool.files import check_output, write_text
-from qtool.graph.load import load_model
+from qtool.graph.load import ModelFile, load_model
+from qtool.graph.query import output_names
+from qtool.metrics.own import MetricFunction
+from qtool.metrics.scorecard import stated_goals
 from qtool.passes.standard_form import check_constants
 from qtool.render.page.render import render_html
 
@@ -51,46 +58,62 @@ def inspect(
     min_sqnr: float | None = None,
     min_speedup: float | None = None,
     min_agreement: float | None = None,
+    max_kl: float | None = None,
+    max_accuracy_drop: float | None = None,
+    metric: str | MetricFunction | None = None,
+    max_metric_drop: float | None = None,
+    output_kinds: Mapping[str, str] | None = None,
     html: StrPath | None = None,
     threads: int = 0,
 ) -> Report:
     """Report on a float model, a quantized model from any tool, or a calibration file.
 
-    `reference` is the float model to measure against on `data`. `config` chooses the rules that are previewed on
-    a float model. `html` is where to write the report as a page. A missed gate raises nothing: see `Report.passed`.
-    Bad input raises `InputError`.
+    `reference` is the float model to measure against on `data`. The goals are those of `quantize`, and gate the
+    model. `config` can state goals too, and chooses the rules that are previewed on a float model. `html` is where
+    to write the report as a page. A missed gate raises nothing: see `Report.passed`. Bad input raises `InputError`.
     """
-    path, limits = find_model(Path(model)), Limits(min_int8, min_sqnr, min_speedup, min_agreement)
+    path, limits = find_model(Path(model)), Limits(min_int8, min_speedup)
+    goals = GoalOptions(
+        min_agreement=min_agreement,
+        max_kl=max_kl,
+        labels=labels,
+        max_accuracy_drop=max_accuracy_drop,
+        metric=metric,
+        max_metric_drop=max_metric_drop,
+        output_kinds=output_kinds or None,
+    )
     page = None if html is None else Path(html)
     if page:
-        check_output(page, [Path(file) for file in (model, reference, labels) if file is not None])
+        check_output(page, [Path(file) for file in (model, reference) if file is not None])
     if data is None and data_options:
         data_options.refuse_without_data()
+    measured = _given(min_sqnr=min_sqnr, min_speedup=min_speedup, **goals)
     if is_calibration(path):
-        others = {"--reference": reference, "--data": data, "--labels": labels, "--config": config, **limits.given()}
-        if flag := next((flag for flag, value in others.items() if value is not None), None):
-            raise InputError(flag, f"applies to models, and {path} is a calibration file", "drop it, or give a model")
+        if others := _given(reference=reference, data=data, config=config, min_int8=min_int8) + measured:
+            fact = f"applies to models, and {path} is a calibration file"
+            raise InputError(others[0], fact, "drop it, or give a model")
         return _written(calibration_report(path), page)
-    limits.check(has_reference=reference is not None)
+    limits.check()
+    if reference is None and measured:
+        raise InputError(measured[0], "is measured against the float model", "add --reference FLOAT_MODEL and --data")
     if reference is not None and data is None:
         raise InputError("--reference", "needs inputs to run both models on", "add --data")
-    if labels is not None and reference is None:
-        raise InputError("--labels", "compares the accuracy of two models", "add --reference FLOAT_MODEL and --data")
 
-    config_files = () if config is None else load_config(os.fspath(config)).files
+    settings = load_config(os.fspath(config or _PREVIEWED_BY_DEFAULT), (), min_sqnr, **as_settings(goals))
+    if page:
+        check_output(page, [*settings.files, *goal_files(settings)])
     source = load_model(path)
     decisions = stored_decisions(source.model.metadata_props, path)
     quantized = decisions is not None or is_quantized(source.model)
     if quantized and config is not None:
-        raise InputError("--config", f"previews rules on a float model, and {path} is quantized", "drop it")
+        _check_config_has_a_use(os.fspath(config), path, has_reference=reference is not None)
     original = None if reference is None else load_model(find_model(Path(reference)))
     if original:
         check_interface(source.model, original)
     feeds = None if data is None else open_feeds(source, data, data_options, (original or source).path)
-    classes = read_labels(labels, feeds) if labels is not None and feeds else None
+    criteria = _criteria(settings, goals, original, feeds) if original and feeds else None
     if page:
         check_output(page, [file for part in (source, original, feeds) if part for file in part.files])
-        check_output(page, config_files)
     check_constants(source)
     if original:
         check_constants(original)
@@ -100,9 +123,9 @@ def inspect(
     work = measure_work(inspected, few)
     limits.check_work(work)
     inspection = Inspection(inspected, work, quantized, decisions.nodes if decisions else {})
-    if original and feeds:
+    if original and feeds and criteria:
         comparison, kernel_ms = compare(
-            inspected, original, feeds, few, classes, decisions.rescaled if decisions else {}, min_speedup
+            inspected, original, feeds, few, criteria, decisions.rescaled if decisions else {}, min_speedup
         )
         inspection = replace(inspection, comparison=comparison, kernel_ms=kernel_ms)
 
@@ -117,6 +140,7 @@ def inspect(
         multiply_adds=round(work.total),
         int8_percent=inspection.int8_percent,
         left_in_float=left_in_float(inspection, rows) if quantized else (),
+        fallbacks=fallbacks(inspection.decisions, rows),
         findings=findings,
         gates=tuple(limits.judge(inspection.int8_percent, inspection.comparison)),
         kernels=kernel_counts(inspected.execution),
@@ -129,6 +153,31 @@ def inspect(
     planned = report.is_preview
     operators, families = by_operator(report.nodes, planned=planned), by_family(report.nodes, planned=planned)
     return _written(replace(report, operators=operators, families=families), page)
+
+
+def _given(**options: object) -> list[str]:
+    """The flags of the keywords that have a value."""
+    given = [name for name, value in options.items() if value is not None]
+    return ["--" + name.replace("_", "-").replace("kinds", "kind") for name in given]
+
+
+def _check_config_has_a_use(name: str, path: Path, *, has_reference: bool) -> None:
+    """On a quantized model, a config that gates nothing must not look as if it had passed."""
+    config = load_config(name)
+    if not (stated_goals(config) or config.output_kinds or config.labels or config.metric):
+        fact = f"states no goal, and has no rules to preview since {path} is quantized"
+        raise InputError("--config", fact, "drop it, or give it a goal such as min_agreement")
+    if not has_reference:
+        fact = f"has goals that need the float model, and no rules to preview since {path} is quantized"
+        raise InputError("--config", fact, "add --reference FLOAT_MODEL and --data")
+
+
+def _criteria(settings: Config, goals: GoalOptions, original: ModelFile, feeds: Feeds) -> Criteria:
+    if settings.max_accuracy_drop is not None and settings.labels is None:
+        raise InputError("--max-accuracy-drop", "needs the data's labels", "add --labels FILE")
+    own = own_metric(settings, goals, output_names(original.model))
+    labels = None if settings.labels is None else read_labels(settings.labels, feeds)
+    return Criteria(replace(settings, default_goals=False), own, labels)
 
 
 def _written(report: Report, page: Path | None) -> Report:

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Unpack
 
+from qtool.analysis.comparison import Rate
 from qtool.analysis.suspect_data import doubts_about_data
-from qtool.analysis.verification import Rate, Verification
+from qtool.analysis.verification import Verification
 from qtool.api.goals import GoalOptions, as_settings, check_labels_arrived, goal_files, own_metric, stored_with_labels
 from qtool.api.settings import load_config
 from qtool.api.stages import (

@@ -12,6 +12,7 @@ from click.shell_completion import CompletionItem
 from qtool.cli.common import FILE, MISSED, Number, common_options
 from qtool.cli.console import complain, console, print_json
 from qtool.cli.data_options import data_options
+from qtool.cli.goal_options import goal_options
 from qtool.errors import InputError
 from qtool.files import check_output
 
@@ -20,7 +21,7 @@ Examples:
   qtool inspect model.onnx
   qtool inspect model.int8.onnx --only flagged
   qtool inspect model.int8.onnx --reference model.onnx --data feeds/ \\
-      --min-sqnr 20 --min-speedup 1.2 --html report.html
+      --min-agreement 98 --min-speedup 1.2 --html report.html
 """
 
 
@@ -34,17 +35,15 @@ def _complete_config(_context: click.Context, _parameter: click.Parameter, start
 @click.command(epilog=_EXAMPLES)
 @click.argument("model", type=FILE)
 @click.option("--reference", type=FILE, metavar="FLOAT_MODEL", help="Measure against this model, on --data.")
-@click.option("--labels", type=FILE, metavar="FILE", help="The data's classes, for the accuracy of both models.")
 @click.option(
     "--config",
     metavar="C",
     shell_complete=_complete_config,
-    help="Preset or TOML file to preview on a float model [full].",
+    help="Goals to gate on, and rules to preview on a float model [full].",
 )
+@goal_options
 @click.option("--min-int8", type=Number(0, 100), metavar="PERCENT", help="Gate: multiply-adds on int8 kernels.")
-@click.option("--min-sqnr", type=Number(), metavar="DB", help="Gate: SQNR of the worst output.")
 @click.option("--min-speedup", type=Number(0), metavar="X", help="Gate: speed-up over the reference.")
-@click.option("--min-agreement", type=Number(0, 100), metavar="PERCENT", help="Gate: top-1 agreement with it.")
 @click.option("--full", is_flag=True, help="Print every finding and every table but that of the nodes.")
 @click.option("--nodes", is_flag=True, help="Print the table of all nodes, or of a calibration file's tensors.")
 @click.option("--name", "names", multiple=True, metavar="GLOB", help="List the nodes of this name. Repeatable.")
@@ -74,7 +73,8 @@ def inspect(
 ) -> None:
     """Explain a model, measure it, and gate it in CI.
 
-    MODEL is a float model, a quantized model from any tool, or a calibration file. A missed gate exits 1.
+    MODEL is a float model, a quantized model from any tool, or a calibration file. Each goal is a gate, and a
+    missed gate exits 1.
     """
     if as_json and markdown:
         raise InputError("--markdown", "and --json both take standard output", "choose one")
@@ -85,6 +85,7 @@ def inspect(
 
     from qtool.analysis.nodes import NodeFilter
     from qtool.api.inspect import inspect as run
+    from qtool.render.fidelity import too_little_data
     from qtool.render.gates import verdict
     from qtool.render.markdown import render_markdown
     from qtool.render.terminal import render_terminal
@@ -104,6 +105,8 @@ def inspect(
         for gate in report.gates:
             if not gate.passed:
                 complain("gate missed: ", verdict(gate))
+        if doubt := report.comparison and too_little_data(report.comparison.goals, report.comparison.feeds):
+            complain("warning: ", doubt)
     if not report.passed:
         sys.exit(MISSED)
 

@@ -15,30 +15,28 @@ def answers_of(output: OutputFidelity) -> str:
         return ""
     if output.kind == Embedding.kind:
         ends = output.agreement_interval and (output.agreement_interval[0] / 100, output.agreement_interval[1] / 100)
-        return f"cosine {output.agreement / 100:.4f} on {output.answers:,} vectors{_between(ends, '.4f')}"
+        return f"cosine {output.agreement / 100:.4f} on {output.answers:,} vectors{between(ends, '.4f')}"
     share = 99.9 if 99.9 < output.agreement < 100 else output.agreement
     noun = counted(output.answers, output.answers_are.removesuffix("s"))
-    return f"{share:.1f}% of {noun} unchanged{_between(output.agreement_interval, '.1f')}"
+    return f"{share:.1f}% of {noun} unchanged{between(output.agreement_interval, '.1f')}"
 
 
 def divergence_of(output: OutputFidelity) -> str:
-    return "" if output.kl is None else f"{output.kl:.2g} nats{_between(output.kl_interval, '.2g')}"
+    return "" if output.kl is None else f"{output.kl:.2g} nats{between(output.kl_interval, '.2g')}"
 
 
 def sqnr_of(output: OutputFidelity) -> str:
-    return (
-        "exact" if output.sqnr_db >= EXACT_DB else f"{output.sqnr_db:z.1f} dB{_between(output.sqnr_interval, 'z.1f')}"
-    )
+    return "exact" if output.sqnr_db >= EXACT_DB else f"{output.sqnr_db:z.1f} dB{between(output.sqnr_interval, 'z.1f')}"
 
 
 def accuracy_of(scores: Scores) -> str:
     change = f"{scores.reference:.1f}% -> {scores.model:.1f}% on {counted(scores.count, 'label')}"
-    return f"{change}, a drop of {scores.reference - scores.model:z.1f}{_between(scores.drop_interval, 'z.1f')}"
+    return f"{change}, a drop of {scores.reference - scores.model:z.1f}{between(scores.drop_interval, 'z.1f')}"
 
 
 def metric_of(scores: Scores) -> str:
     change = f"{scores.reference:.4g} -> {scores.model:.4g} by {scores.name}"
-    return f"{change}, a drop of {scores.reference - scores.model:z.2g}{_between(scores.drop_interval, 'z.2g')}"
+    return f"{change}, a drop of {scores.reference - scores.model:z.2g}{between(scores.drop_interval, 'z.2g')}"
 
 
 def goal_of(goal: GoalResult) -> str:
@@ -59,5 +57,5 @@ def too_little_data(goals: tuple[GoalResult, ...], feeds: int) -> str:
     return f"{doubt}; that takes about {goal.needed:,}"
 
 
-def _between(ends: Interval, form: str) -> str:
+def between(ends: Interval, form: str) -> str:
     return "" if ends is None else f" ({ends[0]:{form}} to {ends[1]:{form}})"

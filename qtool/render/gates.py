@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from qtool.analysis.report import Gate
 
+_DIGITS = {"%": 1, "dB": 1, "x": 2, "points": 2}
+
 
 def figure_of(gate: Gate) -> str:
     """The measured value, with as many digits as it takes to show which side of the limit it is on."""
-    shortest = 2 if gate.unit == "x" else 1
-    digits = next(
-        (n for n in range(shortest, 12) if (round(gate.value, n) >= gate.limit) == (gate.value >= gate.limit)), 12
-    )
-    return _with_unit(f"{gate.value:.{digits}f}", gate)
+    form, fewest = ("f", _DIGITS[gate.unit]) if gate.unit in _DIGITS else ("g", 3)
+    within = gate.passed or _is_within(gate.value, gate)
+    texts = [f"{gate.value:z.{digits}{form}}" for digits in range(fewest, 13)]
+    return _with_unit(next((text for text in texts if _is_within(float(text), gate) == within), texts[-1]), gate)
 
 
 def limit_of(gate: Gate) -> str:
@@ -19,11 +20,16 @@ def limit_of(gate: Gate) -> str:
 
 
 def verdict(gate: Gate) -> str:
+    start, limit = f"--{gate.name}: {figure_of(gate)}", limit_of(gate)
+    if not gate.passed and _is_within(gate.value, gate) and gate.bounds:
+        return f"{start} is not surely above {limit}: it may be {gate.bounds[0]:.2f}{gate.unit}"
     where = f" on {gate.output}" if gate.output is not None else ""
-    if not gate.passed and gate.value >= gate.limit and gate.bounds:
-        return f"--{gate.name}: {figure_of(gate)} is not surely above {limit_of(gate)}: it may be {gate.bounds[0]:.2f}x"
-    return f"--{gate.name}: {figure_of(gate)} {'meets' if gate.passed else 'is below'} {limit_of(gate)}{where}"
+    return f"{start} {'meets' if gate.passed else 'is below' if gate.is_floor else 'is above'} {limit}{where}"
+
+
+def _is_within(figure: float, gate: Gate) -> bool:
+    return figure >= gate.limit if gate.is_floor else figure <= gate.limit
 
 
 def _with_unit(number: str, gate: Gate) -> str:
-    return f"{number} dB" if gate.unit == "dB" else number + gate.unit
+    return number + gate.unit if len(gate.unit) < 2 else f"{number} {gate.unit}"

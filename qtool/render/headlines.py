@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import astuple
 from pathlib import Path
 
+from qtool.analysis.comparison import Comparison, Latency, OutputError
 from qtool.analysis.remainder import remainder_sentences
-from qtool.analysis.report import Comparison, Latency, OutputError, Report
-from qtool.analysis.wording import amount, counted, in_decibels, milliseconds, percent
+from qtool.analysis.report import Report
+from qtool.analysis.wording import amount, counted, milliseconds, percent, shorten
+from qtool.metrics.assessment import Scores
+from qtool.metrics.classes import Tokens
+from qtool.render import fidelity
+from qtool.render.quantize_summary import rate_lines
 
+_SHOWN_OUTPUTS = 2
 _SHAPES = {"data": "on the data", "synthetic": "on made-up input", "declared": "by declared shapes"}
 
 
@@ -49,8 +56,7 @@ def _measured(comparison: Comparison) -> Iterator[tuple[str, str]]:
     times = f"{milliseconds(latency.reference_ms.median)} -> {milliseconds(latency.model_ms.median)}"
     spread = f"{latency.speedup.low:.2f}-{latency.speedup.high:.2f}"
     yield "Speed", f"{comparison.speedup:.2f}x ({spread}), {times}; {machine_of(latency)}"
-    if found := comparison.accuracy:
-        yield "Accuracy", f"{found.reference:.2f}% -> {found.model:.2f}% on {counted(found.labels, 'label')}"
+    yield from ((phase.capitalize(), text) for phase, text in rate_lines(comparison.rates))
 
 
 def machine_of(latency: Latency) -> str:
@@ -58,12 +64,22 @@ def machine_of(latency: Latency) -> str:
     return f"{threads}, {' '.join(latency.int8_features) or 'no int8 features'}"
 
 
-def fidelity_of(output: OutputError) -> str:
-    parts = [in_decibels(output.sqnr_db)]
-    if output.cosine is not None:
-        parts.append(f"cosine {output.cosine:.4f}")
-    if output.max_error is not None:
-        parts.append(f"max error {output.max_error:.2g}")
-    if output.agreement is not None:
-        parts.append(f"top-1 {percent(output.agreement, 100)}")
-    return ", ".join(parts)
+def answer_facts(comparison: Comparison) -> Iterator[tuple[str, str]]:
+    """What a report leads with: the answers, accuracy, and then decibels. State and caches are left to the tables."""
+    outputs = comparison.read_outputs
+    for output in [output for output in outputs if output.agreement is not None][:_SHOWN_OUTPUTS]:
+        yield "Answers", fidelity.answers_of(output) + f" in {shorten(output.name, 20)}" * (len(outputs) > 1)
+    if found := comparison.accuracy:
+        yield "Accuracy", fidelity.accuracy_of(Scores(*astuple(found)))
+    if comparison.metric:
+        yield "Metric", fidelity.metric_of(comparison.metric)
+    if outputs[0].kind == Tokens.kind and outputs[0].kl is not None:
+        yield "KL", fidelity.divergence_of(outputs[0])
+    for output in [outputs[0], *sorted(outputs[1:], key=lambda output: output.sqnr_db)][:_SHOWN_OUTPUTS]:
+        yield "SQNR", f"{sqnr_of(output)} in {shorten(output.name, 24)}, read as {output.kind}"
+    if doubt := fidelity.too_little_data(comparison.goals, comparison.feeds):
+        yield "Data", doubt
+
+
+def sqnr_of(output: OutputError) -> str:
+    return fidelity.sqnr_of(output) if output.compared else "nothing to compare"

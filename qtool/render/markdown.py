@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from qtool.analysis.report import Finding, Report
 from qtool.analysis.wording import visible
-from qtool.render.headlines import facts_of, subtitle_of, title_of
+from qtool.render.headlines import answer_facts, facts_of, subtitle_of, title_of
 from qtool.render.tables import TextTable, detail_tables, gate_table, item_table, tensor_table
 
 _SPECIAL = re.compile(r"[\\`*_\[\]<>|&~#$!]")
@@ -19,10 +19,12 @@ _FOLDED_ROWS = 40
 
 def render_markdown(report: Report, *, with_nodes: bool = False) -> str:
     blocks = [f"## qtool inspect: {_code(title_of(report))}", _text(subtitle_of(report))]
+    if report.comparison:
+        blocks.append(_facts(answer_facts(report.comparison)))
     if report.gates:
         blocks += ["### Gates " + ("passed" if report.passed else "MISSED"), _table(gate_table(report))]
     blocks += ["### Findings", "\n".join(map(_finding, report.findings)) or "None."]
-    blocks += ["### Figures", "\n".join(f"- **{label}**: {_text(text)}" for label, text in facts_of(report))]
+    blocks += ["### Figures", _facts(facts_of(report))]
     for index, table in enumerate(detail_tables(report)):
         blocks += [f"### {table.title}", _table(table)] if report.comparison and not index else _folded(table)
     if with_nodes:
@@ -35,6 +37,10 @@ def render_markdown(report: Report, *, with_nodes: bool = False) -> str:
 def _text(text: str) -> str:
     parts = _LINKED.split(visible(text))
     return "".join(_code(part) if index % 2 else _SPECIAL.sub(r"\\\g<0>", part) for index, part in enumerate(parts))
+
+
+def _facts(facts: Iterator[tuple[str, str]]) -> str:
+    return "\n".join(f"- **{label}**: {_text(text)}" for label, text in facts)
 
 
 def _code(name: str) -> str:

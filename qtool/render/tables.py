@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
+from qtool.analysis.comparison import ChangedAnswer
 from qtool.analysis.report import UNDECIDED, NodeGroup, Report
 from qtool.analysis.wording import amount, in_decibels, interval, percent
+from qtool.render import fidelity
 from qtool.render.gates import figure_of, limit_of
+from qtool.render.headlines import sqnr_of
 
 T = TypeVar("T")
 Kind = Literal["name", "word", "number", "prose"]  # a name comes from the model, and keeps its end when cut
@@ -51,10 +54,48 @@ def output_table(report: Report) -> TextTable:
         f"Outputs, over {report.comparison.feeds if report.comparison else 0:,} feeds",
         report.outputs,
         ("Output", "name", lambda output: output.name),
-        ("SQNR", "number", lambda output: in_decibels(output.sqnr_db)),
+        ("Kind", "word", lambda output: output.kind),
+        ("Answers", "word", fidelity.answers_of),
+        ("KL", "number", fidelity.divergence_of),
+        ("SQNR", "number", sqnr_of),
         ("Cosine", "number", lambda output: _number(output.cosine, ".5f")),
         ("Largest error", "number", lambda output: _number(output.max_error, ".3g")),
-        ("Top-1 agreement", "number", lambda o: "" if o.agreement is None else percent(o.agreement, 100)),
+    )
+
+
+def change_table(report: Report) -> TextTable:
+    changes = report.comparison.changes if report.comparison else ()
+    several = len({change.output for change in changes}) > 1
+    return _table(
+        "Answers that changed",
+        changes,
+        ("File", "name", lambda change: change.file or ""),
+        ("Sample", "number", lambda change: _number(change.sample, "d")),
+        ("Feed", "number", lambda change: str(change.feed)),
+        ("Place", "number", lambda change: str(change.place)),
+        ("Output", "name", lambda change: change.output * several),
+        ("Label", "number", lambda change: _number(change.label, "d")),
+        ("Reference", "prose", lambda change: change.reference),
+        ("Model", "prose", lambda change: change.model),
+        ("Effect", "word", _effect),
+    )
+
+
+def _effect(change: ChangedAnswer) -> str:
+    if change.label is None:
+        return ""
+    return {change.reference: "now wrong", change.model: "now right"}.get(str(change.label), "still wrong")
+
+
+def fallback_table(report: Report) -> TextTable:
+    return _table(
+        "What each fallback bought and cost",
+        report.fallbacks,
+        ("Node", "name", lambda group: group.nodes[0]),
+        ("With", "number", lambda group: f"{len(group.nodes) - 1:,} more" * (len(group.nodes) > 1)),
+        ("Noise removed", "number", lambda group: f"{group.noise_percent:.1f}%"),
+        ("Cost", "number", lambda group: f"{group.cost_percent:.1f}% of the {group.cost_of}"),
+        ("Reason", "prose", lambda group: group.reason.partition(":")[0]),
     )
 
 
@@ -160,7 +201,16 @@ def tensor_table(report: Report, *, marked_first: bool = False) -> TextTable:
 
 def detail_tables(report: Report) -> list[TextTable]:
     """The tables between the findings and the node table that have any rows."""
-    makers = (output_table, layer_table, kernel_table, remainder_table, family_table, operator_table)
+    makers = (
+        output_table,
+        change_table,
+        fallback_table,
+        layer_table,
+        kernel_table,
+        remainder_table,
+        family_table,
+        operator_table,
+    )
     return [table for make in makers if (table := make(report)).rows]
 
 

@@ -1,4 +1,4 @@
-"""A report in the terminal. The summary fits 80 columns by 24 lines, and gives the findings first claim on them."""
+"""A report in the terminal. The summary fits 80 columns by 24 lines, and the findings get what room is left."""
 
 from __future__ import annotations
 
@@ -15,14 +15,13 @@ from qtool.analysis.wording import counted, in_decibels, percent, shorten, visib
 from qtool.ops.kernels import is_layer
 from qtool.ops.table import spec_of_kernel
 from qtool.render.gates import verdict
-from qtool.render.headlines import facts_of, fidelity_of, subtitle_of, title_of
+from qtool.render.headlines import answer_facts, facts_of, subtitle_of, title_of
 from qtool.render.tables import TextTable, detail_tables, family_table, item_table, operator_table, tensor_table
 
 _SCREEN_LINES = 23  # and one for the prompt
 _WIDEST = 110
 _LABEL = 9
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
-_SHOWN_OUTPUTS = 2
 _NARROWEST = 26  # a column of names or prose is not cut below this
 _DROPPED_FIRST = ("Family", "Weights", "ms", "Findings", "Work")
 
@@ -42,8 +41,8 @@ def render_terminal(report: Report, listed: Report | None, columns: int | None, 
 
 
 def _summary(report: Report, width: int) -> list[Text]:
-    head = [_heading(report, width), Text()]
-    facts = [*_facts(report, width, _SHOWN_OUTPUTS), *_gates(report, width)]
+    head = [_heading(report, width), Text(), *_answers(report, width)]
+    facts = [*_facts(report, width), *_gates(report, width)]
     hint = "tensors" if report.calibration else "nodes"
     foot = [Text(), Text(f"More: --full for all details, --nodes for all {hint}, --html FILE for a page", "dim")]
     room = _SCREEN_LINES - len(head) - len(facts) - len(foot)
@@ -65,14 +64,14 @@ def _summary(report: Report, width: int) -> list[Text]:
 
 
 def _details(report: Report, width: int, table_width: int) -> Iterator[Text]:
-    yield from (_heading(report, width), Text())
+    yield from (_heading(report, width), Text(), *_answers(report, width))
     for finding in report.findings:
         yield from _finding(finding, width)
         if finding.nodes:
             more = f" and {len(finding.nodes) - 3:,} more" if len(finding.nodes) > 3 else ""
             yield from _wrapped("  at", ", ".join(finding.nodes[:3]) + more, width, "dim")
         yield Text()
-    yield from _facts(report, width, 0)
+    yield from _facts(report, width)
     for table in [item_table(report)] if report.calibration else detail_tables(report):
         yield from (Text(), Text(table.title, "bold"), *_table(table, table_width, whole=True))
     if report.gates:
@@ -84,6 +83,12 @@ def _heading(report: Report, width: int) -> Text:
     return _cut(
         Text.assemble((shorten(title_of(report), max(width - len(about) - 2, 20)), "bold"), f": {about}"), width
     )
+
+
+def _answers(report: Report, width: int) -> list[Text]:
+    facts = answer_facts(report.comparison) if report.comparison else ()
+    lines = [line for label, text in facts for line in _wrapped(label, text, width, "bold")]
+    return [*lines, Text()] if lines else []
 
 
 def _cut(line: Text, width: int) -> Text:
@@ -126,7 +131,7 @@ def _fit_findings(findings: tuple[Finding, ...], width: int, room: int) -> list[
     return lines
 
 
-def _facts(report: Report, width: int, outputs: int) -> Iterator[Text]:
+def _facts(report: Report, width: int) -> Iterator[Text]:
     def line(label: str, text: str) -> Text:
         return _cut(Text.assemble((label.ljust(_LABEL), "bold"), visible(text)), width)
 
@@ -152,11 +157,7 @@ def _facts(report: Report, width: int, outputs: int) -> Iterator[Text]:
         return
     total_ms = sum(time.ms for time in comparison.kernel_times)
     yield from listing("Time", (f"{t.kernel} {t.ms / total_ms:.0%}" for t in comparison.kernel_times if t.ms))
-    first, *others = comparison.outputs
-    for output in [first, *sorted(others, key=lambda output: output.sqnr_db)][:outputs]:
-        figures = fidelity_of(output)
-        yield line("Output", f"{shorten(output.name, max(width - _LABEL - len(figures) - 2, 12))}: {figures}")
-    for layer in comparison.worst_layers[: bool(outputs)]:
+    for layer in comparison.worst_layers[:1]:
         figures = f" adds most error: {in_decibels(layer.input_sqnr_db)} -> {in_decibels(layer.sqnr_db)}"
         yield line("Layer", shorten(layer.node, max(width - _LABEL - len(figures), 12)) + figures)
 

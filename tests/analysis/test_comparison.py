@@ -7,10 +7,8 @@ import onnxruntime as ort
 import pytest
 from inspect_models import codes, mlp_pair, qdq, random, write, write_feeds
 
-from qtool.analysis.outputs import OutputMeter, top_1
 from qtool.api.inspect import inspect
 from qtool.data.options import DataOptions
-from qtool.numerics.fidelity import EXACT_DB
 
 
 def test_output_figures_and_accuracy(tmp_path):
@@ -24,7 +22,8 @@ def test_output_figures_and_accuracy(tmp_path):
     report = inspect(model, reference=reference, data=tmp_path / "x.npy", labels=tmp_path / "labels.txt", threads=1)
 
     (output,) = report.outputs
-    assert output.sqnr_db == pytest.approx(10 * np.log10(np.sum(wanted**2) / np.sum((wanted - got) ** 2)), abs=0.01)
+    signal, noise = (np.sum(np.var(part, axis=1)) for part in (wanted, wanted - got))  # a row's offset is no signal
+    assert output.kind == "classes" and output.sqnr_db == pytest.approx(10 * np.log10(signal / noise), abs=0.1)
     assert output.cosine == pytest.approx(np.sum(wanted * got) / np.linalg.norm(wanted) / np.linalg.norm(got), abs=1e-5)
     assert output.max_error == pytest.approx(np.abs(wanted - got).max(), rel=1e-3)
     assert output.agreement == pytest.approx(100 * np.mean(wanted.argmax(1) == got.argmax(1)))
@@ -111,40 +110,6 @@ def test_memory_does_not_grow_with_the_feeds(tmp_path):
             tracemalloc.stop()
 
     assert peak(200) < peak(10) + (2 << 20)  # keeping the feeds would take 50 MB more
-
-
-@pytest.mark.parametrize(
-    ("output", "answers"),
-    [
-        (np.array([[0.1, 0.9], [3.0, -1.0]]), [1, 0]),
-        (np.array([[[[1.0]], [[5.0]], [[2.0]]]]), [1]),
-        (np.arange(8.0).reshape(1, 2, 2, 2), [1, 1, 1, 1]),
-        (np.array([[0.2], [0.7]]), [0, 1]),
-        (np.array([0.9, 0.7, 0.1]), [1, 1, 0]),
-        (np.array([0.1, 0.2, 0.7]), [2]),
-        (np.array([3, 4]), [3, 4]),
-        ([{0: 0.2, 1: 0.8}, {0: 0.6, 1: 0.4}], [1, 0]),
-        (np.array([[12.5], [0.7]]), None),
-    ],
-    ids=["classes", "pooled", "segmentation", "probability", "frames", "one-softmax", "labels", "maps", "regression"],
-)
-def test_what_counts_as_an_answer(output, answers):
-    found = top_1(output)
-    assert (None if found is None else found.tolist()) == answers
-
-
-@pytest.mark.parametrize("got", [np.full((2, 3), np.nan), np.zeros((0, 3))], ids=["nan", "other-length"])
-def test_a_broken_output_agrees_with_nothing(got):
-    meter = OutputMeter("y")
-    meter.add(np.array([[2.0, 1, 0], [2, 1, 0]]), got)
-    result = meter.result()
-    assert (result.sqnr_db, result.cosine, result.max_error, result.agreement) == (0, None, None, 0)
-
-
-def test_infinities_that_both_sides_have_are_no_error():
-    meter, output = OutputMeter("y"), np.array([[1.0, -np.inf]])
-    meter.add(output, output)
-    assert (meter.result().sqnr_db, meter.result().max_error) == (EXACT_DB, 0)
 
 
 def test_a_qlinear_layer_that_took_in_its_relu_is_not_blamed_for_it(tmp_path):

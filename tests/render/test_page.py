@@ -2,8 +2,13 @@
 
 import shutil
 
+import numpy as np
+import onnx
 import pytest
-from inspect_models import chain_pair, mlp_pair, run, write_feeds
+from inspect_models import chain_pair, mlp_pair, random, run, write_feeds
+
+import qtool
+from qtool.decisions import METADATA_KEY, Decision, Decisions
 
 HOSTILE = '</td><script>window.hacked = 1</script><img src="x">'
 QUIET = (
@@ -83,6 +88,20 @@ def test_the_node_table_searches_filters_and_sorts(visit, report):
     assert page.locator(ROWS).count() == 1000
     page.click("#items th:text-is('Work')")
     assert page.locator(f"{ROWS} td.name").nth(249).inner_text() == f"{HOSTILE}/249"
+
+
+def test_changed_answers_and_fallbacks_are_shown(visit, tmp_path):
+    reference, model = mlp_pair(tmp_path, middle_scale=1)
+    proto, moved = onnx.load(model), Decision("float", "kept in float for the floor", False, "MatMul", "", 61.5, 12.0)
+    proto.metadata_props.add(key=METADATA_KEY, value=Decisions("default", {"second": moved}).to_json())
+    onnx.save(proto, model)
+    np.save(tmp_path / "x.npy", random(40, 64))
+    options = {"reference": reference, "data": tmp_path / "x.npy", "output_kinds": {"y": "classes"}, "threads": 1}
+    changes = qtool.inspect(model, html=tmp_path / "report.html", **options).comparison.changes
+    page = visit(tmp_path / "report.html")
+    assert "of 40 answers unchanged (" in page.locator(".tile").first.inner_text()
+    assert changes and page.locator("#changes td:first-child").all_inner_texts() == [str(c.sample) for c in changes]
+    assert page.locator("#fallbacks td").all_inner_texts()[:3] == ["second", "61.5%", "12.0% of the time"]
 
 
 def test_a_finding_leads_to_its_nodes(visit, tmp_path):

@@ -17,7 +17,12 @@ def test_a_near_miss_shows_enough_digits():
     assert verdict(Gate("min-sqnr", 20, 19.996, "dB", False, "y")) == "--min-sqnr: 19.996 dB is below 20 dB on y"
 
 
-def test_the_summary_fits_one_screen_with_findings_first(tmp_path):
+def test_a_ceiling_is_missed_from_above():
+    assert verdict(Gate("max-kl", 0.01, 0.010004, "nats", False)) == "--max-kl: 0.010004 nats is above 0.01 nats"
+    assert verdict(Gate("max-metric-drop", 0.5, 0.25, "", True)) == "--max-metric-drop: 0.25 meets 0.5"
+
+
+def test_the_summary_fits_one_screen_with_answers_and_findings_first(tmp_path):
     reference, model = chain_pair(tmp_path, 6, name="a/very/long/path" * 9)
     proto = onnx.load(model)
     for tensor in proto.graph.initializer:
@@ -30,7 +35,9 @@ def test_the_summary_fits_one_screen_with_findings_first(tmp_path):
     for arguments in ([reference], [model], compared):
         lines = run(*arguments).stdout.splitlines()
         assert len(lines) < 24 and max(map(len, lines)) <= 80
-        assert arguments == [reference] or lines[2].startswith("error")
+        assert arguments != [model] or lines[2].startswith("error")
+    labels = [line.split()[0] for line in lines[2:] if line[:1].strip()]
+    assert labels[:3] == ["Answers", "SQNR", "error"]
 
 
 def test_names_from_a_model_stay_text(tmp_path):

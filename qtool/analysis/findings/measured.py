@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from qtool.analysis.comparison import Comparison
 from qtool.analysis.inspection import Inspection
-from qtool.analysis.report import Comparison, Finding, Severity
-from qtool.analysis.wording import in_decibels, milliseconds, shorten
+from qtool.analysis.report import Finding, Severity
+from qtool.analysis.wording import counted, in_decibels, milliseconds, shorten
+from qtool.metrics.goals import SQNR
+from qtool.metrics.kinds import METRICS
 
 _POOR_DB = 20.0
 _RUINED_DB = 10.0
+_HELD_TO_DB = {metric.kind for metric in METRICS if SQNR.key in metric.default_goals}
 
 
 def find(inspection: Inspection) -> Iterator[Finding]:
@@ -23,13 +27,26 @@ def find(inspection: Inspection) -> Iterator[Finding]:
             "Pass --data, so that it runs on real input." if given else "Declare fixed shapes to get exact counts.",
         )
     if inspection.comparison:
+        yield from _emptiness(inspection.comparison)
         yield from _fidelity(inspection.comparison)
         yield from _speed(inspection.comparison)
 
 
+def _emptiness(comparison: Comparison) -> Iterator[Finding]:
+    if empty := [output.name for output in comparison.read_outputs if not output.compared]:
+        more = f" and {counted(len(empty) - 1, 'other')}" * (len(empty) > 1)
+        yield Finding(
+            "nothing-to-compare",
+            "warning",
+            f"Nothing was compared in output {shorten(empty[0], 24)}{more}",
+            "On all this data, the reference's output is empty or not finite.",
+            "Check the data's preprocessing, or give data on which the model has something to say.",
+        )
+
+
 def _fidelity(comparison: Comparison) -> Iterator[Finding]:
-    worst = min(comparison.outputs, key=lambda output: output.sqnr_db)
-    if worst.sqnr_db >= _POOR_DB:
+    poor = [o for o in comparison.read_outputs if o.sqnr_db < (_POOR_DB if o.kind in _HELD_TO_DB else _RUINED_DB)]
+    if not (worst := min(poor, key=lambda output: output.sqnr_db, default=None)):
         return
     cause = "No inner tensor has the same name in both models, so the error cannot be traced to a layer."
     remedy = "Check that the reference is the model that was quantized, and that the data is preprocessed for it."

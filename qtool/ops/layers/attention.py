@@ -19,7 +19,7 @@ ATTENTION = "dot-product-attention"
 _WITH_HEADS = 4  # the rank of [batch, head, position, channel]
 
 
-class Attention(LayerKind):
+class DotProductAttention(LayerKind):
     name = ATTENTION
     operators: ClassVar[Mapping[str, OpSpec]] = {
         "Attention": OpSpec(layer=name),
@@ -37,7 +37,7 @@ class Attention(LayerKind):
         return 2 * keys * sizes.elements(node.outputs[0])
 
 
-KIND = Attention()
+KIND = DotProductAttention()
 
 
 def is_plain_attention(node: ir.Node) -> bool:

@@ -1,0 +1,131 @@
+"""A model beside its reference, as plain data. Field names are the JSON keys that docs/inspect.md lists."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from qtool.metrics.assessment import Interval, OutputFidelity, Scores
+from qtool.metrics.goals import GoalResult
+from qtool.metrics.signal import State
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputError(OutputFidelity):
+    """`compared` is false if the reference's output was empty or not finite throughout."""
+
+    cosine: float | None
+    max_error: float | None
+    compared: bool
+
+
+@dataclass(frozen=True)
+class ChangedAnswer:
+    """`place` numbers the answers of a feed, and `sample` the samples of the data. All count from 0."""
+
+    output: str
+    feed: int
+    place: int
+    sample: int | None
+    reference: str
+    model: str
+    label: int | None
+    file: str | None = None
+
+
+@dataclass(frozen=True)
+class Rate:
+    """Tokens per second in one phase of a language model: "prompt" or "step"."""
+
+    phase: str
+    reference: float
+    model: float
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """`Scores` for labels, under the names that the JSON of `inspect` has for them."""
+
+    output: str
+    labels: int
+    reference: float
+    model: float
+    drop_interval: Interval = None
+
+
+@dataclass(frozen=True)
+class Spread:
+    median: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Latency:
+    """`speedup_bounds` hold the median speed-up with 99.5% confidence; too few rounds give none."""
+
+    model_ms: Spread
+    reference_ms: Spread
+    speedup: Spread
+    rounds: int
+    threads: int
+    cpu: str
+    int8_features: tuple[str, ...]
+    speedup_bounds: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    """Calls and milliseconds per feed. `computes` is the same for a float kernel and the int8 ones that replace it."""
+
+    kernel: str
+    calls: float
+    ms: float
+    reference_calls: float
+    reference_ms: float
+    computes: str
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """The reference's values of a tensor, in equal bins from `low` to `high`."""
+
+    low: float
+    high: float
+    counts: tuple[int, ...]
+    clipped_percent: float | None
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """A tensor that both models compute. `input_sqnr_db` is the worst of the compared tensors just before it."""
+
+    node: str
+    op: str
+    tensor: str
+    sqnr_db: float
+    input_sqnr_db: float
+    range: tuple[float, float] | None
+    histogram: Distribution | None = None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    reference: str
+    reference_size_bytes: int
+    feeds: int
+    outputs: tuple[OutputError, ...]
+    accuracy: Accuracy | None
+    speedup: float
+    latency: Latency
+    kernel_times: tuple[KernelTime, ...]
+    layers: tuple[LayerError, ...]
+    worst_layers: tuple[LayerError, ...]
+    metric: Scores | None = None
+    goals: tuple[GoalResult, ...] = ()
+    changes: tuple[ChangedAnswer, ...] = ()
+    rates: tuple[Rate, ...] = ()
+
+    @property
+    def read_outputs(self) -> list[OutputError]:
+        """Those that a user reads: state and caches count through their effect on these."""
+        return [output for output in self.outputs if output.kind != State.kind] or list(self.outputs)

@@ -1,0 +1,45 @@
+"""Two plain figures for an output of any kind: its cosine with the reference's, and the largest error."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from qtool.numerics.fidelity import as_array, mask_entries
+
+
+@dataclass
+class Distance:
+    """Both figures are None if the shapes differ, if only one side is finite, or if there were no numbers."""
+
+    _products: np.ndarray = field(default_factory=lambda: np.zeros(3))  # wanted by got, and each by itself
+    _largest: float = -math.inf
+
+    def add(self, wanted: Any, got: Any) -> None:
+        a, b = as_array(wanted), as_array(got)
+        if a.dtype.kind != "f":
+            return
+        finite = np.isfinite(a)
+        if a.shape != b.shape or not np.array_equal(a[~finite], b[~finite], equal_nan=True):
+            self._largest = math.inf
+            return
+        counted = finite if (masks := mask_entries(a)) is None else finite & ~masks
+        a, b = a[counted].astype(np.float64), b[counted].astype(np.float64)
+        if not np.isfinite(b).all():
+            self._largest = math.inf
+        elif a.size:
+            self._products += (a @ b, a @ a, b @ b)
+            self._largest = max(self._largest, float(np.abs(a - b).max()))
+
+    @property
+    def largest(self) -> float | None:
+        return self._largest if math.isfinite(self._largest) else None
+
+    @property
+    def cosine(self) -> float | None:
+        both, first, second = map(float, self._products)
+        cosine = min(both / math.sqrt(first) / math.sqrt(second), 1.0) if first and second else float(first == second)
+        return cosine if self.largest is not None and math.isfinite(cosine) else None
