@@ -16,8 +16,8 @@ def test_the_wheel_holds_the_configs_and_the_reports_assets(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         names = set(wheel.namelist())
-    assert {f"qtool/configs/{path.name}" for path in (ROOT / "configs").iterdir()} <= names
-    assert {"qtool/report/page/page.css", "qtool/report/page/page.js", "qtool/py.typed"} <= names
+    assert {f"qtool/{path.relative_to(ROOT).as_posix()}" for path in (ROOT / "configs").rglob("*.toml")} <= names
+    assert {*(f"qtool/render/page/templates/page.{kind}" for kind in ("css", "js")), "qtool/py.typed"} <= names
 
 
 def test_the_lowest_versions_are_those_that_the_package_allows():
