@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +13,7 @@ from qtool.config.validation import between, check_table, one_of
 from qtool.formats.registry import LAYER_FORMATS
 from qtool.metrics.goals import AGREEMENT, DIVERGENCE, SQNR
 from qtool.metrics.kinds import KINDS
-from qtool.passes.pipeline import REWRITE_NAMES
+from qtool.passes.pipeline import REWRITE_NAMES, RUNTIME_ONLY
 
 # The settings whose words belong to folders that `config` may not import.
 _Kind = Annotated[str, one_of(*KINDS)]
@@ -31,4 +32,6 @@ def load_config(name: str | Path, exclude: Iterable[str] = (), min_sqnr: float |
     for choice in (config.layers, *(override.choice for override in config.overrides)):
         if choice.format:
             check_table({"format": choice.format}, _FORMAT, name)
+    if config.preset == "portable":  # a file's own `skip` replaces the preset's, and may be older than these rewrites
+        return replace(config, skip=tuple(dict.fromkeys([*config.skip, *RUNTIME_ONLY])))
     return config

@@ -101,6 +101,7 @@ _CHECKED_HERE = tuple(rewrite.name for rewrite in (*REWRITES, FOLD_SCALARS))
 # Applied last, to the written model.
 ALIGN_CHANNELS, RESIDUAL_SHAPES, INNER_SOFTMAX = "align-channels", "residual-shapes", "inner-softmax"
 PADDING = "padding"  # applied, and checked, by qtool.passes.padding
+RUNTIME_ONLY = ("unmasked-attention", "rotary", "attention")  # these write operators that only onnxruntime has
 REWRITE_NAMES = (trained_scales.NAME, *_CHECKED_HERE, PADDING, ALIGN_CHANNELS, RESIDUAL_SHAPES, INNER_SOFTMAX)
 
 

@@ -69,7 +69,10 @@ def test_a_classifiers_last_attention_takes_one_query_and_all_keys(tmp_path, tok
     assert lengths == [[40, 40, 40], [1, 40, 40]]
 
 
-@pytest.mark.parametrize(("config", "fused"), [("default", 2), ("full", 0), ("portable", 0)])
+@pytest.mark.parametrize(
+    ("config", "fused"),
+    [("default", 2), ("full", 0), ("portable", 0), ('extends = "portable"\n[prepare]\nskip = []\n', 0)],
+)
 def test_presets_and_patterns(config, fused):
     net = Encoder("none")
     model = net.model(net.hidden())
