@@ -15,8 +15,8 @@ from qtool.graph.query import constant_at, input_at
 from qtool.numerics.ranges import DEFAULT_PERCENTILE, QuantParams, choose_range
 from qtool.numerics.weights import scales_for_bias
 from qtool.ops.layer import Layer, Weight
-from qtool.ops.patterns.trained import trained_params
 from qtool.parameters.activations import ActivationData, Scaling
+from qtool.parameters.trained import TrainedRanges, covering
 from qtool.plan.types import Observer, Plan
 
 _COMPENSATING = 4  # compensated rounding takes this many times as long as plain rounding
@@ -31,9 +31,7 @@ class ParameterSolver:
         self._rounded: dict[object, QuantizedWeight] = {}
         self.rounded = 0  # how many weights it has rounded, for a budget to count
         self._drifts: dict[object, np.ndarray] = {}
-        self._trained = {
-            info.outputs[0]: params for info in activations.info.values() if (params := trained_params(info.node))
-        }
+        self._trained = TrainedRanges(activations.info)
 
     def resolve(self, plan: Plan) -> Parameters:
         scalings, input_scalings, output_gains = self._scalings(plan)
@@ -102,17 +100,16 @@ class ParameterSolver:
         return arrays | {1: weight.layout.weight(self._rows(name, weight, undone)[0] * np.reshape(factors, (-1, 1)))}
 
     def _params(self, observer: Observer, scalings: Mapping[str, Scaling]) -> QuantParams:
-        if trained := [self._trained[tensor] for tensor in observer.tensors if tensor in self._trained]:
-            return max(trained, key=lambda params: params.scale)
+        trained = [] if any(map(scalings.get, observer.tensors)) else self._trained.among(observer.tensors)
         method = observer.choice.method if observer.choice.method in METHODS else METHODS[0]
         percentile = observer.choice.percentile or DEFAULT_PERCENTILE
         ends = list(observer.fills)
-        for tensor in observer.tensors:
+        for tensor in (name for name in observer.tensors if not trained or name not in self._trained.clipped):
             key = tensor, scalings.get(tensor), method, percentile
             if key not in self._ranges:
                 self._ranges[key] = choose_range(*self._activations.distribution(*key[:2]), str(method), percentile)
             ends += self._ranges[key]
-        return QuantParams.covering(min(ends), max(ends))
+        return covering(trained, min(ends), max(ends))
 
     def _bias(self, layer: Layer) -> np.ndarray | None:
         return constant_at(self._activations.info[layer.bias[0]].node, layer.bias[1]) if layer.bias else None

@@ -84,6 +84,8 @@ def _input_to_fence(node: ir.Node, in_int8: Mapping[str, bool]) -> int | None:
     if _would_be_quantized(node) or _would_unfuse_as_reader(node) or _would_unfuse_as_clamp(node) or _would_abort(node):
         return 0
     position = _would_unfuse_as_addend(node)
+    if position is None and not in_int8.get(name_of(node), True):
+        position = _would_be_taken_as_bias(node)
     return _would_be_fused(node, in_int8) if position is None else position
 
 
@@ -127,11 +129,16 @@ def _would_unfuse_as_reader(node: ir.Node) -> bool:
 
 def _would_unfuse_as_clamp(node: ir.Node) -> bool:
     """So it does if its one reader is a Relu or Clip, unless a Q after that clamps as much."""
-    if op_of(node) not in _CLAMPS or len((value := operand(node, 0)).uses()) > 1:
+    if op_of(node) not in _CLAMPS:
+        return False
+    value = operand(node, 0)
+    if any(op_of(reader) not in _CLAMPS for reader in value.consumers()):  # equal clamps are merged into one reader
         return False
     add = producer(value, "Add")
     if not _is_int8_product(value) and not (add and _becomes_gemm(add) is not None):
         return False
+    if len(value.uses()) > 1 or value.is_graph_output():
+        return True
     quantize, bounds = sole_reader(node.outputs[0], "QuantizeLinear"), clamp_bounds(node)
     scale, zero_point = (constant(input_at(quantize, position)) if quantize else None for position in (1, 2))
     if bounds is None or scale is None or zero_point is None or scale.size != 1:
@@ -146,6 +153,16 @@ def _would_unfuse_as_addend(node: ir.Node) -> int | None:
         return None
     bias = producer(node.inputs[1 - position], "DequantizeLinear")
     return None if bias and is_constant(bias.inputs[0]) else position
+
+
+def _would_be_taken_as_bias(add: ir.Node) -> int | None:
+    """Which input is a dynamic int8 product, whose kernel would take in this Add of a bias."""
+    for position, value in enumerate(add.inputs) if op_of(add) == "Add" else ():
+        cast = producer(scaled.inputs[0], "Cast") if (scaled := producer(value, "Mul")) else None
+        bias = add.inputs[1 - position]
+        if cast and producer(cast.inputs[0], "MatMulInteger") and is_constant(bias) and rank_of(bias) == 1:
+            return position
+    return None
 
 
 def _becomes_gemm(add: ir.Node) -> int | None:

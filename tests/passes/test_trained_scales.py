@@ -98,6 +98,25 @@ def test_only_a_stated_goal_applies(caplog):
     assert quantized(net, y, config="default", min_sqnr=60).float("it")
 
 
+def test_a_trained_range_does_not_clip_a_tensor_that_only_shares_it():
+    net = Net()
+    x = net.Relu(block(net, net.input(), "first")[0])
+    result = quantized(net, net.Sub(x, 2.0), block(net, x, "second")[0])
+    assert result.int8("first", "second") and result.sqnr > 28
+
+
+@pytest.mark.parametrize("readers", [1, 2])
+def test_a_product_that_is_an_output_or_that_two_pairs_read(readers):
+    net = Net()
+
+    def linear(x, name=None):
+        return net.MatMul(rounded(net, x), net.Transpose(trained(net, net.matrix())[0]), name=name)
+
+    y = linear(net.input(TOKENS), "it")
+    result = quantized(net, linear(y), linear(y) if readers == 2 else y)
+    assert result.int8("it") and result.broken_promises() == {} and result.sqnr > 40
+
+
 def test_the_rewrite_can_be_skipped():
     net = Net()
     result = quantized(net, block(net, net.input(), "it")[0], config=FULL + '[prepare]\nskip = ["trained-scales"]\n')

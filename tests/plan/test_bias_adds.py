@@ -23,11 +23,13 @@ def test_the_decision_says_where_the_bias_is_added(shape, layers, int8):
     assert result.int8("it") and (result.int8 if int8 else result.float)("it_bias")
 
 
-@pytest.mark.parametrize("shape", [TOKENS, ANY_BATCH])
-def test_an_excluded_bias_stays_as_it_is(shape):
+@pytest.mark.parametrize(("shape", "ranges"), [(TOKENS, "static"), (ANY_BATCH, "static"), (ANY_BATCH, "dynamic")])
+def test_an_excluded_bias_stays_as_it_is(shape, ranges):
     net = Net()
     bias = net.random(WIDTH)
     y = net.Add(net.MatMul(net.input(shape), net.matrix(), name="it"), bias, name="add")
-    result = quantized(net, net.linear(y, "next"), exclude="add", config=f"{FULL}[layers]\nsmoothing = 0.5\n")
+    result = quantized(
+        net, net.linear(y, "next"), exclude="add", config=f"{FULL}[layers]\nsmoothing = 0.5\nranges = {ranges!r}\n"
+    )
     assert result.int8("it", "next") and result.float("add") and result.sqnr > 30
     assert any(np.array_equal(array, bias) for array in result.initializers(np.float32))
