@@ -22,6 +22,7 @@ from qtool.errors import InputError
 from qtool.feeds import Feed, Feeds, Workload
 from qtool.graph.load import ModelFile, load_model
 from qtool.graph.query import input_specs, is_constant, operand, output_names
+from qtool.ops.layers.attention import inputs_with_head_sizes
 from qtool.ops.patterns.trained import trained_params
 from qtool.passes.padding.skip import skip_padding
 from qtool.passes.pipeline import FOLD_SCALARS, PADDING, FloatModels, prepare
@@ -62,7 +63,7 @@ def open_feeds(source: ModelFile, data: Data, options: DataOptions | None, *also
             raise InputError(source.path, fact, "export it with tensor inputs, or use --config dynamic without data")
     if not input_specs(source.model):
         raise InputError(source.path, "has no inputs to give the data to", "export it with its inputs")
-    inputs = input_specs(source.model, defaults_too=True)
+    inputs = inputs_with_head_sizes(source.model, defaults_too=True)
     feeds = open_data(data, inputs, output_names(source.model), options or DataOptions(), (source.path, *also_beside))
     return replace(feeds, workload=workload_for(source, feeds.state), class_count=_class_count(source.model))
 

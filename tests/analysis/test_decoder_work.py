@@ -53,6 +53,19 @@ def test_quantize_does_not_say_that_such_a_model_gains_nothing(tmp_path):
     assert result.int8_percent > 50 and not any("gains nothing" in note for note in result.notes)
 
 
+def test_text_starts_on_an_empty_cache_with_the_right_head_size(tmp_path):
+    tokenizers = pytest.importorskip("tokenizers")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1, "c": 2}, "a"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "text.txt").write_text("a b c b a c c a b b\n")
+    model, reference = fused_decoder(tmp_path / "m.onnx", 4), fused_decoder(tmp_path / "reference.onnx", 0)
+    options = qtool.DataOptions(tokenizer=tmp_path / "tokenizer.json")
+    with untimed():
+        report = qtool.inspect(model, reference=reference, data=tmp_path / "text.txt", data_options=options, threads=1)
+    assert (report.outputs[0].kind, report.outputs[0].answers) == ("tokens", 10)
+
+
 def test_both_branches_of_a_merged_export_are_counted(tmp_path):
     text = """g (float[B, T, 16] x, float[B, T2] attention_mask, float[B, P, 16] past, bool[1] use_cache_branch)
         => (float[B, T2, 16] y) {

@@ -48,7 +48,7 @@ def is_plain_attention(node: ir.Node) -> bool:
     return all(rank_of(value) == 3 for value in node.inputs) and bool(attribute(node, "scale")) and not causal
 
 
-def inputs_with_head_sizes(model: ir.Model) -> tuple[InputSpec, ...]:
+def inputs_with_head_sizes(model: ir.Model, *, defaults_too: bool = False) -> tuple[InputSpec, ...]:
     """The model's inputs. Where a cache leaves the size of a head open, the attention that reads it tells."""
     head_sizes: dict[str | None, int] = {}
     for node in model.graph.all_nodes():
@@ -59,5 +59,5 @@ def inputs_with_head_sizes(model: ir.Model) -> tuple[InputSpec, ...]:
         replace(spec, shape=(*spec.shape[:-1], head_sizes[spec.name]))
         if spec.name in head_sizes and spec.is_cache and spec.shape and not isinstance(spec.shape[-1], int)
         else spec
-        for spec in input_specs(model)
+        for spec in input_specs(model, defaults_too=defaults_too)
     )
