@@ -81,7 +81,7 @@ def test_labels_reach_inspect(tmp_path):
     data, labels = save(tmp_path / "d.npy", np.eye(3)[[0, 1, 2, 0]]), tmp_path / "labels.txt"
     arguments = ["inspect", model, "--reference", model, "--data", data, "--labels", labels, "--threads", 1]
     write(labels, "0\n1\n2\n1\n")
-    assert "75.00%" in CliRunner().invoke(main, list(map(str, arguments))).stdout
+    assert "75.0% -> 75.0%" in CliRunner().invoke(main, list(map(str, arguments))).stdout
     write(labels, "0\n")
     refused = CliRunner().invoke(main, list(map(str, arguments)))
     assert (refused.exit_code, "holds 1 labels" in refused.stderr) == (2, True)
