@@ -57,7 +57,7 @@ def test_probes_do_not_grow_with_the_layers():
     net = Net()
     y = chain(net, length=120, weak=117)
     with sessions_opened() as opened:
-        out = quantized(net, y, config="default", min_sqnr=12)
+        out = quantized(net, y, config="[layers]\nsmoothing = 0\n", min_sqnr=12)
     assert not out.decisions["weak"].int8 and out.summary.int8_layers > 100
     assert opened.call_count < 120
 
