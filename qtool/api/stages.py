@@ -30,6 +30,7 @@ from qtool.plan.node_info import NodeInfo, describe_nodes, without_excluded_bias
 from qtool.plan.overrides import user_choices
 from qtool.plan.planner import make_plan
 from qtool.progress import track
+from qtool.runtime.scratch import move_weights_to_disk
 from qtool.search.budget import Deadline
 
 logger = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ def load_float_model(path: Path) -> ModelFile:
     source = load_model(path := find_model(path))
     if METADATA_KEY in source.model.metadata_props:
         raise InputError(path, "is a model that qtool has quantized already", "give the float model it was made from")
+    move_weights_to_disk(source.model)
     return source
 
 
@@ -99,6 +101,7 @@ def prepare_model(
     if config.skip_padding or PADDING not in config.skip:
         floats = skip_padding(floats, floats.feeds, asked=config.skip_padding, threads=threads)
     model = floats.model if FOLD_SCALARS.name in config.skip else floats.folded
+    move_weights_to_disk(model)  # those that the rewrites made
     info = describe_nodes(model, config)
     families = {name: known.family for name, known in info.items()}
     choices = user_choices(config, model, source.model, families)

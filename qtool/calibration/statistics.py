@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -70,22 +71,26 @@ class TensorStatistics:
         channels = {axis: ChannelStatistics.of(array, axis) for axis in channel_axes if array.ndim}
         known = next(iter(channels.values()), None)
         extremes = np.array([known.low.min(), known.high.max()] if known else [array.min(), array.max()])
-        part = TensorStatistics(array.size, channels=channels, non_finite=not np.isfinite(extremes).all())
-        if part.non_finite:
-            extremes = array[np.isfinite(array)]
+        if not np.isfinite(extremes).all():
+            self.non_finite, extremes = True, array[np.isfinite(array)]
         if extremes.size:
-            part.least, part.greatest = float(extremes.min()), float(extremes.max())
+            least, greatest = float(extremes.min()), float(extremes.max())
+            self.least, self.greatest = min(self.least, least), max(self.greatest, greatest)
             if array.size > 1 << 16:  # a sample can miss the extremes, which weigh most in a range
-                part.histogram.add(np.array([part.least, part.greatest]))
-        part.histogram.add(array)
-        self.merge(part)
+                self.histogram.add(np.array([least, greatest]))
+        self.count += array.size
+        self.histogram.add(array)
+        self._merge_channels(channels)
 
     def merge(self, other: TensorStatistics) -> None:
         self.count += other.count
         self.least, self.greatest = min(self.least, other.least), max(self.greatest, other.greatest)
         self.non_finite |= other.non_finite
         self.histogram.merge(other.histogram)
-        for axis, channels in other.channels.items():
+        self._merge_channels(other.channels)
+
+    def _merge_channels(self, others: Mapping[int, ChannelStatistics]) -> None:
+        for axis, channels in others.items():
             self.channels[axis] = self.channels[axis].merged(channels) if axis in self.channels else channels
 
     def _data_extremes(self) -> tuple[float, float]:

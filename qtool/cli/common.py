@@ -27,7 +27,7 @@ INTERRUPTED = 130
 FILE = click.Path(path_type=Path)
 
 config_option = click.option(
-    "--config", default="default", metavar="NAME|FILE", help="default, full, portable, dynamic, or a TOML file."
+    "--config", default="default", metavar="NAME|FILE", help="default, full, portable, dynamic, int4, or a TOML file."
 )
 skip_padding_option = click.option(
     "--skip-padding", is_flag=True, help="Skip padded tokens even if an output then holds zeros at their positions."

@@ -35,7 +35,7 @@ from qtool.ops.spec import OpSpec
 from qtool.ops.table import SPECS
 from qtool.runtime.operators import known_operators
 
-PRESETS = ("default", "full", "portable", "dynamic")
+PRESETS = ("default", "full", "portable", "dynamic", "int4")
 PATTERN_KEYS = ("name", "op", "class")
 
 _PACKAGE = Path(__file__).resolve().parent.parent

@@ -11,7 +11,7 @@ from qtool.formats.parameters import LayerParameters
 from qtool.formats.writer import GraphWriter
 from qtool.graph.edit import inherit_name
 from qtool.graph.query import name_of, operand
-from qtool.ops.layer import Layer
+from qtool.ops.layer import Layer, Weight
 from qtool.ops.layers.product import PRODUCT
 from qtool.ops.spec import OpSpec
 
@@ -34,9 +34,12 @@ class Dynamic(LayerFormat):
     def write_layer(self, writer: GraphWriter, node: ir.Node, layer: Layer, parameters: LayerParameters) -> None:
         weight, quantized, editor, name = layer.weights[0], parameters.weights[0], writer.editor, name_of(node)
         x, x_scale, x_zero_point, *row_peaks = writer.activations.dynamic(operand(node, 0), node, per_row=self.per_row)
-        arrange = np.transpose if weight.layout.axis == 0 else np.asarray
-        codes = writer.constant(quantized.codes, f"{weight.name}_matrix", arrange)
-        inputs = [x, codes, x_zero_point, writer.zero_points(quantized.scales, weight.name)]
+        inputs = [
+            x,
+            _matrix(writer, weight, quantized.codes),
+            x_zero_point,
+            writer.zero_points(quantized.scales, weight.name),
+        ]
         product = editor.at(node).op("MatMulInteger", inputs, f"{name}_integer")
         scales = editor.op(
             "Mul", [x_scale, writer.constant(quantized.scales, f"{weight.name}_scale")], f"{name}_scales"
@@ -47,6 +50,18 @@ class Dynamic(LayerFormat):
             y = editor.op("Mul", [y, *row_peaks], f"{name}_rows")
         writer.finish_product(node, layer, y, parameters.bias)
         inherit_name(product, name)
+
+
+def _matrix(writer: GraphWriter, weight: Weight, codes: np.ndarray) -> ir.Value:
+    """The codes as [input, output]. Those that others read too are turned as the model loads, and not in the file."""
+    if weight.layout.axis == 1:
+        return writer.constant(codes, f"{weight.name}_int8")
+    if not writer.is_shared(codes):
+        return writer.constant(codes, f"{weight.name}_matrix", np.transpose)
+    editor, stored = writer.editor, writer.constant(codes, f"{weight.name}_int8")
+    return writer.once(
+        codes, "turned", lambda: editor.at(editor.model.graph[0]).op("Transpose", [stored], f"{weight.name}_matrix")
+    )
 
 
 class PerRow(Dynamic):

@@ -52,8 +52,8 @@ class LayerFormat(Format):
         """Whether a choice that names no format asks for this one."""
         return False
 
-    def rounding(self, layout: Layout) -> object:
-        """Formats that give the same answer here round a weight alike, and can share its codes."""
+    def rounding(self, layout: Layout) -> bool | str:
+        """For int8 codes, whether pairs must not saturate. Any other kind of codes has a name."""
         return layout.paired and self.pairs
 
     def quantize(

@@ -35,7 +35,11 @@ class Lookup(LayerFormat):
             editor.op("Cast", [rows], f"{name}_cast", to=ir.DataType.FLOAT),
             editor.op("Gather", [scales, node.inputs[1]], f"{name}_scales"),
         ]
-        editor.replace(node.outputs[0], editor.op("Mul", factors, f"{name}_scaled"))
+        found = editor.op("Mul", factors, f"{name}_scaled")
+        if quantized.input_scales is not None:  # the codes are those of a smoothed head
+            gains = editor.constant(quantized.input_scales, f"{weight.name}_gains")
+            found = editor.op("Mul", [found, gains], f"{name}_unsmoothed")
+        editor.replace(node.outputs[0], found)
         inherit_name(rows, name)
 
 

@@ -12,7 +12,7 @@ from qtool.numerics.ranges import QuantParams
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """`codes` has the weight's own shape, and `scales` one entry for each row, or for each block of each row.
+    """In 8 bits, `codes` has the weight's own shape and `scales` an entry for each row. Other formats have their own.
 
     A weight that is only stored in 8 bits can have `input_scales` too, shaped to multiply it.
     """

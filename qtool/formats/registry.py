@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from qtool.config.schema import Choice, Rule
-from qtool.formats import dynamic, lookup, recurrent, static, trained
+from qtool.formats import blocks, dynamic, lookup, recurrent, static, trained
 from qtool.formats.format import LayerFormat
 from qtool.ops.layer import Layer
 from qtool.ops.spec import OpSpec
 
 LAYER_FORMATS: tuple[LayerFormat, ...] = (
+    blocks.BLOCKS4,
     lookup.LOOKUP,
     recurrent.LSTM,
     trained.TRAINED,

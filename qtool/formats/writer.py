@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection
 
 import numpy as np
@@ -23,7 +24,11 @@ class GraphWriter:
         self.nodes = {name_of(node): node for node in model.graph.all_nodes()}
         self.activations = Activations(self.editor, parameters)
         self._shared: dict[tuple[int, str], ir.Value] = {}
+        self._users = Counter(id(weight.codes) for layer in parameters.layers.values() for weight in layer.weights)
         self._zeros: dict[int, np.ndarray] = {}
+
+    def is_shared(self, codes: np.ndarray) -> bool:
+        return self._users[id(codes)] > 1
 
     def once(self, array: np.ndarray, name: str, make: Callable[[], ir.Value]) -> ir.Value:
         """What `make` gave the first time for this array and name: layers that share a weight share its codes."""

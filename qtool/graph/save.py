@@ -31,7 +31,7 @@ def serialize(model: ir.Model, place: Place | None = None) -> onnx.ModelProto:
     originals = list(initializers(model))
     try:
         for value, tensor in originals:
-            if place and _is_large(tensor):
+            if place and is_large(tensor):
                 location, offset = place(tensor)
                 shape = ir.Shape(tensor.shape.numpy())
                 value.const_value = ir.ExternalTensor(
@@ -62,7 +62,7 @@ def save_model(model: ir.Model, path: Path) -> int:
     if sum(tensor.nbytes for tensor in tensors) <= MAX_EMBEDDED_BYTES:
         proto = serialize(model)
     else:
-        data, offsets = _write_data([tensor for tensor in tensors if _is_large(tensor)], path)
+        data, offsets = _write_data([tensor for tensor in tensors if is_large(tensor)], path)
         location, size = data.name, data.stat().st_size
         proto = serialize(model, lambda tensor: (location, offsets[id(tensor)]))
     before = _identity(path)
@@ -99,7 +99,7 @@ def _data_files(path: Path) -> set[Path]:
         return set()
 
 
-def _is_large(tensor: ir.TensorProtocol) -> bool:
+def is_large(tensor: ir.TensorProtocol) -> bool:
     return tensor.dtype != ir.DataType.STRING and tensor.nbytes > SMALL_TENSOR_BYTES
 
 

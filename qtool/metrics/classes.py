@@ -82,7 +82,7 @@ class Classes(Metric):
         )
 
     def logits(self, scores: np.ndarray) -> np.ndarray:
-        return np.log(np.maximum(scores, np.float32(1e-12))) if self.probabilities else scores
+        return np.log(np.maximum(scores, np.float32(1e-30))) if self.probabilities else scores
 
     def keep(self, wanted: Call) -> KeptScores:
         shape = _scores(wanted.outputs[self.name]).shape

@@ -5,8 +5,6 @@ A value's bin is the top 16 bits of its float32 form, so every bin is under 1% w
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-
 import numpy as np
 
 _BINS = 1 << 16
@@ -17,31 +15,51 @@ _MAX_SAMPLES = 1 << 17
 _STRIDES = (1, 11, 13, 17, 23, 29, 37, 53, 79, 127, 251, 509, 1021, 4093)
 
 
-@dataclass
 class Histogram:
-    bins: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint16))
-    counts: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    """`bins` ascend, and only those with a count are listed."""
 
-    def add(self, array: np.ndarray) -> None:
-        """Count the values of a small array, or an even sample of a large one."""
-        flat = np.ascontiguousarray(array, np.float32).reshape(-1)
+    def __init__(self, bins: np.ndarray | None = None, counts: np.ndarray | None = None) -> None:
+        self._bins = np.zeros(0, np.uint16) if bins is None else bins
+        self._counts = np.zeros(0, np.int64) if counts is None else counts
+        # Counting takes a pass over all bins, so values wait until there are enough. By how many each stands for.
+        self._waiting: dict[int, list[np.ndarray]] = {}
+        self._waiting_size = 0
+
+    @property
+    def bins(self) -> np.ndarray:
+        self._count_waiting()
+        return self._bins
+
+    @property
+    def counts(self) -> np.ndarray:
+        self._count_waiting()
+        return self._counts
+
+    def add(self, array: np.ndarray, weight: int = 1) -> None:
+        """Count the values of a small array, or an even sample of a large one, each `weight` times."""
+        flat = np.ascontiguousarray(array, "<f4").reshape(-1)
         stride = next((step for step in _STRIDES if flat.size <= step * _MAX_SAMPLES), _STRIDES[-1])
-        keys = flat.view(np.uint32)[::stride] >> 16
-        if keys.size < _BINS // 8:
-            bins, counts = np.unique(keys, return_counts=True)
-        else:
-            counts = np.bincount(keys)
-            bins = np.flatnonzero(counts)
-            counts = counts[bins]
-        self.merge(Histogram(bins.astype(np.uint16), counts * stride))
+        keys = flat.view("<u2")[1 :: 2 * stride].copy()
+        self._waiting.setdefault(stride * weight, []).append(keys)
+        self._waiting_size += keys.size
+        if self._waiting_size > _MAX_SAMPLES:
+            self._count_waiting()
 
     def merge(self, other: Histogram) -> None:
-        bins = np.sort(np.concatenate([self.bins, other.bins]), kind="stable")
-        bins = bins[np.diff(bins.astype(np.int32), prepend=-1) != 0]
-        counts = np.zeros(len(bins), np.int64)
-        for part in (self, other):
-            counts[np.searchsorted(bins, part.bins)] += part.counts
-        self.bins, self.counts = bins, counts
+        self._count_waiting(other)
+
+    def _count_waiting(self, other: Histogram | None = None) -> None:
+        if not self._waiting and other is None:
+            return
+        counts = np.zeros(_BINS, np.int64)
+        for weight, keys in self._waiting.items():
+            found = np.bincount(np.concatenate(keys))
+            counts[: len(found)] += found * weight
+        counts[self._bins] += self._counts
+        if other is not None:
+            counts[other.bins] += other.counts
+        bins = np.flatnonzero(counts != 0)
+        self._bins, self._counts, self._waiting, self._waiting_size = bins.astype(np.uint16), counts[bins], {}, 0
 
     def points(self) -> tuple[np.ndarray, np.ndarray]:
         """The middle of each bin of finite values, ascending, and its count."""

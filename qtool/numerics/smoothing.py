@@ -1,4 +1,4 @@
-"""Evening out a tensor's channels, at the expense of the weights that read it."""
+"""SmoothQuant: evening out a tensor's channels, at the expense of the weights that read it."""
 
 from __future__ import annotations
 
@@ -44,10 +44,25 @@ class Channels:
         """The expected noise power in the readers' outputs, up to a constant factor."""
         gains = self.gains(strength).astype(np.float64)
         step = (max((self.high * gains).max(), 0) - min((self.low * gains).min(), 0)) / LEVELS
+        return self._rounding(gains, step, np.sum(self.variance * gains**2)) + self._clipping(strength)
+
+    def _rounding(self, gains: np.ndarray, step: float, power: float) -> float:
         from_inputs = step**2 * np.sum((self.high > self.low) * self.weight_power / gains**2)
-        weight_steps = (self.weights / gains).max(axis=1, initial=0) / MAX_CODE
-        from_weights = self.rows_each * np.sum(weight_steps**2) * np.sum(self.variance * gains**2)
-        return float((from_inputs + from_weights) / 12 + self._clipping(strength))
+        weight_steps = (self.weights / gains.astype(np.float32)).max(axis=1, initial=0) / np.float64(MAX_CODE)
+        return float(from_inputs + self.rows_each * np.sum(weight_steps**2) * power) / 12
+
+    def best_strength_per_row(self, rows: np.ndarray) -> tuple[float, float]:
+        """As `best_strength`, for a typical one of these rows if each has a range of its own."""
+
+        def noise(strength: float) -> float:
+            gains = self.gains(strength)
+            scaled = rows * gains
+            step, power = 2 * np.median(np.abs(scaled).max(axis=1)) / LEVELS, np.median(np.square(scaled).sum(axis=1))
+            return self._rounding(gains.astype(np.float64), float(step), float(power))
+
+        plain = self.noise(0.0)
+        least, strength = min((noise(strength), strength) for strength in (0.0, *STRENGTHS[:3]))
+        return (strength, least / plain) if 0 < plain < np.inf else (0.0, 1.0)
 
     def _clipping(self, strength: float) -> float:
         """What new data will lose: as much as each channel's record would, had it not been seen."""

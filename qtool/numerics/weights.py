@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from qtool.numerics.pairs import MAX_CODE, MAX_PAIR, pair_sums
@@ -50,7 +52,7 @@ def round_nearest(rows: np.ndarray, scales: np.ndarray) -> np.ndarray:
 
 
 def round_compensated(rows: np.ndarray, scales: np.ndarray, moments: list[np.ndarray], *, paired: bool) -> np.ndarray:
-    """Round column by column, letting the columns still to come make up for the error so far.
+    """GPTQ: round column by column, letting the columns still to come make up for the error so far.
 
     `moments` are the diagonal blocks of the inputs' second moment, each of an even size except perhaps the last.
     """
@@ -58,11 +60,11 @@ def round_compensated(rows: np.ndarray, scales: np.ndarray, moments: list[np.nda
     for block in moments:
         columns = slice(start, start := start + len(block))
         steps = np.ascontiguousarray((rows[:, columns] / scales[:, None]).T)
-        codes[:, columns] = _round_block(steps, _feedback(block), paired).T
+        codes[:, columns] = _round_block(steps, error_feedback(block), paired).T
     return codes
 
 
-def _feedback(moment: np.ndarray) -> np.ndarray:
+def error_feedback(moment: np.ndarray) -> np.ndarray:
     """Entry [k, j] is how much of column j's error is passed to the earlier column k."""
     damped = moment.astype(np.float64)
     diagonal = damped.diagonal()
@@ -73,18 +75,27 @@ def _feedback(moment: np.ndarray) -> np.ndarray:
 
 
 def _round_block(steps: np.ndarray, feedback: np.ndarray, paired: bool) -> np.ndarray:
-    codes, errors = np.empty_like(steps), np.empty_like(steps)
-    size, batch = len(steps), 32
+    codes = np.empty_like(steps)
+
+    def round_column(k: int, wanted: np.ndarray) -> np.ndarray:
+        code = np.rint(wanted, out=wanted)
+        if paired and k % 2 == 0 and k + 1 < len(steps):
+            code = np.minimum(np.maximum(code, -MAX_PAIR - codes[k + 1]), MAX_PAIR - codes[k + 1])
+        return np.minimum(np.maximum(code, -MAX_CODE), MAX_CODE, out=codes[k])
+
+    sweep(steps, feedback, round_column)
+    return codes
+
+
+def sweep(columns: np.ndarray, feedback: np.ndarray, round_column: Callable[[int, np.ndarray], np.ndarray]) -> None:
+    """From the last column to the first: `round_column` gets each with the errors so far, and gives it rounded."""
+    errors, size, batch = np.empty_like(columns), len(columns), 32
     for first in range((size - 1) // batch * batch, -1, -batch):
         last = min(first + batch, size)
-        wanted = steps[first:last] + feedback[first:last, last:] @ errors[last:]
+        wanted = columns[first:last] + feedback[first:last, last:] @ errors[last:]
         for k in range(last - 1, first - 1, -1):
-            code = np.rint(wanted[k - first] + feedback[k, k + 1 : last] @ errors[k + 1 : last])
-            if paired and k % 2 == 0 and k + 1 < size:
-                code = np.minimum(np.maximum(code, -MAX_PAIR - codes[k + 1]), MAX_PAIR - codes[k + 1])
-            np.minimum(np.maximum(code, -MAX_CODE), MAX_CODE, out=codes[k])
-            np.subtract(steps[k], codes[k], out=errors[k])
-    return codes
+            rounded = round_column(k, wanted[k - first] + feedback[k, k + 1 : last] @ errors[k + 1 : last])
+            np.subtract(columns[k], rounded, out=errors[k])
 
 
 def bias_codes(bias: np.ndarray, scales: np.ndarray) -> np.ndarray:

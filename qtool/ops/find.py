@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from qtool.graph.query import input_at, is_float, name_of, producer
+from qtool.graph.query import input_at, is_float, name_of, operand, producer
 from qtool.ops.layer import Layer, Weight
 from qtool.ops.layers import LAYER_KINDS
 from qtool.ops.patterns.constants import clamp_bounds
@@ -27,8 +27,9 @@ def find_layer(node: ir.Node, kind: str, positions: Sequence[int]) -> Layer | No
         weights.append(Weight(position, name_of(value), layout))
     if not weights:
         return None
+    tied = len({spec_of(reader).layer for reader in operand(node, positions[0]).consumers()}) > 1
     output = name_of(node.outputs[0]) if node.outputs else ""
-    layer = Layer(kind, tuple(weights), output, trained=has_trained_weights(node))
+    layer = Layer(kind, tuple(weights), output, trained=has_trained_weights(node), tied=tied)
     if (clip := producer(input_at(node, 0), "Clip")) and (bounds := clamp_bounds(clip)):
         layer = replace(layer, input_limit=bounds[1])
     return LAYER_KINDS[kind].describe(node, spec_of(node), layer)

@@ -40,6 +40,7 @@ class Layer:
     takes_bias: bool = False  # whether the node has a place for a bias that it lacks
     trained: bool = False  # whether training put its weights on 8-bit codes
     input_limit: float = math.inf  # what a Clip before it lets through at most
+    tied: bool = False  # whether another kind of layer reads its weight too, as a table does a head's
 
     @property
     def size(self) -> int:

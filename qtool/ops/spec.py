@@ -35,7 +35,7 @@ class OpSpec:
     converts: bool = False  # between float and integer codes
     clamps: bool = False  # it only limits values to a range
     fill_input: int | None = None  # where it takes a constant that defaults to zero
-    normalizes: bool = False  # it ends by multiplying with a gain per channel, which is its input 1
+    gain_inputs: tuple[int, ...] = ()  # of a normalization: the gain and the shift per channel that it ends with
     flat_outside: tuple[float, float] | None = None  # beyond these, it is within about 1e-4 of its limit
 
     # What commutes with it.

@@ -76,6 +76,28 @@ class ActivationData:
         found = self.tensors[tensor].channels.get(axis)
         return None if found is None or self.spans[tensor].masked else found.mean
 
+    def smoothing(self, tensor: str, strength: float) -> Scaling:
+        return Scaling(self._twins.get(tensor, (tensor,)), strength)
+
+    @functools.cached_property
+    def _twins(self) -> dict[str, tuple[str, ...]]:
+        """Tensors that meet the same weights, as in a merged decoder's branches, take the same gains."""
+        by_weights = defaultdict(list)
+        for tensor, names in self.readers.items():
+            if tensor in self.tensors and self.spans[tensor].reached and not self.spans[tensor].masked:
+                layers = (self.info[name].layer for name in names)
+                by_weights[
+                    frozenset((layer.weights[0].name, layer.weights[0].layout) for layer in layers if layer)
+                ].append(tensor)
+        return {tensor: tuple(twins) for twins in by_weights.values() for tensor in twins}
+
+    def best_per_row(self, tensor: str) -> tuple[float, float]:
+        """As `best_smoothing`, if each row has a range of its own."""
+        twins = self.smoothing(tensor, 0).tensors
+        if not (rows := [vectors for twin in twins for vectors in self._samples.vectors.get(twin, ())]):
+            return 0.0, 1.0
+        return self._profile(twins).best_strength_per_row(np.concatenate(rows))
+
     def best_smoothing(self, *tensors: str) -> tuple[float, float]:
         """The strength that should give the least noise, and the share of the noise that is left with it."""
         if tensors not in self._best:
@@ -107,13 +129,11 @@ class ActivationData:
         gains, channels = self.gains(scaling), self._statistics(tensor)
         extremes = np.concatenate([channels.low * gains, channels.high * gains])
         histogram = Histogram()
-        for vectors in self._samples.vectors.get(tensor, ()):
-            histogram.add(vectors * gains)
-        histogram.counts *= max(round(statistics.count / max(histogram.counts.sum(), 1)), 1)
-        # The sample misses rare values. Each channel's extremes stand for its tail.
-        tails = Histogram()
-        tails.add(extremes)
-        histogram.merge(Histogram(tails.bins, tails.counts * 4))
+        if sampled := self._samples.vectors.get(tensor):
+            weight = max(round(statistics.count / sum(vectors.size for vectors in sampled)), 1)
+            for vectors in sampled:
+                histogram.add(vectors * gains, weight)
+        histogram.add(extremes, weight=4)  # the sample misses rare values; each channel's extremes stand for its tail
         return histogram, float(extremes.min()), float(extremes.max())
 
     def moments(self, weight: str) -> Moments | None:

@@ -14,11 +14,13 @@ from qtool.formats.parameters import LayerParameters, Parameters, QuantizedWeigh
 from qtool.graph.query import constant_at, input_at
 from qtool.numerics.ranges import DEFAULT_PERCENTILE, QuantParams, choose_range
 from qtool.numerics.weights import scales_for_bias
-from qtool.ops.layer import Layer, Weight
+from qtool.ops.layer import BIAS, Layer, Weight
+from qtool.ops.patterns.gains import gain_positions
 from qtool.parameters.activations import ActivationData, Scaling
 from qtool.parameters.trained import TrainedRanges, covering
 from qtool.plan.types import Observer, Plan
 
+_REMEMBERED_BYTES = 256 << 20  # for other roundings of the weights, which the search may come back to
 _COMPENSATING = 4  # compensated rounding takes this many times as long as plain rounding
 
 
@@ -28,7 +30,9 @@ class ParameterSolver:
     def __init__(self, activations: ActivationData) -> None:
         self._activations = activations
         self._ranges: dict[object, tuple[float, float]] = {}
-        self._rounded: dict[object, QuantizedWeight] = {}
+        self._rounded: dict[str, dict[object, QuantizedWeight]] = defaultdict(dict)  # the latest use last
+        weights = sum(known.layer.size for known in activations.info.values() if known.layer)
+        self._variants = int(np.clip(_REMEMBERED_BYTES // max(weights, 1), 2, 16))
         self.rounded = 0  # how many weights it has rounded, for a budget to count
         self._drifts: dict[object, np.ndarray] = {}
         self._trained = TrainedRanges(activations.info)
@@ -46,23 +50,25 @@ class ParameterSolver:
             if plan.nodes[name].reads and (bias := biases[name]) is not None:
                 needed = scales_for_bias(bias, quant_params[layer.input].scale)
                 least_scales[layer.weights[0].name] = np.maximum(least_scales[layer.weights[0].name], needed)
-        resolved = {}
+        # Where the kernel is float, the gains are undone after the rounding, which they would only make coarser.
+        in_codes = {
+            name: scaling
+            for name, scaling in input_scalings.items()
+            if name in layers and (plan.nodes[name].int8 or layers[name].weights[0].layout.groups > 1)
+        }
+        resolved, leaders = {}, _leaders(plan, in_codes)
         for name, layer in layers.items():
-            scaling, weights, bias = input_scalings.get(name), [], biases[name]
-            # Where the kernel is float, the gains are undone after the rounding, which they would only make coarser.
-            afterwards = scaling if not plan.nodes[name].int8 and layer.weights[0].layout.groups == 1 else None
-            scaling = None if afterwards else scaling
+            weights, bias = [], biases[name]
             for weight in layer.weights:
-                key, rounded = self._weight(name, plan.nodes[name], weight, scaling, least_scales[weight.name])
-                weights.append(rounded)
+                leader, its_weight = leaders[name, weight.name]
+                scaling = in_codes.get(leader)
+                key, rounded = self._weight(leader, plan.nodes[leader], its_weight, scaling, least_scales[weight.name])
                 if (layer.bias or layer.takes_bias) and layer.input in self._activations.tensors:
                     drift = self._drift(name, plan.nodes[name], scaling, key, rounded)
                     bias = drift if bias is None else bias + drift
-            if afterwards:
-                inverse = (1 / self._activations.gains(afterwards)).reshape(-1, *[1] * (weights[0].codes.ndim - 2))
-                weights = [dataclasses.replace(weights[0], input_scales=inverse)]
+                weights.append(self._with_input_scales(rounded, weight, scaling, input_scalings.get(name)))
             if (gain := output_gains.get(name)) is not None:
-                weights = [dataclasses.replace(weights[0], scales=weights[0].scales * gain)]
+                weights = [dataclasses.replace(weights[0], scales=(weights[0].scales.T * gain).T)]
                 bias = None if bias is None else bias * gain
             resolved[name] = LayerParameters(tuple(weights), bias)
         in_float = [name for name in {**input_scalings, **output_gains} if name not in layers]
@@ -74,9 +80,19 @@ class ParameterSolver:
         }
         return Parameters(quant_params, gains, resolved, rescaled)
 
+    def _with_input_scales(
+        self, rounded: QuantizedWeight, weight: Weight, in_codes: Scaling | None, of_input: Scaling | None
+    ) -> QuantizedWeight:
+        """For a layer whose input is scaled otherwise than its codes expect."""
+        if in_codes == of_input:
+            return rounded
+        gains = [self._activations.gains(scaling) if scaling else 1 for scaling in (in_codes, of_input)]
+        axes_after = len(weight.layout.shape) - 1 - weight.layout.order[-1]
+        return dataclasses.replace(rounded, input_scales=np.reshape(gains[0] / gains[1], (-1, *[1] * axes_after)))
+
     def _scalings(self, plan: Plan) -> tuple[dict[str, Scaling], dict[str, Scaling], dict[str, np.ndarray]]:
         """Of each tensor; of each layer's input, which it undoes; and the gains that nodes apply to their outputs."""
-        of_tensors = {tensor: Scaling((tensor,), gain.strength) for tensor, gain in plan.gains.items()}
+        of_tensors = {tensor: self._activations.smoothing(tensor, gain.strength) for tensor, gain in plan.gains.items()}
         of_inputs = {
             name: of_tensors[planned.layer.input]
             for name, planned in plan.nodes.items()
@@ -91,13 +107,15 @@ class ParameterSolver:
         return of_tensors, of_inputs, {name: self._activations.gains(scaling) for name, scaling in of_outputs.items()}
 
     def _rescaled(self, name: str, undone: Scaling | None, gains: np.ndarray | None) -> dict[int, np.ndarray]:
-        """For a convolution or a normalization: both have their weights at 1 and their bias at 2."""
+        """The new constants of a float layer or of a normalization."""
         info, factors = self._activations.info[name], np.float32(1) if gains is None else gains
-        arrays = {2: constant_at(info.node, 2) * factors} if input_at(info.node, 2) else {}
         if info.layer is None:
-            return arrays | {1: constant_at(info.node, 1) * factors}
+            return {position: constant_at(info.node, position) * factors for position in gain_positions(info.node)}
         weight = info.layer.weights[0]
-        return arrays | {1: weight.layout.weight(self._rows(name, weight, undone)[0] * np.reshape(factors, (-1, 1)))}
+        bias = {BIAS: constant_at(info.node, BIAS) * factors} if input_at(info.node, BIAS) else {}
+        return bias | {
+            weight.position: weight.layout.weight(self._rows(name, weight, undone)[0] * np.reshape(factors, (-1, 1)))
+        }
 
     def _params(self, observer: Observer, scalings: Mapping[str, Scaling]) -> QuantParams:
         trained = [] if any(map(scalings.get, observer.tensors)) else self._trained.among(observer.tensors)
@@ -128,9 +146,11 @@ class ParameterSolver:
     ) -> tuple[object, QuantizedWeight]:
         form = planned.weight_format
         assert form
-        compensated = planned.choice.rounding == "compensated" and planned.layer is not None and planned.layer.input
+        assert planned.layer
+        # What makes up for a head's errors would add to those of the table that shares its codes.
+        compensated = planned.choice.rounding == "compensated" and planned.layer.input and not planned.layer.tied
         moments = self._activations.moments(weight.name) if compensated else None
-        if moments and moments.depth != weight.layout.depth:  # a tied weight, read along its other axis
+        if moments and moments.depth != weight.layout.depth:  # a shared weight, read along its other axis
             moments = None
 
         def rounded(floor: np.ndarray | float) -> QuantizedWeight:
@@ -140,14 +160,19 @@ class ParameterSolver:
             blocks = moments.blocks(None if along is None else along[0], centred=centred) if moments else None
             return form.quantize(rows, weight.layout, blocks, floor)
 
+        def remembered(key: tuple[object, ...], floor: np.ndarray | float) -> QuantizedWeight:
+            known = self._rounded[weight.name]
+            known[key] = known.pop(key) if key in known else rounded(floor)
+            if len(known) > self._variants:
+                del known[next(iter(known))]
+            return known[key]
+
         key: tuple[object, ...] = weight.name, weight.layout, form.rounding(weight.layout), scaling, moments is not None
-        if key not in self._rounded:
-            self._rounded[key] = rounded(0.0)
-        if (self._rounded[key].scales < least_scales).any():
+        found = remembered(key, 0.0)
+        if least_scales.any() and found.scales.ndim == 1 and (found.scales < least_scales).any():
             key = (*key, least_scales.tobytes())
-            if key not in self._rounded:
-                self._rounded[key] = rounded(least_scales)
-        return key, self._rounded[key]
+            found = remembered(key, least_scales)
+        return key, found
 
     def _drift(
         self, name: str, planned: NodePlan, scaling: Scaling | None, key: object, rounded: QuantizedWeight
@@ -170,3 +195,28 @@ class ParameterSolver:
 
 def _spatial_axes(layer: Layer) -> int:
     return len(layer.weights[0].layout.shape) - 2
+
+
+def _leaders(plan: Plan, scalings: Mapping[str, Scaling]) -> dict[tuple[str, str], tuple[str, Weight]]:
+    """For each layer and weight, the layer whose rounding it takes: a weight that several read is stored once.
+
+    An integer kernel needs codes of its own kind, for its own input. A table or a float layer can take any in 8 bits.
+    """
+    layers = sorted(
+        plan.layers().items(),
+        key=lambda item: (not plan.nodes[item[0]].format.own_kernel, not plan.nodes[item[0]].reads),
+    )
+    first: dict[object, tuple[str, Weight]] = {}
+    leaders = {}
+    for name, layer in layers:
+        form = plan.nodes[name].weight_format
+        assert form
+        for weight in layer.weights:
+            rounding, any_int8 = form.rounding(weight.layout), (weight.name, weight.layout.order)
+            found = first.get(any_int8) if not form.own_kernel and name not in scalings else None
+            leaders[name, weight.name] = found or first.setdefault(
+                (*any_int8, rounding, scalings.get(name)), (name, weight)
+            )
+            if isinstance(rounding, bool):
+                first.setdefault(any_int8, (name, weight))
+    return leaders

@@ -15,7 +15,7 @@ from qtool.plan.types import Plan, Smoothing
 
 
 def scalable_inputs(info: Mapping[str, NodeInfo]) -> dict[str, list[str]]:
-    """Each tensor that layers read, with those layers, if they agree on its channels and own their weights."""
+    """Each tensor with the layers that read it, if they agree on its channels and no convolution shares a weight."""
     readers = defaultdict(list)
     for name, known in info.items():
         if known.layer and known.layer.input:
@@ -23,7 +23,7 @@ def scalable_inputs(info: Mapping[str, NodeInfo]) -> dict[str, list[str]]:
 
     def suits(names: list[str]) -> bool:
         axes = {_layer(info[name]).channel_axis for name in names}
-        return len(axes) == 1 and all(owns_weights(info[name]) for name in names)
+        return len(axes) == 1 and (axes == {-1} or all(owns_weights(info[name]) for name in names))
 
     return {tensor: names for tensor, names in readers.items() if suits(names)}
 

@@ -20,10 +20,11 @@ import onnx_ir as ir
 from qtool.errors import InputError
 from qtool.files import cause_of
 from qtool.graph.load import load_model
-from qtool.graph.query import RANDOM_OPS, top_graphs
-from qtool.graph.save import raw_bytes, serialize
+from qtool.graph.query import RANDOM_OPS, initializers, name_of, top_graphs
+from qtool.graph.save import is_large, raw_bytes, serialize
 
 _SPILLED = "qtool.spilled"
+_HELD_BYTES = 64 << 20
 _numbers = itertools.count()
 
 
@@ -69,6 +70,21 @@ def _spill(tensor: ir.TensorProtocol) -> tuple[str, int]:
     if _SPILLED not in tensor.meta:
         tensor.meta[_SPILLED] = _ScratchFile(".data", raw_bytes(tensor))
     return tensor.meta[_SPILLED].path.name, 0
+
+
+def move_weights_to_disk(model: ir.Model) -> None:
+    """Keep a large model's weights in the scratch files alone, which its sessions need anyway."""
+    held = [(value, tensor) for value, tensor in initializers(model) if type(tensor) is ir.Tensor and is_large(tensor)]
+    if sum(tensor.nbytes for _, tensor in held) < _HELD_BYTES:
+        return
+    while held:
+        value, tensor = held.pop()
+        shape = ir.Shape(tensor.shape.numpy())
+        moved = ir.ExternalTensor(
+            *_spill(tensor), tensor.nbytes, tensor.dtype, shape=shape, name=name_of(value), base_dir=_folder().name
+        )
+        moved.meta[_SPILLED] = tensor.meta[_SPILLED]
+        value.const_value = moved
 
 
 @contextmanager

@@ -32,14 +32,17 @@ class Ladder:
         self.sensitivity: Sensitivity = {}  # of the groups that have not moved since they were probed
         self._moves: list[_Move] = []
         self._time_for_extras = 0.0
+        self._settled: tuple[Choices, list[_Move], Choices] | None = None
         layers = (known.layer for known in trials.candidates.info.values())
         self._weights = sum(layer.size for layer in layers if layer) or 1
 
     @property
     def choices(self) -> Choices:
-        moved = ((name, move) for move in self._moves if move.rung for name in move.group.layers)
-        base = self.base.with_nodes({name: move.why.over(move.rung or Choice()) for name, move in moved})
-        return self._speed.settle(base, self._floats)
+        if self._settled is None or self._settled[0] is not self.base or self._settled[1] != self._moves:
+            moved = ((name, move) for move in self._moves if move.rung for name in move.group.layers)
+            base = self.base.with_nodes({name: move.why.over(move.rung or Choice()) for name, move in moved})
+            self._settled = self.base, list(self._moves), self._speed.settle(base, self._floats)
+        return self._settled[2]
 
     @property
     def groups(self) -> list[LayerGroup]:

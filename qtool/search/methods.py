@@ -208,7 +208,7 @@ class MethodSearch:
             others = operand(self._candidates.info[readers[0]].node, 0).consumers()
             borrowed = any(plan.nodes[name_of(node)].reads for node in others if node.name not in readers)
             if free and tensor not in int8_only and not borrowed and not choices.of(free[0]).per_row:
-                strength, left = activations.best_smoothing(tensor)
+                strength, left = activations.best_smoothing(*activations.smoothing(tensor, 0).tensors)
                 changes |= dict.fromkeys(free if left < WORTH_SMOOTHING else (), Choice(smoothing=strength))
         return choices.with_nodes(changes)
 

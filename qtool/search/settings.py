@@ -4,7 +4,7 @@ from qtool.numerics.fidelity import noise_ratio
 
 # The budget, in seconds of the target's time. Calibrating, preparing and checking the result take about as much again,
 # so that a whole run stays within 20 seconds plus six runs of the float model over the data.
-FIXED_SECONDS, FLOAT_PASSES = 9.0, 2.6
+FIXED_SECONDS, FLOAT_PASSES = 8.0, 2.2
 EFFORTS = {"quick": 0.35, "normal": 1.0, "thorough": 4.0}
 # The share of it for one run of a whole candidate over the feeds, for choosing methods, and for one round of probes.
 COMPARISON_SHARE, METHODS_SHARE, PROBING_SHARE = 0.035, 0.5, 0.35

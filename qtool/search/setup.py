@@ -66,7 +66,7 @@ def set_up(
     sizes = Sizes(trace_shapes(model, traced, threads))
     work = sum(multiply_adds(known.node, sizes) for known in info.values())
     # Rounding a language model's wide layers takes thousands of tokens.
-    least = 2 * MIN_FEEDS * (4 if workload.phase_of(traced[0]) else 1)
+    least = 2 * MIN_FEEDS * (3 if workload.phase_of(traced[0]) else 1)
     samples = calibration.samples[: max(int(_SAMPLING_WORK / max(work, 1)), least)]
     candidates = Candidates(model, ActivationData(model, info, calibration.tensors, samples, threads))
 

@@ -28,9 +28,17 @@ def before_relu(value: ir.Value) -> ir.Value:
 
 
 def normalization_of(value: ir.Value) -> ir.Node | None:
-    """The normalization that makes the value, if it has constant parameters along the last axis."""
+    """The node that makes the value, if it ends with a constant gain along the last axis, as a normalization does."""
     node = value.producer()
-    if node is None or not spec_of(node).normalizes or attribute(node, "axis", -1) != -1:
+    if node is None or value.index() or attribute(node, "axis", -1) != -1:
         return None
-    parameters = [given for position in (1, 2) if (given := input_at(node, position)) is not None]
-    return node if all(is_constant(given) and rank_of(given) == 1 for given in parameters) else None
+    parameters = [operand(node, position) for position in gain_positions(node)]
+    vectors = all(is_constant(given) and rank_of(given) == 1 and shape_of(given) != (1,) for given in parameters)
+    return node if parameters and vectors else None
+
+
+def gain_positions(node: ir.Node) -> list[int]:
+    """The inputs to scale, for a normalization's output to be scaled. One that is spelled out ends with a Mul."""
+    if op_of(node) == "Mul":
+        return [position for position in (0, 1) if is_constant(node.inputs[position])][:1]
+    return [position for position in spec_of(node).gain_inputs if input_at(node, position) is not None]

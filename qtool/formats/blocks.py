@@ -1,0 +1,72 @@
+"""A product with 4-bit weights in blocks, as onnxruntime's MatMulNBits. It quantizes its input per block as it runs."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.config.schema import Choice, Rule
+from qtool.formats.format import LayerFormat
+from qtool.formats.parameters import LayerParameters, QuantizedWeight
+from qtool.formats.writer import GraphWriter
+from qtool.graph.edit import inherit_name
+from qtool.graph.query import name_of, operand
+from qtool.numerics.blocks import BLOCK, block_scales, pack, restore_blocks, round_blocks, unpack
+from qtool.numerics.layouts import Layout
+from qtool.ops.layer import Layer
+from qtool.ops.layers.product import PRODUCT
+from qtool.ops.spec import RUNTIME_DOMAIN, OpSpec
+
+_KERNEL = "MatMulNBits"
+_INT8_ACCURACY = 4
+
+
+class Blocks4(LayerFormat):
+    name = "blocks4"
+    description = f"its weights have 4 bits, in blocks of {BLOCK}"
+    quantizes_input = smooths = True
+    next_rung = Choice(format="per-row")
+
+    def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
+        # A table that the product shares has 8 bits, and one copy of those is smaller than a second in 4.
+        return (
+            layer.kind == PRODUCT and rule.float_output and not layer.weights[0].layout.depth % BLOCK and not layer.tied
+        )
+
+    def kernels(self, rule: Rule, op_type: str) -> tuple[str, ...]:
+        return (_KERNEL,)
+
+    def rounding(self, layout: Layout) -> bool | str:
+        return self.name
+
+    def quantize(
+        self, rows: np.ndarray, layout: Layout, moments: list[np.ndarray] | None, least_scales: np.ndarray | float
+    ) -> QuantizedWeight:
+        rows, importance = np.ascontiguousarray(rows), None
+        if moments is not None:
+            importance = np.concatenate([moment.diagonal() for moment in moments])
+            importance = (importance / (importance.mean() or 1) + 0.01).astype(np.float32)
+        scales = block_scales(rows, importance)
+        return QuantizedWeight(pack(round_blocks(rows, scales, moments)), scales)
+
+    def restore(self, weight: QuantizedWeight, layout: Layout) -> np.ndarray:
+        return restore_blocks(unpack(weight.codes), weight.scales)
+
+    def write_layer(self, writer: GraphWriter, node: ir.Node, layer: Layer, parameters: LayerParameters) -> None:
+        weight, quantized, name = layer.weights[0], parameters.weights[0], name_of(node)
+        inputs = [
+            writer.activations.smoothed(operand(node, 0), node),
+            writer.constant(quantized.codes, f"{weight.name}_int4"),
+            writer.constant(quantized.scales, f"{weight.name}_scale", np.ravel),
+        ]
+        shape = {"K": weight.layout.depth, "N": weight.layout.channels, "bits": 4, "block_size": BLOCK}
+        editor = writer.editor.at(node)
+        product = editor.op(
+            f"{RUNTIME_DOMAIN}.{_KERNEL}", inputs, f"{name}_int4", accuracy_level=_INT8_ACCURACY, **shape
+        )
+        writer.finish_product(node, layer, product, parameters.bias)
+        inherit_name(product, name)
+        editor.model.opset_imports[RUNTIME_DOMAIN] = 1
+
+
+BLOCKS4 = Blocks4()
