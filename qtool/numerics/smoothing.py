@@ -51,18 +51,12 @@ class Channels:
         weight_steps = (self.weights / gains.astype(np.float32)).max(axis=1, initial=0) / np.float64(MAX_CODE)
         return float(from_inputs + self.rows_each * np.sum(weight_steps**2) * power) / 12
 
-    def best_strength_per_row(self, rows: np.ndarray) -> tuple[float, float]:
-        """As `best_strength`, for a typical one of these rows if each has a range of its own."""
-
-        def noise(strength: float) -> float:
-            gains = self.gains(strength)
-            scaled = rows * gains
-            step, power = 2 * np.median(np.abs(scaled).max(axis=1)) / LEVELS, np.median(np.square(scaled).sum(axis=1))
-            return self._rounding(gains.astype(np.float64), float(step), float(power))
-
-        plain = self.noise(0.0)
-        least, strength = min((noise(strength), strength) for strength in (0.0, *STRENGTHS[:3]))
-        return (strength, least / plain) if 0 < plain < np.inf else (0.0, 1.0)
+    def noise_per_row(self, strength: float, rows: np.ndarray) -> float:
+        """As `noise`, for a typical one of these rows if each has a range of its own."""
+        gains = self.gains(strength)
+        scaled = rows * gains
+        step, power = 2 * np.median(np.abs(scaled).max(axis=1)) / LEVELS, np.median(np.square(scaled).sum(axis=1))
+        return self._rounding(gains.astype(np.float64), float(step), float(power))
 
     def _clipping(self, strength: float) -> float:
         """What new data will lose: as much as each channel's record would, had it not been seen."""

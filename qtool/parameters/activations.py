@@ -46,7 +46,6 @@ class Scaling(NamedTuple):
 class _Samples:
     moments: dict[str, Moments]  # by weight
     vectors: dict[str, list[np.ndarray]]  # by tensor, each [count, channel]
-    peaks: dict[str, np.ndarray]  # by tensor, summed over feeds: the mean and the greatest squared peak of its rows
 
 
 class ActivationData:
@@ -91,13 +90,6 @@ class ActivationData:
                 ].append(tensor)
         return {tensor: tuple(twins) for twins in by_weights.values() for tensor in twins}
 
-    def best_per_row(self, tensor: str) -> tuple[float, float]:
-        """As `best_smoothing`, if each row has a range of its own."""
-        twins = self.smoothing(tensor, 0).tensors
-        if not (rows := [vectors for twin in twins for vectors in self._samples.vectors.get(twin, ())]):
-            return 0.0, 1.0
-        return self._profile(twins).best_strength_per_row(np.concatenate(rows))
-
     def best_smoothing(self, *tensors: str) -> tuple[float, float]:
         """The strength that should give the least noise, and the share of the noise that is left with it."""
         if tensors not in self._best:
@@ -105,10 +97,14 @@ class ActivationData:
             self._best[tensors] = self._profile(tensors).best_strength() if usable else (0.0, 1.0)
         return self._best[tensors]
 
-    def noise_left_per_row(self, tensor: str) -> float:
-        """The share of a product's input noise that is left if each row has a range of its own."""
-        mean, greatest = self._samples.peaks[tensor]
-        return float(mean / greatest) if greatest else 1.0
+    def noise_left_per_row(self, tensor: str, strength: float, strength_per_row: float) -> float:
+        """The share of a product's noise that is left if each row has a range of its own."""
+        twins = self.smoothing(tensor, 0).tensors
+        if not (rows := [vectors for twin in twins for vectors in self._samples.vectors.get(twin, ())]):
+            return 1.0
+        channels = self._profile(twins)
+        whole = channels.noise(strength)
+        return channels.noise_per_row(strength_per_row, np.concatenate(rows)) / whole if 0 < whole < np.inf else 1.0
 
     def equalization(self, group: EqualizationGroup) -> Scaling | None:
         tensors = tuple(name for name in group.tensors if name in self.tensors)
@@ -184,7 +180,7 @@ class ActivationData:
         for info in self.info.values():
             if info.layer and info.layer.input in self.tensors and not self.spans[info.layer.input].masked:
                 readers[info.layer.input].append((info.node, info.layer))
-        samples, rng = _Samples({}, defaultdict(list), defaultdict(lambda: np.zeros(2))), np.random.default_rng(0)
+        samples, rng = _Samples({}, defaultdict(list)), np.random.default_rng(0)
         per_feed = math.ceil(_VECTORS_PER_LAYER / max(len(self._feeds), 1))
         gathered = _assign_moments(readers, samples.moments)
 
@@ -193,9 +189,6 @@ class ActivationData:
                 return
             for node, layer, moments in gathered[tensor]:
                 moments.add(LAYER_KINDS[layer.kind].input_vectors(node, layer, array, per_feed, rng))
-            if self._axis(tensor) == -1:
-                peaks = np.square(np.maximum(array.max(axis=-1), -array.min(axis=-1)), dtype=np.float64)
-                samples.peaks[tensor] += peaks.mean(), peaks.max()
             kept = samples.vectors[tensor]
             if (
                 self._axis(tensor) in self.tensors[tensor].channels

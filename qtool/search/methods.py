@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from qtool.config.schema import AUTO, FLOAT, Choice, Choices
+from qtool.formats.dynamic import DYNAMIC, PER_ROW
+from qtool.formats.static import STATIC
 from qtool.graph.query import name_of, operand, shape_of
 from qtool.numerics.fidelity import noise_ratio
 from qtool.ops.table import spec_of
@@ -31,6 +33,7 @@ _PLAIN = Choice(
 )
 _SMOOTHED = Choice(smoothing=AUTO)
 _PER_ROW = Choice(ranges="dynamic", per_row=True, smoothing=0)
+_SMOOTHED_PER_ROW = dataclasses.replace(_PER_ROW, smoothing=0.5)
 
 
 class _Method(NamedTuple):
@@ -159,11 +162,11 @@ class MethodSearch:
             Choice(method="cautious" if now.method == "minmax" else "minmax"),
             Choice(equalize=not now.equalize),
             Choice(per_row=False) if now.per_row else _PER_ROW,
-            dataclasses.replace(_PER_ROW, smoothing=0.5),
+            _SMOOTHED_PER_ROW,
             *(Choice(smoothing=strength) for strength in (0, 0.5, 0.8) if strength != now.smoothing),
         ]
         for option in options:
-            applies = not option.per_row or all(self._candidates.info[name].rule.float_output for name in group.layers)
+            applies = not option.per_row or all(PER_ROW in self._candidates.info[name].formats for name in group.layers)
             if applies and all(self._is_free(name, option) for name in group.layers):
                 yield dict.fromkeys(group.layers, option)
 
@@ -173,17 +176,20 @@ class MethodSearch:
 
     def _per_row(self, choices: Choices) -> Choices:
         """For products whose input has a few loud rows, as the tokens that a transformer parks its attention on are."""
-        nodes, activations, chosen = self._candidates.plan(choices).nodes, self._candidates.activations, []
+        plan, activations = self._candidates.plan(choices), self._candidates.activations
+        changes: dict[str, Choice] = {}
         for tensor, readers in activations.readers.items():
-            products = [name for name in readers if nodes[name].int8 and self._candidates.info[name].rule.float_output]
-            if products and all(self._is_free(name, _PER_ROW) for name in products):
-                smoothed = activations.best_smoothing(tensor)[1] if choices.of(products[0]).smoothing else 1.0
-                chosen += (
-                    products
-                    if activations.noise_left_per_row(tensor) < min(WORTH_ROWS, WORTH_SMOOTHING * smoothed)
-                    else []
-                )
-        return choices.with_nodes(dict.fromkeys(chosen, _PER_ROW))
+            products = [
+                name for name in readers if plan.nodes[name].int8 and PER_ROW in self._candidates.info[name].formats
+            ]
+            # Those rows set the channels' extremes too, so smoothing goes only half way, and only if it has paid.
+            options = [_SMOOTHED_PER_ROW] * bool(plan.gains) + [_PER_ROW]
+            choice = next((option for option in options if all(self._is_free(name, option) for name in products)), None)
+            if products and choice and plan.nodes[products[0]].format in (STATIC, DYNAMIC):
+                strength = plan.gains[tensor].strength if tensor in plan.gains else 0.0
+                if activations.noise_left_per_row(tensor, strength, float(choice.smoothing or 0)) < WORTH_ROWS:
+                    changes |= dict.fromkeys(products, choice)
+        return choices.with_nodes(changes)
 
     def _everywhere(self, choices: Choices, choice: Choice) -> Choices:
         (key,) = choice.stated()

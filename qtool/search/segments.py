@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from qtool.feeds import Feed, Outputs
 from qtool.graph.pieces import cut_points, piece
-from qtool.graph.query import bodies, name_of
+from qtool.graph.query import bodies, constant, is_constant, name_of
 from qtool.ops.sizes import Sizes
 from qtool.runtime.session import Session, without_arena
 
@@ -36,6 +36,7 @@ class Segments:
     ) -> None:
         self._model, self._feeds, self._threads, self._nodes = model, feeds, threads, list(model.graph)
         self._wanted = [value for value in model.graph.outputs if value.name in outputs]
+        self._fixed = {name_of(value): constant(value) for value in self._wanted if is_constant(value)}
         self._position = {
             name_of(inner): index
             for index, node in enumerate(self._nodes)
@@ -74,7 +75,7 @@ class Segments:
             self._kept = [_through(self._sessions, feed) for feed in self._feeds]
         changed = self._open(change(self._piece(span)))
         for start in self._kept or self._feeds:
-            yield _through([changed, *self._sessions[span.stop :]], start)
+            yield _through([changed, *self._sessions[span.stop :]], self._fixed | start)
 
     def _piece(self, span: range) -> ir.Model:
         return piece(self._model, self._nodes[self._cuts[span.start] : self._cuts[span.stop]], self._wanted)

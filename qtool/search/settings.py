@@ -30,7 +30,7 @@ TIME_PER_SIZE = 3.0
 
 # A method is tried on a layer if the statistics say that it leaves at most this share of the noise. A range per row
 # costs several passes over the input, so it must do far better than smoothing, which is free.
-WORTH_SMOOTHING, WORTH_ROWS = 0.7, 0.2
+WORTH_SMOOTHING, WORTH_ROWS = 0.7, 0.4
 # A layer with this share of the noise is worth trying other methods on. The best of several looks better than it
 # is, so it must gain this many dB.
 NOISY_LAYER, CLEAR_GAIN_DB = 0.15, 1.5
