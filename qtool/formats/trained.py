@@ -32,7 +32,7 @@ class Trained(Static):
     def is_chosen(self, choice: Choice) -> bool:
         return choice.ranges != "dynamic"
 
-    def rounding(self, layout: Layout) -> object:
+    def rounding(self, layout: Layout) -> bool | str:
         return self.name
 
     def quantize(
