@@ -48,7 +48,10 @@ class Detections(Metric):
             return all(np.shape(c.outputs[name])[:lead] == c.outputs[clues.name].shape[:lead] for c in clues.calls)
 
         members = (clues.name, *filter(has_rows, siblings))
-        rows = np.concatenate([image for call in clues.calls for image in _table(call.outputs, members, lead)])
+        tables = [_table(call.outputs, members, lead) for call in clues.calls]
+        if len({table.shape[-1] for table in tables}) > 1:
+            return None
+        rows = np.concatenate([table.reshape(-1, table.shape[-1]) for table in tables])
         others = tuple(name for name in siblings if name not in members)
         columns = _find_columns(rows)
         return None if columns is None else cls(clues.name, members, others, lead, columns)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from qtool.config.schema import Choice, Choices
+from qtool.formats.format import NodePlan
 from qtool.numerics.fidelity import decibels
 from qtool.progress import track
 from qtool.search.groups import LayerGroup, noisy_groups
@@ -130,25 +131,17 @@ class Ladder:
     def _totals(self) -> dict[str, float]:
         return total_of([self.sensitivity[group] for group in self._still_rounding()])
 
-    def _next_rung(self, group: LayerGroup) -> Choice | None:
-        nodes = self._trials.candidates.plan(self.choices).nodes
-        formats = (nodes[name].weight_format for name in group.layers)
-        return next((form.next_rung for form in formats if form and form.next_rung), None)
-
     def _ranked(self, priority: Mapping[str, float]) -> dict[LayerGroup, float]:
         """The groups that can still move, with the share of the time that each would cost: the best buy first."""
-        regions, on = self._speed.regions, self._speed.switches(self._floats)
-        nodes, time = self._trials.candidates.plan(self.choices).nodes, regions.time(on) or 1.0
-        costs, totals = {}, self._totals()
-        for group in self._still_rounding():
-            if self._speed.pinned.intersection(group.layers or group.nodes):
-                continue
+        nodes, totals, costs = self._trials.candidates.plan(self.choices).nodes, self._totals(), {}
+        free = [group for group in self._still_rounding() if self._speed.pinned.isdisjoint(group.layers or group.nodes)]
+        for group, time in zip(free, self._speed.costs_of((group.nodes for group in free), self._floats), strict=True):
             sizes = {name: layer.size / self._weights for name in group.layers if (layer := nodes[name].layer)}
-            if any(form and form.next_rung for form in (nodes[name].weight_format for name in group.layers)):
-                costs[group] = sum(sizes.values())  # a step takes as long as reading the weights does
-                continue
             room = sum(size for name, size in sizes.items() if nodes[name].saves_only_space)
-            costs[group] = max(regions.time_lost(on, group.nodes) / time, _NO_TIME + TIME_PER_SIZE * room)
+            # With more bits, a step takes longer by as much as there is more to read.
+            costs[group] = (
+                sum(sizes.values()) if _next_rung(nodes, group) else max(time, _NO_TIME + TIME_PER_SIZE * room)
+            )
         worth = {group: (share_of(self.sensitivity[group], totals, priority) + 1e-6) / costs[group] for group in costs}
         return {group: costs[group] for group in sorted(costs, key=lambda group: -worth[group])}
 
@@ -156,7 +149,7 @@ class Ladder:
         costs, totals, moves = self._ranked(priority), self._totals(), []
         for group in groups:
             noise = 100 * share_of(self.sensitivity[group], totals, priority)
-            rung = self._next_rung(group)
+            rung = _next_rung(self._trials.candidates.plan(self.choices).nodes, group)
             reason = f"{'given more bits' if rung else 'kept in float'} {purpose}"
             reason += f": it made about {noise:.0f}% of the noise" if noise >= 1 else ""
             cost = 100 * costs.get(group, 0.0)
@@ -165,3 +158,8 @@ class Ladder:
             )
         self._moves += moves
         self.sensitivity = {group: loss for group, loss in self.sensitivity.items() if group not in groups}
+
+
+def _next_rung(nodes: Mapping[str, NodePlan], group: LayerGroup) -> Choice | None:
+    formats = (nodes[name].weight_format for name in group.layers)
+    return next((form.next_rung for form in formats if form and form.next_rung), None)

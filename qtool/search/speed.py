@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from qtool.config.schema import FLOAT, Choice, Choices
 from qtool.feeds import Feed
 from qtool.ops.sizes import Sizes
+from qtool.ops.work import multiply_adds
 from qtool.progress import track
 from qtool.runtime.session import Session
 from qtool.runtime.timing import alternate
@@ -29,7 +30,8 @@ class SpeedModel:
     def __init__(
         self, candidates: Candidates, requested: Choices, sizes: Sizes, target: Target, *, decides: bool
     ) -> None:
-        self._candidates = candidates
+        self._candidates, self._decides = candidates, decides
+        self._work = {name: multiply_adds(known.node, sizes) for name, known in candidates.info.items()}
         self.regions = Regions(candidates.info, candidates.plan(requested), sizes, target)
         self.pinned = {name for name, choice in requested.nodes.items() if choice.path}
         self._held = self.pinned if decides else self.regions.leaders
@@ -37,6 +39,15 @@ class SpeedModel:
 
     def switches(self, floats: Collection[str] = ()) -> set[Switch]:
         return self.regions.fastest(floats, self._held, self._int8_factor)
+
+    def costs_of(self, groups: Iterable[Collection[str]], floats: Collection[str]) -> Iterator[float]:
+        """The share of the time that it costs to move each group of nodes to float, with `floats` there already."""
+        on = self.switches(floats)
+        time, work = self.regions.time(on) or 1.0, sum(self._work.values()) or 1.0
+        for nodes in groups:
+            cost = self.regions.time_lost(on, nodes) / time
+            # Where prices have no say, no layer counts as faster in float.
+            yield cost if self._decides else max(cost, sum(self._work[name] for name in nodes) / work)
 
     def settle(self, choices: Choices, floats: Mapping[str, Choice]) -> Choices:
         """The choices with `floats` in float, each for its reason, and all else that is then faster in float."""
