@@ -39,7 +39,7 @@ def sqnr(wanted, got):
 
 def untimed():
     """No test looks at the speed-up, so none waits for it."""
-    return mock.patch("qtool.runtime.timing._TURN_SECONDS", 0.0)
+    return mock.patch("qtool.runtime.timing.TURN_SECONDS", 0.0)
 
 
 def sessions_opened():
@@ -122,20 +122,20 @@ class Written:
         restored = {node.output[0] for node in running if node.op_type == "DequantizeLinear"}
         return self.decisions[name].int8 and any(n.name == name and restored.isdisjoint(n.input) for n in running)
 
-    def grid_before(self, name, position=0):
+    def params_before(self, name, position=0):
         """The scale and zero point on which a node reads an input, or None if it reads plain floats."""
         node = self.nodes[name].inputs[position].producer()
         if self._is_conversion(node, "DequantizeLinear", "QuantizeLinear"):
-            return self._grid(node)
-        return self.grid_after(node.name) if node and self.decisions[name].int8 and self.int8(node.name) else None
+            return self._params(node)
+        return self.params_after(node.name) if node and self.decisions[name].int8 and self.int8(node.name) else None
 
-    def grid_after(self, name):
+    def params_after(self, name):
         """The scale and zero point of a node's output, or None if nothing quantizes it."""
         for reader in self.nodes[name].successors():
             if self._is_conversion(reader, "DequantizeLinear", "QuantizeLinear"):
-                return self._grid(reader)
+                return self._params(reader)
         on_codes = (r for r in self.nodes[name].successors() if r.name in self.decisions and self.int8(name, r.name))
-        return next((self.grid_after(reader.name) for reader in on_codes), None)
+        return next((self.params_after(reader.name) for reader in on_codes), None)
 
     def initializers(self, dtype, least_size=2):
         """The arrays of one type in the file. Zero points are left out."""
@@ -147,5 +147,5 @@ class Written:
         return node is not None and node.op_type in ops
 
     @staticmethod
-    def _grid(node):
+    def _params(node):
         return tuple(value.const_value.numpy().item() for value in node.inputs[1:])

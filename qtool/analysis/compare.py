@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from qtool.analysis.comparison import Comparison, LayerError, Rate
 from qtool.analysis.execution import OptimizedNode
-from qtool.analysis.inspected import InspectedModel, blamed_on, normalize, running_on
+from qtool.analysis.inspected import InspectedModel, attributed_to, normalize, running_on
 from qtool.analysis.layers import compare_layers
 from qtool.analysis.outputs import Criteria, compare_outputs
 from qtool.analysis.speed import kernel_times, measure_latency, profile, token_rates
@@ -99,7 +99,7 @@ def compare(
 
 
 def _open(reference: ModelFile, threads: int) -> Session:
-    with blamed_on(reference.path, "load it", "give --reference the float model that was quantized"):
+    with attributed_to(reference.path, "load it", "give --reference the float model that was quantized"):
         return Session(reference.path, threads)
 
 

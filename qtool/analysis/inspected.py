@@ -19,7 +19,7 @@ from qtool.runtime.session import RuntimeRefusal, Session, open_optimized
 
 
 @contextmanager
-def blamed_on(path: Path, doing: str, remedy: str) -> Iterator[None]:
+def attributed_to(path: Path, doing: str, remedy: str) -> Iterator[None]:
     """The model is the user's, so onnxruntime's refusal is bad input."""
     try:
         yield
@@ -28,7 +28,7 @@ def blamed_on(path: Path, doing: str, remedy: str) -> Iterator[None]:
 
 
 def running_on(path: Path, feeds: Feeds) -> AbstractContextManager[None]:
-    return blamed_on(path, f"run it on {feeds.source}", "check that the data suits the model")
+    return attributed_to(path, f"run it on {feeds.source}", "check that the data suits the model")
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class InspectedModel:
 
 def open_inspected(model: ir.Model, path: Path, threads: int, *, as_in_file: bool = True) -> InspectedModel:
     """Takes over `model`: its functions are inlined and its nodes get distinct names."""
-    loading = functools.partial(blamed_on, path, "load it", "export or quantize the model again")
+    loading = functools.partial(attributed_to, path, "load it", "export or quantize the model again")
     names = [node.name for node in model.graph.all_nodes()]
     plain = not model.functions and all(names) and len(set(names)) == len(names)
     if as_in_file and not plain:

@@ -18,11 +18,11 @@ class Names:
         self._taken = set(taken)
         self._suffixes: Counter[str] = Counter()
 
-    def claim(self, wish: str) -> str:
-        name = wish
+    def claim(self, wanted: str) -> str:
+        name = wanted
         while name in self._taken:
-            self._suffixes[wish] += 1
-            name = f"{wish}_{self._suffixes[wish]}"
+            self._suffixes[wanted] += 1
+            name = f"{wanted}_{self._suffixes[wanted]}"
         self._taken.add(name)
         return name
 

@@ -1,4 +1,4 @@
-"""Choosing the range of an activation, and the uint8 grid that covers a range."""
+"""Choosing the range of an activation, and the scale and zero point that cover a range."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ import numpy as np
 from qtool.feeds import Feed
 from qtool.runtime.session import Session
 
-_TURN_SECONDS = 0.02
+TURN_SECONDS = 0.02  # how long one session runs before the next takes over
 
 
 def alternate(sessions: Sequence[Session], feeds: Sequence[Feed], seconds: float, rounds: int = 9) -> np.ndarray:
@@ -25,7 +25,7 @@ def alternate(sessions: Sequence[Session], feeds: Sequence[Feed], seconds: float
 def _turn(session: Session, feeds: Sequence[Feed]) -> float:
     session.run(feeds[0])  # brings its weights back into the cache, and outlasts the other's spinning threads
     start, done = time.perf_counter(), 0
-    while not done or time.perf_counter() - start < _TURN_SECONDS:
+    while not done or time.perf_counter() - start < TURN_SECONDS:
         for feed in feeds:
             session.run(feed)
         done += len(feeds)

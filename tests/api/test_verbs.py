@@ -105,7 +105,7 @@ def test_the_range_methods_differ_on_long_tails_and_all_serve():
         net = Net()
         x = net.input((512, WIDTH), draw=lambda rng, _: rng.laplace(size=(512, WIDTH)))
         result = quantized(net, net.linear(x, "it"), config=f'{FULL}[layers]\nmethod = "{method}"\n')
-        scales[method] = result.grid_before("it")[0]
+        scales[method] = result.params_before("it")[0]
         assert result.sqnr > 28, method
     assert len(set(scales.values())) == len(METHODS) and max(scales, key=scales.get) == "minmax"
 
@@ -114,7 +114,7 @@ def test_a_percentile_leaves_out_its_share_of_the_values():
     net = Net()
     x = net.input(ROWS, draw=lambda rng, _: rng.uniform(0, 1, ROWS))
     result = quantized(net, net.linear(x, "it"), config=FULL + '[layers]\nmethod = "percentile"\npercentile = 80\n')
-    assert 255 * result.grid_before("it")[0] == pytest.approx(0.8, abs=0.03)
+    assert 255 * result.params_before("it")[0] == pytest.approx(0.8, abs=0.03)
 
 
 def imported_by(code):

@@ -180,7 +180,7 @@ def test_a_changed_key_leaves_the_rest_of_its_row():
     net = Net()
     y = net.Add(net.conv(net.input()), 3.0, name="it")
     result = quantized(net, y, config=FULL + '[rules.Add]\nwith_scalar = "propagate"\n')
-    assert result.kernel("it") == "QLinearAdd" and result.grid_before("it") != result.grid_after("it")
+    assert result.kernel("it") == "QLinearAdd" and result.params_before("it") != result.params_after("it")
 
 
 def test_the_dynamic_preset_needs_no_data_and_suits_any_magnitude():

@@ -4,11 +4,11 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import onnx
 from click.testing import CliRunner
+from written import untimed
 
 from qtool.cli import main
 
@@ -45,7 +45,7 @@ def save_external(name="split.onnx", location="weights.data"):
 
 
 def invoke(command, *arguments):
-    with mock.patch("qtool.runtime.timing._TURN_SECONDS", 0.0):
+    with untimed():
         return CliRunner().invoke(main, [*command.split(), *map(str, arguments), "--threads", "1"])
 
 

@@ -101,8 +101,8 @@ def test_streams_that_were_never_open():
 
 def test_standard_output_on_a_full_disk():
     with Path("report.json").open("w") as file:
-        limit = "import qtool.api.inspect as verb\nwritten = verb._written\nverb._written = lambda *arguments: "
-        limit += "resource.setrlimit(resource.RLIMIT_FSIZE, (9, 9)) or written(*arguments)"
+        limit = "import qtool.api.inspect as verb\ninspect = verb.inspect\nverb.inspect = lambda *given, **flags: "
+        limit += "[inspect(*given, **flags), resource.setrlimit(resource.RLIMIT_FSIZE, (9, 9))][0]"
         done = process("inspect model.onnx --json", setup=limit, stdout=file)
     assert "standard output: cannot be written" in the_error(done.returncode, "", done.stderr)
 

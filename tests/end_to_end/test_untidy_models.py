@@ -146,8 +146,8 @@ def test_a_partly_quantized_model_is_not_quantized_twice():
     net = Net()
 
     def rounded(x, scale):
-        grid = net.constant(scale), net.constant(np.uint8(128))
-        return net.DequantizeLinear(net.QuantizeLinear(x, *grid), *grid)
+        params = net.constant(scale), net.constant(np.uint8(128))
+        return net.DequantizeLinear(net.QuantizeLinear(x, *params), *params)
 
     codes = np.rint(net.kernel() / 0.006).clip(-63, 63).astype(np.int8)
     x, weight = rounded(net.input(), 0.03), net.DequantizeLinear(codes, 0.006)

@@ -1,4 +1,4 @@
-"""Histograms, the ranges chosen from them, and the uint8 grid of a range."""
+"""Histograms, the ranges chosen from them, and the scale and zero point of a range."""
 
 import numpy as np
 import pytest
@@ -57,24 +57,24 @@ def test_the_sample_of_a_large_array_meets_every_channel_alike():
 
 
 @seeds
-def test_a_grid_holds_zero_exactly_and_its_range_within_half_a_step(seed):
+def test_codes_hold_zero_exactly_and_their_range_within_half_a_step(seed):
     values = draw(seed)
     low, high = float(values.min()), float(values.max())
     assert round_trip(0.0, low, high) == 0
     assert np.abs(round_trip(values, low, high) - values).max() <= 0.501 * QuantParams.covering(low, high).scale
 
 
-def test_values_outside_a_grid_saturate():
+def test_values_outside_a_range_saturate():
     params = QuantParams.covering(-1, 3)
     assert params.encode(np.array([-np.inf, -9, np.nan, 9, np.inf])).tolist() == [0, 0, params.zero_point, 255, 255]
 
 
-def test_a_grid_does_not_pass_the_bound_of_a_clip():
+def test_codes_do_not_pass_the_bound_of_a_clip():
     assert all(QuantParams.covering(0, bound).lies_within(0, bound) for bound in np.linspace(0.1, 9, 90).tolist())
     assert not QuantParams.covering(0, 6).lies_within(0, 5.9)
 
 
-def test_a_tensor_of_zeros_gets_a_usable_grid():
+def test_a_tensor_of_zeros_gets_a_usable_scale():
     assert QuantParams.covering(0, 0) == QuantParams.covering(-1, 1)
 
 

@@ -43,7 +43,7 @@ def test_signed_pairs_before_each_convolution(config):
     y, third = block(net, net.Relu(net.Add(y, rounded(net, skip))), "third", step=2 * STEP)
     result = quantized(net, y, config=config)
     assert result.int8("first", "second", "third") and result.sqnr > 30
-    assert [result.grid_before(name) for name in ("first", "second", "third")] == [
+    assert [result.params_before(name) for name in ("first", "second", "third")] == [
         (STEP, 128),
         (STEP, 0),
         (2 * STEP, 0),
@@ -62,7 +62,7 @@ def test_fewer_codes_as_pytorch_writes_them():
 
     y, codes = block(net, net.input(spread=2), "it", step=2 * STEP, zero=np.uint8(60), between=between)
     result = quantized(net, y)
-    assert result.int8("it") and result.grid_before("it") == (2 * STEP, 60) and result.sqnr > 36
+    assert result.int8("it") and result.params_before("it") == (2 * STEP, 60) and result.sqnr > 36
     assert codes_of(result, "it")[0] == np.int8 and np.array_equal(codes_of(result, "it")[1], codes)
 
 
@@ -71,7 +71,7 @@ def test_a_linear_layer_whose_weight_is_transposed_after_its_pair():
     weight, codes = trained(net, net.matrix(WIDTH, 24).T, peak=60)
     y = net.Add(net.MatMul(rounded(net, net.input(TOKENS)), net.Transpose(weight), name="it"), net.random(24))
     result = quantized(net, y)
-    assert result.int8("it") and result.grid_before("it") == (STEP, 128) and result.sqnr > 60
+    assert result.int8("it") and result.params_before("it") == (STEP, 128) and result.sqnr > 60
     assert any(np.array_equal(array, codes.T) for array in result.initializers(np.int8))
 
 

@@ -28,7 +28,7 @@ def test_one_float_input_leaves_the_node_and_that_input_float(op, attributes):
     x = net.input()
     result = quantized(net, net.node(op, net.conv(x, "c"), net.Sin(x, name="sin"), name="it", **attributes))
     assert result.int8("c") and result.float("it")
-    assert result.grid_after("sin") is None and result.grid_after("it") is None
+    assert result.params_after("sin") is None and result.params_after("it") is None
 
 
 def test_identity_and_reshape_ask_for_nothing_and_a_shape_is_left_alone():
@@ -37,7 +37,7 @@ def test_identity_and_reshape_ask_for_nothing_and_a_shape_is_left_alone():
     shape = net.Concat(net.Shape(x, end=2), [4, 9], axis=0, name="shape")
     y = net.Reshape(net.Identity(x), shape, name="reshape")
     result = quantized(net, net.Concat(net.conv(y), net.conv(y), axis=0, name="cat"))
-    assert result.grid_before("reshape") is None and result.grid_after("reshape") and result.int8("cat")
+    assert result.params_before("reshape") is None and result.params_after("reshape") and result.int8("cat")
     assert result.decisions["shape"].reason == "integer or shape arithmetic"
 
 
@@ -45,8 +45,8 @@ def test_a_residual_add_uses_the_codes_that_a_layer_asked_for():
     net = Net()
     x = net.input()
     result = quantized(net, net.Add(net.conv(x, "c"), x, name="add"))
-    assert result.int8("add") and result.grid_before("add", 1) == result.grid_before("c")
-    assert result.grid_after("add") not in (result.grid_before("add", 0), result.grid_before("add", 1))
+    assert result.int8("add") and result.params_before("add", 1) == result.params_before("c")
+    assert result.params_after("add") not in (result.params_before("add", 0), result.params_before("add", 1))
 
 
 @pytest.mark.parametrize(
@@ -68,20 +68,20 @@ def test_a_scalar_shares_its_inputs_observer_over_a_range_that_covers_both(op, o
     a = net.conv(net.input(), "c")
     result = quantized(net, a, net.node(op, *operands(net, a), name="it"))
     assert result.int8("it") and result.decisions["it"].rule == "share"
-    assert result.grid_after("c") == result.grid_after("it") and result.sqnr > 28
+    assert result.params_after("c") == result.params_after("it") and result.sqnr > 28
 
 
 def test_a_constant_per_channel_is_no_scalar():
     net = Net()
     result = quantized(net, net.Mul(net.Relu(net.conv(net.input())), 2 + net.random(WIDTH, 1, 1), name="it"))
-    assert result.kernel("it") == "QLinearMul" and result.grid_before("it") != result.grid_after("it")
+    assert result.kernel("it") == "QLinearMul" and result.params_before("it") != result.params_after("it")
     assert result.sqnr > 28
 
 
 def test_a_large_factor_gets_a_range_of_its_own():
     net = Net()
     result = quantized(net, net.Mul(net.conv(net.input()), 640.0, name="it"))
-    assert result.int8("it") and result.grid_after("it")[0] > 500 * result.grid_before("it")[0] and result.sqnr > 30
+    assert result.int8("it") and result.params_after("it")[0] > 500 * result.params_before("it")[0] and result.sqnr > 30
 
 
 def test_a_large_offset_stays_float():
@@ -108,7 +108,7 @@ def test_boxes_do_not_share_a_range_with_scores():
     assert sqnr(*([array[:, 4:] for array in side[y]] for side in (result.wanted, result.got))) > 30
 
 
-def test_a_small_constant_is_not_joined_to_a_large_activation_on_its_grid():
+def test_a_small_constant_is_not_joined_to_a_large_activation_on_its_scale():
     net = Net()
     token = net.random(2, 1, 6, 6, spread=0.01)
     result = quantized(net, y := net.Concat(token, net.conv(net.input()), axis=1, name="cat"))

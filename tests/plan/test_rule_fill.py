@@ -38,12 +38,12 @@ FILLS = {
 
 @pytest.mark.parametrize("value", [0.5, 12.0, -12.0])
 @pytest.mark.parametrize("fill", FILLS)
-def test_a_fill_keeps_the_grid_which_widens_to_hold_it(fill, value):
+def test_a_fill_keeps_the_range_which_widens_to_hold_it(fill, value):
     net = Net()
     y = FILLS[fill](net, net.conv(net.input(("batch", *IMAGE[1:])), "first"), value)
     result = quantized(net, y, net.conv(y, "last"))
-    scale, zero_point = result.grid_after("first")
-    assert result.grid_before("last") == (scale, zero_point) and result.decisions["it"].rule == "fill"
+    scale, zero_point = result.params_after("first")
+    assert result.params_before("last") == (scale, zero_point) and result.decisions["it"].rule == "fill"
     assert result.int8("first", "it", "last") and result.running_ops["QuantizeLinear"] == 1
     assert result.got[y][0][0, 0, 0, 0] == pytest.approx(value, abs=0.51 * scale) and result.sqnr > 28
 
@@ -52,12 +52,12 @@ def test_a_fill_keeps_the_grid_which_widens_to_hold_it(fill, value):
 def test_conv_pad_conv_never_returns_to_float(mode):
     net = Net()
     result = quantized(net, net.conv(net.Pad(net.conv(net.input(), "first"), BORDER, mode=mode, name="it")))
-    assert result.grid_after("first")[1] > 100  # so padding with code 0 would be far off
+    assert result.params_after("first")[1] > 100  # so padding with code 0 would be far off
     assert result.running_ops["QuantizeLinear"] == result.running_ops["DequantizeLinear"] == 1
     assert result.int8("it") and result.sqnr > 30
 
 
-def test_a_value_outside_a_grid_saturates_and_never_wraps():
+def test_a_value_outside_a_range_saturates_and_never_wraps():
     codes = QuantParams(0.1, 100).encode(np.array([-np.inf, -3e38, -10.1, 0.0, 0.5, 15.6, 3e38, np.inf]))
     assert codes.tolist() == [0, 0, 0, 100, 105, 255, 255, 255]
 
@@ -66,7 +66,7 @@ def test_a_value_outside_a_grid_saturates_and_never_wraps():
 def test_a_fill_that_would_crowd_out_the_values_stays_float(value):
     net = Net()
     result = quantized(net, y := net.Pad(net.conv(net.input(), "first"), BORDER, value, name="it"))
-    assert result.float("it") and result.grid_after("first")[0] < 0.05
+    assert result.float("it") and result.params_after("first")[0] < 0.05
     assert result.got[y][0][0, 0, 0, 0] == np.float32(value)
 
 
@@ -83,7 +83,7 @@ def test_a_mask_saturates_where_its_reader_discards_it(mask, reader):
     net = Net()
     result = quantized(net, reader(net, net.Where(FIRST_ROW, mask, net.conv(net.input(), "first"), name="it")))
     assert result.int8("it") and "saturates" in result.decisions["it"].reason
-    assert result.grid_after("first")[0] < 0.05 and result.sqnr > 28
+    assert result.params_after("first")[0] < 0.05 and result.sqnr > 28
 
 
 def test_a_mask_that_fills_a_whole_window_comes_through():

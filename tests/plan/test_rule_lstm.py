@@ -81,7 +81,7 @@ def test_stacked_nodes_are_observed_only_by_the_layer_that_reads_them():
         x = net.Squeeze(net.LSTM(x, *weights(net, 1, fan_in), hidden_size=HIDDEN, name=name), [1], name=f"{name}_y")
     result = quantized(net, net.linear(x, "head", HIDDEN))
     assert result.int8("embed", "lower", "upper", "head") and result.sqnr > 28
-    assert result.written_ops["QuantizeLinear"] == 2 and result.grid_after("lower_y") is None
+    assert result.written_ops["QuantizeLinear"] == 2 and result.params_after("lower_y") is None
 
 
 def test_weights_that_are_fed_stay_float():

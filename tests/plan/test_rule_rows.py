@@ -149,7 +149,7 @@ def test_an_identity_that_names_an_output_stays_on_codes():
     net = Net()
     a = net.conv(net.input())
     result = quantized(net, a, net.Identity(a, name="it"))
-    assert result.decisions["it"].int8 and result.grid_before("it") == result.grid_after("it") is not None
+    assert result.decisions["it"].int8 and result.params_before("it") == result.params_after("it") is not None
     assert result.running_ops["QuantizeLinear"] == 1 and result.sqnr > 30
 
 

@@ -31,7 +31,7 @@ def test_a_loops_range_covers_every_iteration():
     net = Net()
     y = net.repeat(4, net.input(ROWS), lambda carried: net.Gemm(carried, 1.5 * net.matrix(), name="step"))
     result = quantized(net, y)
-    assert result.kernel("step") == "QGemm" and result.grid_before("step")[0] > 0.07 and result.sqnr > 24
+    assert result.kernel("step") == "QGemm" and result.params_before("step")[0] > 0.07 and result.sqnr > 24
 
 
 def test_a_loop_ends_by_its_condition_and_gathers_its_steps():
@@ -83,7 +83,7 @@ def test_branches_may_use_the_same_names_and_hold_their_own_weights():
 
     result = quantized(net, net.If(net.flag(), then_branch=branch(1), else_branch=branch(50)))
     assert result.running_ops["QLinearConv"] == 2 and result.sqnr > 30
-    assert len({result.grid_after(name) for name in result.decisions if name.startswith("conv")}) == 2
+    assert len({result.params_after(name) for name in result.decisions if name.startswith("conv")}) == 2
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def test_every_call_of_a_shared_function_has_its_own_observer_after_the_relu():
     adds, relus = ([name for name in result.decisions if op in name] for op in ("add", "relu"))
     assert [result.decisions[name].family for name in adds] == ["FloatFunctional"] * 2
     assert [reader.name for name in adds for reader in result.nodes[name].successors()] == relus
-    first, second = map(result.grid_after, relus)
+    first, second = map(result.params_after, relus)
     assert first != second and first[1] == second[1] == 0
     assert result.written_ops["QuantizeLinear"] == 1 + 4 + 2
     assert (result.running_ops["QLinearAdd"], result.running_ops["QLinearConv"]) == (2, 4) and result.sqnr > 26

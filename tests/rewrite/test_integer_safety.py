@@ -65,7 +65,7 @@ def test_real_kernels_agree_with_exact_integers_on_extreme_inputs(kind, rounding
     x = net.input(shape, draw=lambda rng, _: rng.choice([0, 1, 1, 1], shape))
     y = net.node(kind, x, crowded(net, 16, 17, 3, 3) if kind == "Conv" else crowded(net, 153, 16), name="it")
     result = quantized(net, y, config=f'{FULL}[layers]\nmethod = "minmax"\nrounding = "{rounding}"\n')
-    scale, zero_point = result.grid_before("it")
+    scale, zero_point = result.params_before("it")
     assert result.int8("it") and (round(1 / scale), zero_point) == (255, 0)
 
     def stored(position):
@@ -77,7 +77,7 @@ def test_real_kernels_agree_with_exact_integers_on_extreme_inputs(kind, rounding
     for feed, got in zip(result.feeds, result.got[y], strict=True):
         exact = (255 * feed[x].astype(np.int64).reshape(32, -1) @ matrix + bias) * (scale * scales.astype(float))
         if kind == "Conv":
-            step, zero = result.grid_after("it")
+            step, zero = result.params_after("it")
             assert np.abs(got.reshape(32, -1) - exact.clip(-zero * step, (255 - zero) * step)).max() < 0.501 * step
         else:
             np.testing.assert_allclose(got.reshape(32, -1), exact, rtol=1e-6)

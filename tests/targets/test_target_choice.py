@@ -155,7 +155,7 @@ def test_measure_writes_a_file_that_quantize_takes():
         survey.layer_shapes(), key=lambda shape: -shape.rows * shape.inputs * shape.outputs * shape.groups
     )
     few = {"MAPS": [(1, 16, 8, 8)], "SEQUENCES": [(1, 4, 64)], "layer_shapes": {s.kind: s for s in smallest}.values}
-    with mock.patch.multiple(survey, **few), mock.patch.object(detect, "_TURNS", 1):
+    with mock.patch.multiple(survey, **few):
         result = invoke("measure -o here.toml --json")
     assert result.exit_code == 0, result.stderr
     measured, document = load_target("here.toml"), json.loads(result.stdout)

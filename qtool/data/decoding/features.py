@@ -18,11 +18,11 @@ _CHOOSE = "choose the features with --columns"
 
 
 def assign_columns(table: Table, request: Request) -> dict[str, list[int]]:
-    wanted, wishes = request.wanted, request.options.columns
+    wanted, requested = request.wanted, request.options.columns
     each = [(_widths(spec) or [1])[0] for spec in wanted]
     widths = _widths(wanted[0]) if len(wanted) == 1 else [sum(each)]
-    if wishes:
-        columns = table.select(wishes)
+    if requested:
+        columns = table.select(requested)
     elif len(wanted) > 1 and table.header:
         return _by_name(table, wanted)
     else:

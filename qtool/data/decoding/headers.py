@@ -84,10 +84,10 @@ def _is_title(cells: Sequence[str], width: int) -> bool:
     return not is_number(filled[0]) and (len(cells) != width or (width > 1 and len(filled) == 1))
 
 
-def _is_header_of_numbers(first: Row, rows: Sequence[Row], numeric: set[int], wishes: Sequence[str]) -> bool | None:
+def _is_header_of_numbers(first: Row, rows: Sequence[Row], numeric: set[int], requested: Sequence[str]) -> bool | None:
     """pandas heads unnamed columns 0, 1, 2, and people head them with years or wavelengths. None if in doubt."""
     positions = {str(number + 1) for number in range(len(first.cells))}
-    if set(wishes) & set(first.cells) - positions:
+    if set(requested) & set(first.cells) - positions:
         return True
     columns = [column for column in sorted(numeric) if column < len(first.cells) and is_number(first.cells[column])]
     own = [number_of(first.cells[column]) for column in columns]

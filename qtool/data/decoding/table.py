@@ -56,18 +56,18 @@ class Table(ABC):
             raise InputError(self.path, f"has '{name}' above the columns {numbers}", "give numbers to --columns")
         return found or self.vectors.get(name, [])
 
-    def select(self, wishes: Sequence[str]) -> list[int]:
+    def select(self, requested: Sequence[str]) -> list[int]:
         """The columns that --columns asks for: names, numbers from 1, and ranges such as 2-5."""
         chosen = []
-        for wish in wishes:
-            span = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", wish)
-            if found := self.called(wish):
+        for word in requested:
+            span = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", word)
+            if found := self.called(word):
                 chosen += found
             elif span and 1 <= int(span[1]) <= int(span[2] or span[1]) <= len(self.columns):
                 chosen += self.columns[int(span[1]) - 1 : int(span[2] or span[1])]
             else:
-                remedy = nearest(wish, map(self.name_of, self.columns))
-                raise InputError("--columns", f"{self.path} has no column '{wish}'", remedy)
+                remedy = nearest(word, map(self.name_of, self.columns))
+                raise InputError("--columns", f"{self.path} has no column '{word}'", remedy)
         return chosen
 
     def _headed(self, name: str) -> list[int]:
