@@ -29,6 +29,13 @@ def test_a_stale_output_shape_is_neither_used_nor_written_even_if_the_data_agree
     assert sizes(result.proto.graph.output[0]) == [1, WIDTH, None]
 
 
+def test_an_output_whose_last_axis_varies_is_judged_and_stays_int8_without_the_speed_model():
+    net = Net()
+    model = net.model(conv(net, signal(net, (8, 9, 20, 11, 14))))
+    config = 'extends = "default"\n[search]\nspeed = false\n'
+    assert quantize_model(model, net.feeds(20), net.feeds(2, seed=1), config=config).running_ops["QLinearConv"] == 1
+
+
 def test_a_name_that_ties_two_sizes_wrongly_goes_only_where_nodes_read_the_output(tmp_path):
     net = Net()
     half = net.MaxPool(signal(net), kernel_shape=[2], strides=[2])
