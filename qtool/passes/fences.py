@@ -46,7 +46,10 @@ _FUSED = {
 def add_fences(editor: Editor, in_int8: Mapping[str, bool], *, has_int8_layers: bool) -> None:
     """`in_int8` tells, for each node that was planned, whether it is meant to run on integers."""
     for node in list(editor.model.graph.all_nodes()):
-        if (position := _input_to_fence(node, in_int8)) is not None:
+        # onnxruntime 1.20 fails as it drops such a Clip of a tensor that no node of the same graph makes.
+        if op_of(node) == "Clip" and _is_implied(node) and not any(p.graph is node.graph for p in node.predecessors()):
+            editor.bypass(node, operand(node, 0))
+        elif (position := _input_to_fence(node, in_int8)) is not None:
             fence = editor.at(node).op("Sum", [node.inputs[position]], f"{node.name}_fence")
             node.replace_input_with(position, fence)
     if has_int8_layers:
@@ -139,11 +142,16 @@ def _would_unfuse_as_clamp(node: ir.Node) -> bool:
         return False
     if len(value.uses()) > 1 or value.is_graph_output():
         return True
-    quantize, bounds = sole_reader(node.outputs[0], "QuantizeLinear"), clamp_bounds(node)
+    return not _is_implied(node)
+
+
+def _is_implied(clamp: ir.Node) -> bool:
+    """Whether the one reader of a Relu or Clip is a Q that clamps as much."""
+    quantize, bounds = sole_reader(clamp.outputs[0], "QuantizeLinear"), clamp_bounds(clamp)
     scale, zero_point = (constant(input_at(quantize, position)) if quantize else None for position in (1, 2))
     if bounds is None or scale is None or zero_point is None or scale.size != 1:
-        return True
-    return not QuantParams(scale.item(), zero_point.item()).lies_within(*bounds)
+        return False
+    return zero_point.dtype == np.uint8 and QuantParams(scale.item(), zero_point.item()).lies_within(*bounds)
 
 
 def _would_unfuse_as_addend(node: ir.Node) -> int | None:

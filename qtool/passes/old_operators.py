@@ -23,6 +23,8 @@ def is_hidden(node: onnx.NodeProto, old: int) -> bool:
         return any(found.s == b"tf_half_pixel_for_nn" for found in node.attribute)
     if node.op_type == "BatchNormalization":
         return any(found.name == "spatial" and not found.i for found in node.attribute)
+    if node.op_type == "Hardmax":  # older converters miss that it changed
+        return True
     return old < _RUNTIME_ONLY.get(node.op_type, 0) or node.op_type in ("ImageScaler", "Affine", "GroupNormalization")
 
 
@@ -35,8 +37,10 @@ def keep_meaning(model: ir.Model, old: int, new: int) -> None:
             _REPAIRS[op_of(node)][1](editor.at(node), node)
 
 
-def _nearest_resize(editor: Editor, node: ir.Node) -> None:
-    """Before opset 11, onnxruntime rounds a position up on an axis that shrinks and down on one that grows."""
+def _resize(editor: Editor, node: ir.Node) -> None:
+    """Before opset 11, positions count from the corner. onnxruntime rounds one up on an axis that shrinks, and down
+    on one that grows."""
+    node.attributes["coordinate_transformation_mode"] = ir.AttrString("coordinate_transformation_mode", "asymmetric")
     if attribute(node, "mode", "nearest") != "nearest":
         return
     scales, name = operand(node, _SCALES), name_of(node)
@@ -86,6 +90,15 @@ def _batch_norm(editor: Editor, node: ir.Node) -> None:
     _as_gain_and_shift(editor, node, gain, editor.op("Sub", [offset, editor.op("Mul", [mean, gain], name)], name))
 
 
+def _hardmax(editor: Editor, node: ir.Node) -> None:
+    """Before opset 13, it took all axes from `axis` on as one."""
+    name, x = name_of(node), node.inputs[0]
+    flat = editor.op("Flatten", [x], f"{name}_flat", axis=attribute(node, "axis", 1))
+    chosen = editor.op("Hardmax", [flat], f"{name}_rows")
+    editor.replace(node.outputs[0], editor.op("Reshape", [chosen, editor.op("Shape", [x], f"{name}_shape")], name))
+    inherit_name(chosen, name)
+
+
 def _group_norm(editor: Editor, node: ir.Node) -> None:
     """Opset 21 takes a gain and a shift for each channel, where 18 took one for each group."""
     name, groups = f"{node.name}_channels", attribute(node, "num_groups")
@@ -104,7 +117,8 @@ _REPAIRS: dict[str, tuple[int, Callable[[Editor, ir.Node], None]]] = {
     "BatchNormalization": (9, _batch_norm),
     "ImageScaler": (10, _scaler),
     "Affine": (10, _scaler),
-    "Resize": (11, _nearest_resize),
+    "Resize": (11, _resize),
     "Pad": (11, _pad),
+    "Hardmax": (13, _hardmax),
     "GroupNormalization": (21, _group_norm),
 }

@@ -82,7 +82,7 @@ def test_a_loop_keeps_the_declared_size_of_its_state_only_if_that_holds(tmp_path
 
 UNLIKE_ONNX = {
     "max pool": lambda n, x: n.MaxPool(x, kernel_shape=[2], strides=[3], pads=[1, 1], ceil_mode=1),
-    "average pool": lambda n, x: n.AveragePool(x, kernel_shape=[1], strides=[2], ceil_mode=1),
+    "average pool": lambda n, x: n.AveragePool(x, kernel_shape=[1], strides=[2], ceil_mode=1, count_include_pad=1),
     "dilated pool": lambda n, x: n.MaxPool(
         n.Slice(x, [2], [9], [2]), kernel_shape=[3], dilations=[2], auto_pad="SAME_UPPER"
     ),

@@ -5,6 +5,7 @@ import onnx
 import pytest
 from nets import ROWS, TOKENS, WIDTH, Net, declare, floats, open_session
 from preparing import ops_of, rewritten
+from runtimes import not_on_old
 from written import quantize_model, quantized
 
 MS = {"domain": "com.microsoft"}
@@ -22,7 +23,12 @@ def assert_int8(tmp_path, net, *outputs, layers=("it",)):
 
 @pytest.mark.parametrize(
     ("activation", "parameters"),
-    [("Relu", []), ("Clip", [0.0, 1.5]), ("LeakyRelu", [0.2]), ("HardSigmoid", [0.3, 0.4])],
+    [
+        pytest.param("Relu", [], marks=not_on_old("treats the addend otherwise")),
+        ("Clip", [0.0, 1.5]),
+        ("LeakyRelu", [0.2]),
+        ("HardSigmoid", [0.3, 0.4]),
+    ],
 )
 def test_a_fused_convolution(tmp_path, activation, parameters):
     net = Net(opset=11)

@@ -69,7 +69,9 @@ def test_fewer_codes_as_pytorch_writes_them():
 def test_a_linear_layer_whose_weight_is_transposed_after_its_pair():
     net = Net()
     weight, codes = trained(net, net.matrix(WIDTH, 24).T, peak=60)
-    y = net.Add(net.MatMul(rounded(net, net.input(TOKENS)), net.Transpose(weight), name="it"), net.random(24))
+    y = net.Add(
+        net.MatMul(rounded(net, net.input(TOKENS)), net.Transpose(weight, perm=[1, 0]), name="it"), net.random(24)
+    )
     result = quantized(net, y)
     assert result.int8("it") and result.params_before("it") == (STEP, 128) and result.sqnr > 60
     assert any(np.array_equal(array, codes.T) for array in result.initializers(np.int8))
@@ -110,7 +112,7 @@ def test_a_product_that_is_an_output_or_that_two_pairs_read(readers):
     net = Net()
 
     def linear(x, name=None):
-        return net.MatMul(rounded(net, x), net.Transpose(trained(net, net.matrix())[0]), name=name)
+        return net.MatMul(rounded(net, x), net.Transpose(trained(net, net.matrix())[0], perm=[1, 0]), name=name)
 
     y = linear(net.input(TOKENS), "it")
     result = quantized(net, linear(y), linear(y) if readers == 2 else y)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from nets import TOKENS, WIDTH, Net
+from runtimes import not_on_old
 from written import FULL, quantized
 
 ANY_BATCH = ("batch", 5, WIDTH)
@@ -11,7 +12,7 @@ ANY_BATCH = ("batch", 5, WIDTH)
 @pytest.mark.parametrize(
     ("shape", "layers", "int8"),
     [
-        (TOKENS, "", True),
+        pytest.param(TOKENS, "", True, marks=not_on_old("merges an Add only with a product of matrices")),
         (ANY_BATCH, "", False),
         (ANY_BATCH, 'ranges = "dynamic"', True),
         (TOKENS, 'ranges = "dynamic"\nper_row = true', False),
