@@ -213,7 +213,8 @@ def _leaders(plan: Plan, scalings: Mapping[str, Scaling]) -> dict[tuple[str, str
         assert form
         for weight in layer.weights:
             rounding, any_int8 = form.rounding(weight.layout), (weight.name, weight.layout.order)
-            found = first.get(any_int8) if not form.own_kernel and name not in scalings else None
+            takes_any = isinstance(rounding, bool) and not form.own_kernel and name not in scalings
+            found = first.get(any_int8) if takes_any else None
             leaders[name, weight.name] = found or first.setdefault(
                 (*any_int8, rounding, scalings.get(name)), (name, weight)
             )
