@@ -50,7 +50,6 @@ class Workload:
 
     state: Mapping[str, str] = field(default_factory=dict)
     ordered: ClassVar[bool] = False  # whether a feed continues the one before it
-    cost_per_feed: ClassVar[float] = 1.0  # in first calls
 
     def calls(self, run: Run, feeds: Iterable[Feed]) -> Iterator[tuple[Feed, Outputs]]:
         """Drive a model through the feeds, and yield all the inputs and outputs of each call."""

@@ -217,11 +217,9 @@ def _search(
             raise (fails_on(data, error) if data else error) from None
 
     model, info, choices = prepared.model, prepared.info, prepared.choices
-    return search(
-        set_up(model, info, choices, settings, found, evaluator, deadline, target, timed=tune, threads=threads),
-        choices,
-        settings,
-    )
+    with stage("running the float model", 0.2):
+        setup = set_up(model, info, choices, settings, found, evaluator, deadline, target, timed=tune, threads=threads)
+    return search(setup, choices, settings)
 
 
 def _check_outputs(destination: Path, save_config: PathLike | None, inputs: Sequence[Path]) -> None:

@@ -35,8 +35,6 @@ class Decoder(Workload):
     others as a prompt. Any other feed is one call as it stands.
     """
 
-    cost_per_feed = 1.4
-
     def episodes(self, run: Run, feeds: Iterable[Feed]) -> Iterator[list[tuple[Feed, Outputs]]]:
         for feed in feeds:
             length = self._tokens(feed)

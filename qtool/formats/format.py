@@ -41,6 +41,7 @@ class LayerFormat(Format):
     description: ClassVar[str] = ""  # ends the reason that a layer is given
     observes: ClassVar[bool] = False  # it needs a calibrated range for its input
     smooths: ClassVar[bool] = False  # its input can be smoothed
+    smoothing: ClassVar[float | None] = None  # the strength that suits it, if not that which suits int8
     pairs: ClassVar[bool] = True  # its kernel can saturate on pairs of weights
     next_rung: ClassVar[Choice | None] = None  # what a layer gets that is too noisy in it, if not float
 

@@ -57,8 +57,8 @@ class Assessment:
         return all(goal.passed for goal in self.goals)
 
 
-def assess(scorecard: Scorecard, feeds: Sequence[Tallied]) -> Assessment:
-    """Raises InputError for a stated goal that had nothing to measure."""
+def assess(scorecard: Scorecard, feeds: Sequence[Tallied], others: Sequence[Tallied] = ()) -> Assessment:
+    """`others` had a part in the ranges. Raises InputError for a stated goal that had nothing to measure."""
 
     def of(name: str) -> list[Tally]:
         return [feed[name] for feed in feeds]
@@ -69,15 +69,15 @@ def assess(scorecard: Scorecard, feeds: Sequence[Tallied]) -> Assessment:
         tuple(_fidelity(metric, of(metric.name)) for metric in scorecard.metrics if metric.has_sqnr),
         _scores(labelled, of(labelled), 100, goals.accuracy_drop(of(labelled))) if labelled else None,
         _scores(own, of(own), 1, goals.metric_drop(of(own))) if own else None,
-        _results(scorecard.goals, feeds),
+        _results(scorecard.goals, feeds, others),
         len(feeds),
     )
 
 
-def _results(wanted: Sequence[Goal], feeds: Sequence[Tallied]) -> tuple[GoalResult, ...]:
+def _results(wanted: Sequence[Goal], feeds: Sequence[Tallied], others: Sequence[Tallied]) -> tuple[GoalResult, ...]:
     results, empty = [], []
     for goal in wanted:
-        tallies = [feed[goal.metric.name] for feed in feeds]
+        tallies = [feed[goal.metric.name] for feed in (*feeds, *(others if goal.is_expected else ()))]
         if figure := goal.judged(tallies):
             results.append(goal.result(figure, tallies))
         else:

@@ -25,8 +25,8 @@ class CTC(Classes):
     time_first: bool = False
 
     kind = "ctc"
-    # A word of five letters then stays as it is 99 times in 100.
-    default_goals: ClassVar[Mapping[str, float]] = {"min_sqnr": FLOOR_DB, "min_agreement": 99.8}
+    # At least 39 in 40 words of five letters then stay as they are.
+    default_goals: ClassVar[Mapping[str, float]] = {"min_sqnr": FLOOR_DB, "min_agreement": 99.5}
     answers_are = "symbols"
     takes_labels = False
 

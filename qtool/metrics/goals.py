@@ -155,6 +155,11 @@ class Goal:
     def wording(self) -> str:
         return self.type.wording.format(self.limit)
 
+    @property
+    def is_expected(self) -> bool:
+        """Close calls are rare, so such a goal is judged on all the feeds at hand, and not only on those kept aside."""
+        return self.default and self.type.expect is not None
+
     def excess(self, figure: float) -> float:
         """How many times the noise power that the goal allows. Changed answers grow with the root of that power."""
         times = self.type.shortfall(figure) / max(self.type.shortfall(self.limit), _NONE * (self.type is not SQNR))
@@ -173,9 +178,8 @@ class Goal:
 
     def result(self, figure: Estimate, tallies: Tallies) -> GoalResult:
         value, low, high = figure.value, figure.low, figure.high
-        expected = self.default and self.type.expect is not None
         name, needed = self.type.flag[2:], self._feeds_needed(figure, tallies)
-        verdict = self.holds(value), self.default, expected, needed
+        verdict = self.holds(value), self.default, self.is_expected, needed
         return GoalResult(name, self.metric.name, self.limit, self.type.unit, value, low, high, *verdict)
 
     def _feeds_needed(self, figure: Estimate, tallies: Tallies) -> int | None:

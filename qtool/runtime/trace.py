@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qtool.feeds import Feed, Outputs
+from qtool.feeds import Feed, Outputs, Workload
 from qtool.graph.query import attribute, bodies, captured, constant, defined_in, is_constant, name_of, op_of
 from qtool.runtime.session import Session, without_arena
 
@@ -104,7 +104,7 @@ class Tracer:
 
 
 def trace_shapes(
-    model: ir.Model, feeds: list[Feed], threads: int = 0
+    model: ir.Model, feeds: list[Feed], threads: int = 0, workload: Workload | None = None
 ) -> dict[str, tuple[tuple[int, ...], float, float]]:
     """Each computed tensor's last shape, and per feed, on average, its elements and how often it is computed."""
     names = {name_of(value) for graph in model.graphs() for value in defined_in(graph)} - {""}
@@ -115,6 +115,6 @@ def trace_shapes(
         _, elements, runs = seen.get(name, ((), 0.0, 0.0))
         seen[name] = array.shape, elements + array.size / len(feeds), runs + 1 / len(feeds)
 
-    for feed in feeds:
-        tracer.run(feed, note)
+    for _ in (workload or Workload()).calls(lambda feed: tracer.run(feed, note), feeds):
+        pass
     return seen

@@ -10,11 +10,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from qtool.feeds import Feed, Outputs, Run, Workload
+from qtool.metrics.assessment import Assessment, assess
 from qtool.metrics.goals import Goal
 from qtool.metrics.metric import Call, Tally
 from qtool.metrics.own import OwnMetric
 from qtool.metrics.reference import Reference
 from qtool.metrics.scorecard import CLUE_CALLS, Kept, Scorecard, Tallied, summed
+from qtool.numerics.estimates import positive_ratio
 from qtool.numerics.fidelity import decibels
 from qtool.progress import track
 from qtool.search.settings import MARGIN, MOST_DOUBT, NOISE_DB
@@ -46,17 +48,13 @@ class Evaluation:
     def priority(self) -> dict[str, float]:
         return self.upper if any(self.upper.values()) else dict.fromkeys(self.loss, 1.0)
 
-    @property
-    def doubt(self) -> float:
-        """How many dB two equally good candidates can differ by."""
+    def doubt_beside(self, other: Evaluation) -> float:
+        """How many dB of the gain over a candidate on the same feeds may be chance: about one standard error."""
         output = max(self.priority, key=self.priority.__getitem__)
-        losses = np.array([feed[output].loss for feed in self.feeds])
-        spread = (
-            1 + 2 * losses.std(ddof=1) / losses.mean() / math.sqrt(len(losses))
-            if len(losses) > 1 and losses.any()
-            else MOST_DOUBT
-        )
-        return NOISE_DB - decibels(float(np.clip(spread, MARGIN, MOST_DOUBT)) / MARGIN) / 3
+        sizes = ([math.sqrt(feed[output].loss) for feed in side.feeds] for side in (self, other))
+        times = positive_ratio(*sizes)
+        spread = times.high / times.value if times.high and times.value else math.sqrt(MOST_DOUBT)
+        return max(NOISE_DB, -decibels(spread))
 
     def gain_over(self, other: Evaluation) -> float:
         """In dB, with the outputs that are closest to their goals counting most."""
@@ -120,6 +118,9 @@ class Evaluator:
             least[name], upper[name] = (max(side) for side in zip((0.0, 0.0), *found, strict=True))
         return Evaluation(feeds, least, upper, {name: _steady([feed[name] for feed in feeds]) for name in self.names})
 
+    def assess(self, evaluation: Evaluation) -> Assessment:
+        return assess(self.scorecard, evaluation.feeds[: self.aside], evaluation.feeds[self.aside :])
+
     def worst_goal(self, evaluation: Evaluation) -> Goal | None:
         def excess(goal: Goal) -> float:
             return self._excess(goal, [feed[goal.metric.name] for feed in evaluation.feeds])[0]
@@ -128,7 +129,7 @@ class Evaluator:
 
     def _excess(self, goal: Goal, tallies: Sequence[Tally]) -> tuple[float, float]:
         """A goal is steered by its smooth figure, and must hold as it is judged on the feeds kept aside too."""
-        overall, aside = goal.smooth(tallies), goal.judged(tallies[: self.aside])
+        overall, aside = goal.smooth(tallies), goal.judged(tallies if goal.is_expected else tallies[: self.aside])
         if overall is None:
             return 0.0, 0.0
         expected, confirmed = goal.excess(overall.value), goal.excess(aside.value) if aside else 0.0

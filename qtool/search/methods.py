@@ -134,16 +134,16 @@ class MethodSearch:
         before = trials.compare(choices)
 
         def ahead(after: Evaluation, start: Evaluation) -> float:
-            return after.gain_over(start) - lead * start.doubt
+            return after.gain_over(start) - lead * min(after.doubt_beside(start), 4 * NOISE_DB)
 
         def hopeless(part: Evaluation) -> bool:
             start = trials.evaluator.evaluate(before.feeds[: len(part.feeds)])
-            return ahead(part, start) < -2 * start.doubt
+            return ahead(part, start) < -2 * part.doubt_beside(start)
 
         after = trials.compare(changed, hopeless)
         if len(after.feeds) < len(before.feeds):
             return False
-        close = before.doubt > 3 * NOISE_DB and abs(ahead(after, before)) < before.doubt
+        close = after.doubt_beside(before) > max(3 * NOISE_DB, abs(ahead(after, before)))
         if close and trials.budget.left > (1 - METHODS_SHARE) * trials.budget.total + 2 * trials.measuring_seconds:
             before, after = trials.measure(choices), trials.measure(changed)
         return ahead(after, before) > 0
@@ -215,6 +215,8 @@ class MethodSearch:
             borrowed = any(plan.nodes[name_of(node)].reads for node in others if node.name not in readers)
             if free and tensor not in int8_only and not borrowed and not choices.of(free[0]).per_row:
                 strength, left = activations.best_smoothing(*activations.smoothing(tensor, 0).tensors)
+                if (form := plan.nodes[free[0]].weight_format) and form.smoothing is not None:
+                    strength, left = form.smoothing, 0.0
                 changes |= dict.fromkeys(free if left < WORTH_SMOOTHING else (), Choice(smoothing=strength))
         return choices.with_nodes(changes)
 

@@ -10,12 +10,13 @@ import onnx_ir as ir
 
 from qtool.config.schema import Choices, Config
 from qtool.feeds import Feed
-from qtool.metrics.assessment import Assessment, assess
+from qtool.metrics.assessment import Assessment
 from qtool.ops.sizes import Sizes
 from qtool.parameters.activations import ActivationData
 from qtool.passes.after_quantization import polish
 from qtool.plan.node_info import NodeInfo
 from qtool.plan.types import Plan
+from qtool.progress import stage
 from qtool.runtime.session import RuntimeRefusal, Session
 from qtool.runtime.trace import trace_shapes
 from qtool.search.candidates import Candidates
@@ -55,20 +56,20 @@ def without_data(
 
 def search(setup: SearchSetup, requested: Choices, config: Config) -> SearchResult:
     trials, methods = setup.trials, MethodSearch(setup.trials, requested)
-    choices = methods.choose(setup.start)
+    with stage("choosing methods", 0.35):
+        choices = methods.choose(setup.start)
     if config.search_fidelity:
-        choices = store_if_harmless(trials, choices, requested)
-        choices = _gain_fidelity(trials, methods, Ladder(trials, setup.speed, choices))
-    choices = store_weights(trials, choices, requested)
-
-    measured, evaluator = trials.measure(choices), trials.evaluator
-    passed = assess(evaluator.scorecard, measured.feeds[: evaluator.aside]).passed
-    at_fault = () if passed else _at_fault(trials, choices)
-    trials.end_probing()
-    plan = trials.candidates.plan(choices)
-    model, measured = _polished(trials.candidates.build(plan), measured, setup, config)
-    assessment = assess(evaluator.scorecard, measured.feeds[: evaluator.aside])
-    return SearchResult(choices, plan, model, setup.sizes, assessment, at_fault)
+        with stage("keeping the answers", 0.35):
+            choices = store_if_harmless(trials, choices, requested)
+            choices = _gain_fidelity(trials, methods, Ladder(trials, setup.speed, choices))
+    with stage("storing float weights in 8 bits", 0.1):
+        choices = store_weights(trials, choices, requested)
+        measured, evaluator = trials.measure(choices), trials.evaluator
+        at_fault = () if evaluator.assess(measured).passed else _at_fault(trials, choices)
+        trials.end_probing()
+        plan = trials.candidates.plan(choices)
+        model, measured = _polished(trials.candidates.build(plan), measured, setup, config)
+    return SearchResult(choices, plan, model, setup.sizes, evaluator.assess(measured), at_fault)
 
 
 def _gain_fidelity(trials: Trials, methods: MethodSearch, ladder: Ladder) -> Choices:
@@ -103,19 +104,17 @@ def _polished(model: ir.Model, score: Evaluation, setup: SearchSetup, config: Co
     if (polished := polish(model, config.skip, setup.target.channel_block)) is None:
         return model, score
     evaluator = setup.trials.evaluator
-    before = evaluator.evaluate(score.feeds[: evaluator.aside])
     try:
-        after = evaluator.evaluate(list(evaluator.tally(Session(polished, setup.threads).run, evaluator.aside)))
-        if all(after.loss[output] <= max(MARGIN * loss, _FLOAT_ROUNDING) for output, loss in before.loss.items()):
-            return (
-                (polished, after)
-                if assess(evaluator.scorecard, after.feeds).passed or before.excess > 1
-                else (model, score)
-            )
+        again = evaluator.tally(Session(polished, setup.threads).run, evaluator.aside)
+        after = evaluator.evaluate([*again, *score.feeds[evaluator.aside :]])
     except RuntimeRefusal:
-        pass
-    logger.warning("the last float rewrites change this model's outputs, so they are left out")
-    return model, score
+        after = None
+    if after is None or any(
+        after.loss[name] > max(MARGIN * loss, _FLOAT_ROUNDING) for name, loss in score.loss.items()
+    ):
+        logger.warning("the last float rewrites change this model's outputs, so they are left out")
+        return model, score
+    return (polished, after) if evaluator.assess(after).passed or score.excess > 1 else (model, score)
 
 
 def _at_fault(trials: Trials, choices: Choices) -> tuple[str, ...]:

@@ -26,9 +26,9 @@ from qtool.search.trials import Trials
 from qtool.targets.costs import node_costs
 from qtool.targets.target import Target
 
-# Multiply-adds to spend on sampling the layers' inputs. It does not depend on the budget, since a saved config must
-# round the weights as its search did.
-_SAMPLING_WORK = 100e9
+# The most multiply-adds and feeds to spend on sampling the layers' inputs. They do not depend on the budget, since a
+# saved config must round the weights as its search did.
+_SAMPLING_WORK, _SAMPLED_FEEDS = 100e9, 32
 _USEFUL_FEEDS = 400  # more calibration data than this makes no search better
 
 MakeEvaluator = Callable[[Sequence[Feed], int], Evaluator]
@@ -60,14 +60,15 @@ def set_up(
     threads: int,
 ) -> SearchSetup:
     workload = calibration.workload
+    is_language_model = workload.phase_of(calibration.samples[0]) is not None
     # Any feed may be the one that takes a branch.
     traced = [*calibration.samples, *(() if workload.ordered else calibration.held_out)]
-    traced = traced if any(model.graph.subgraphs()) else traced[:MIN_FEEDS]
-    sizes = Sizes(trace_shapes(model, traced, threads))
+    traced = traced[: _SAMPLED_FEEDS if any(model.graph.subgraphs()) else 1 if is_language_model else MIN_FEEDS]
+    sizes = Sizes(trace_shapes(model, traced, threads, workload))
     work = sum(multiply_adds(known.node, sizes) for known in info.values())
     # Rounding a language model's wide layers takes thousands of tokens.
-    least = 2 * MIN_FEEDS * (3 if workload.phase_of(traced[0]) else 1)
-    samples = calibration.samples[: max(int(_SAMPLING_WORK / max(work, 1)), least)]
+    least = 2 * MIN_FEEDS * (3 if is_language_model else 1)
+    samples = calibration.samples[: max(min(int(_SAMPLING_WORK / max(work, 1)), _SAMPLED_FEEDS), least)]
     candidates = Candidates(model, ActivationData(model, info, calibration.tensors, samples, threads))
 
     start = plain(requested)
@@ -79,14 +80,14 @@ def set_up(
     budget = Budget(feed_seconds * min(calibration.feed_count, _USEFUL_FEEDS), config.effort, deadline)
     share = speed.regions.time(speed.switches()) / (speed.regions.float_time or 1) or 1.0
 
-    affordable = int(COMPARISON_SHARE * budget.total / feed_seconds / workload.cost_per_feed * min(2 / share, 4))
+    affordable = int(COMPARISON_SHARE * budget.total / feed_seconds * min(2 / share, 4))
     aside = (
         calibration.judging_feeds
         if config.counts_answers
         else calibration.judging_feeds[: max(affordable, 2 * MIN_FEEDS)]
     )
     # Rare feeds can make most of the noise, so more feeds help even if they had a part in the ranges.
-    others = calibration.samples if calibration.held_out and config.search_fidelity else ()
+    others = calibration.samples if calibration.held_out and (config.search_fidelity or config.default_goals) else ()
     feeds = [*aside, *others][: None if config.counts_answers else max(len(aside), affordable)]
     evaluator = make_evaluator(feeds, len(aside))
     if timed:

@@ -39,7 +39,7 @@ class Trials:
         self._nodes = len(candidates.info)
         self._weights = sum(known.layer.size for known in candidates.info.values() if known.layer)
         self._float_feed = max(sum(seconds.values()), 1e-9)
-        self._feed = self._float_feed * quantized_share * evaluator.workload.cost_per_feed
+        self._feed = self._float_feed * quantized_share
         self._loading = planning_seconds(self._nodes) + loading_seconds(self._nodes, self._weights)
         affordable = int(COMPARISON_SHARE * budget.total / self._feed)
         self._compared = min(max(affordable, MIN_FEEDS), evaluator.aside)
