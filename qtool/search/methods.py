@@ -195,7 +195,8 @@ class MethodSearch:
         (key,) = choice.stated()
         if getattr(self._requested.common, key) == AUTO:
             choices = choices.with_common(choice)
-        if choice.equalize:  # the weights of a layer that the user left in float stay as they are
+        # The search leaves alone the weights of a layer that the user left in float.
+        if choice.equalize and self._requested.common.equalize == AUTO:
             excluded = [
                 name for name, own in self._requested.nodes.items() if own.path == FLOAT and own.equalize is None
             ]

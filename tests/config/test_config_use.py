@@ -7,6 +7,7 @@ from written import FULL, override, quantized
 
 from qtool import InputError
 from qtool.config.schema import PATHS
+from qtool.decisions import stored_decisions
 
 BETWEEN = {
     "nothing": lambda net, x: x,
@@ -202,3 +203,12 @@ def test_a_saved_config_gives_the_same_model(tmp_path):
     config = FULL + '[layers]\nmethod = "minmax"\n[rules.Relu]\npath = "float"\n' + override(op="Conv", smoothing=0.5)
     first = quantized(*chain("Relu"), config=config, exclude="/head/*", save_config=tmp_path / "saved.toml")
     assert quantized(*chain("Relu"), config=(tmp_path / "saved.toml").read_text()).proto == first.proto
+
+
+def test_equalization_that_is_stated_holds_for_a_float_layer_too():
+    """A saved config says both of a layer that the search left in float, and must give the same model again."""
+    net = Net()
+    y = net.conv(net.Relu(net.conv(net.input(), "first"), name="act"), "second")
+    result = quantized(net, y, config=FULL + "[layers]\nequalize = true\n" + override(name="first", path="float"))
+    assert "act_out" in stored_decisions(result.model.metadata_props, "it").rescaled
+    assert result.float("first") and result.int8("second") and result.sqnr > 30
