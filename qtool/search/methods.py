@@ -18,7 +18,16 @@ from qtool.search.evaluator import Evaluation
 from qtool.search.groups import LayerGroup
 from qtool.search.ladder import Ladder
 from qtool.search.sensitivity import shares_of
-from qtool.search.settings import CLEAR_GAIN_DB, METHODS_SHARE, NOISE_DB, NOISY_LAYER, WORTH_ROWS, WORTH_SMOOTHING
+from qtool.search.settings import (
+    AMPLE,
+    CLEAR_GAIN_DB,
+    METHODS_SHARE,
+    MOST_DOUBT,
+    NOISE_DB,
+    NOISY_LAYER,
+    WORTH_ROWS,
+    WORTH_SMOOTHING,
+)
 from qtool.search.trials import Trials
 
 _PLAIN = Choice(
@@ -82,6 +91,8 @@ class MethodSearch:
         affordable = int(METHODS_SHARE * trials.budget.total / trials.comparison_seconds) - 2
         tried = sorted(methods, key=lambda method: -method.risk)[: max(affordable, 0)]
         for method in track(methods, "choosing methods", len(methods)):
+            if method.choice is _PER_ROW and self._is_good_enough(choices, tried=method in tried):
+                continue
             changed = self._with(choices, method.choice)
             if method in tried and not trials.budget.is_out_of_time:
                 keep = self._is_better(changed, choices, method.lead)
@@ -90,6 +101,12 @@ class MethodSearch:
                 keep = method.likely and not trials.budget.is_out_of_time
             choices = changed if keep else choices
         return choices
+
+    def _is_good_enough(self, choices: Choices, *, tried: bool) -> bool:
+        """To do without a method that costs time. One that would be taken on trust must be needed more."""
+        if self._trials.budget.is_out_of_time or not self._differs(self._per_row(choices), choices):
+            return True
+        return self._trials.compare(choices).likely_excess < (AMPLE if tried else 1 / MOST_DOUBT)
 
     def choose_again(self, ladder: Ladder) -> None:
         """Give a second chance to the methods whose gain the noisiest layers may have hidden."""
@@ -102,7 +119,8 @@ class MethodSearch:
     def repair(self, ladder: Ladder) -> None:
         """Try other methods on the few noisiest layers, before any of them goes to float."""
         trials = self._trials
-        shares = shares_of(ladder.sensitivity, trials.measure(ladder.choices).priority)
+        now = trials.measure(ladder.choices)
+        shares = shares_of(ladder.sensitivity, now.priority) if now.likely_excess > AMPLE else {}
         for group in sorted((group for group in shares if shares[group] >= NOISY_LAYER), key=lambda g: -shares[g]):
             choices = ladder.choices
             options = [
