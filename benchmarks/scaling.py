@@ -5,11 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.environment import describe, detect
+from benchmarks.growth.decoder import measure_decoder
 from benchmarks.growth.feeds import measure_feeds
 from benchmarks.growth.nodes import measure_nodes
 from benchmarks.growth.weights import measure_weights
 
-PARTS = ("feeds", "weights", "nodes")
+PARTS = ("feeds", "weights", "nodes", "decoder")
 # A quarter of it is still past protobuf's 2 GB.
 HUGE_GIGABYTES = 8.5
 
@@ -27,7 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
     parser.add_argument("work", type=Path, metavar="WORK_DIR", help="for logs, and for the models while they are used")
     parser.add_argument("--parts", nargs="+", choices=PARTS, help="[all; feeds only with --image-model]")
-    feeds, weights, nodes = (parser.add_argument_group(part) for part in PARTS)
+    feeds, weights, nodes = (parser.add_argument_group(part) for part in PARTS[:3])
     feeds.add_argument("--image-model", type=Path, metavar="MODEL")
     feeds.add_argument("--photos", type=Path, metavar="DIR")
     feeds.add_argument("--feeds", type=positive(int), nargs="+", default=[100, 1000], metavar="N", help="%(default)s")
@@ -54,6 +55,7 @@ def main() -> None:
     parts = {
         "feeds": lambda: measure_feeds(work, given.image_model, given.photos, given.feeds, given.mean, given.std),
         "weights": lambda: measure_weights(work, sizes, given.width, given.presets),
+        "decoder": lambda: measure_decoder(work, given.gigabytes, ("default", "int4")),
         "nodes": lambda: measure_nodes(work, given.nodes),
     }
     print(f"Measured on {describe(detect(['onnxruntime', 'onnx']))}.", flush=True)

@@ -21,11 +21,15 @@ def _rows(work: Path, gigabytes: float, width: int, presets: Sequence[str]) -> I
     with tempfile.TemporaryDirectory(dir=work) as folder:
         case = Case(Path(folder))
         write_stack(case, math.ceil(gigabytes * 1e9 / (4 * width**2)), width)
-        size = model_bytes(case.model)
-        for preset in presets:
-            run = quantize(case, preset, work / f"weights-{gigabytes:g}-{preset}.log")
-            cost = f"{run.seconds:.1f} s", megabytes(run.peak_bytes), f"{run.peak_bytes / size:.2f}"
-            yield labelled(f"`{preset}`", run), megabytes(size), _written(case.output(preset)), *cost
+        yield from measured_rows(case, presets, work / f"weights-{gigabytes:g}")
+
+
+def measured_rows(case: Case, presets: Sequence[str], logs: Path) -> Iterator[Sequence[str]]:
+    size = model_bytes(case.model)
+    for preset in presets:
+        run = quantize(case, preset, Path(f"{logs}-{preset}.log"))
+        cost = f"{run.seconds:.1f} s", megabytes(run.peak_bytes), f"{run.peak_bytes / size:.2f}"
+        yield labelled(f"`{preset}`", run), megabytes(size), _written(case.output(preset)), *cost
 
 
 def _written(model: Path) -> str:

@@ -11,6 +11,7 @@ from qtool.runtime.session import Session
 from qtool.search.search import SearchResult
 
 _TIMED_FEEDS = 2
+_HEAVY = 5e9  # multiply-adds, from which one feed takes long enough to time
 
 
 def verify(prepared: FloatModels, outcome: SearchResult, calibration: Calibration, threads: int) -> Verification:
@@ -19,7 +20,8 @@ def verify(prepared: FloatModels, outcome: SearchResult, calibration: Calibratio
     original = None
     workload, kept = calibration.workload, [*calibration.held_out, *calibration.samples]
     phases = {found[0]: feed for feed in reversed(kept) if (found := workload.phase_of(feed))}
-    if feeds := list(phases.values()) or calibration.judging_feeds[:_TIMED_FEEDS] or prepared.feeds:
+    count = 1 if sum(work.values()) > _HEAVY else _TIMED_FEEDS
+    if feeds := list(phases.values()) or calibration.judging_feeds[:count] or prepared.feeds:
         original = Session(prepared.reference, threads)
         feeds = [feed for feed, _ in workload.calls(original.run, feeds)]
     decisions = outcome.plan.decisions("").nodes
