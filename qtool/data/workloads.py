@@ -55,7 +55,7 @@ class Decoder(Workload):
         return None if ids is None else ("prompt" if self._is_prompt(feed) else "step", ids.size)
 
     def _is_prompt(self, feed: Feed) -> bool:
-        return not any(feed[name].size for name in self.state.values())
+        return not any(feed[name].size for name in self.state.values() if "encoder" not in name)
 
     def _tokens(self, feed: Feed) -> int:
         ids = _token_ids(feed)
@@ -81,4 +81,5 @@ def workload_of(state: Mapping[str, str], inputs: Sequence[InputSpec] = (), outp
         return Stream(state)
     caches = [spec.name for spec in inputs if spec.is_cache]
     pairs = {re.sub("^past(_key_values)?", "present", name): name for name in caches}
-    return Decoder(pairs) if pairs and set(pairs) <= set(outputs) else Workload()
+    given_back = {output: name for output, name in pairs.items() if output in outputs}
+    return Decoder(given_back) if given_back else Workload()

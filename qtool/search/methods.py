@@ -206,8 +206,16 @@ class MethodSearch:
             if products and choice and plan.nodes[products[0]].format in (STATIC, DYNAMIC):
                 strength = plan.gains[tensor].strength if tensor in plan.gains else 0.0
                 if activations.noise_left_per_row(tensor, strength, float(choice.smoothing or 0)) < WORTH_ROWS:
-                    changes |= dict.fromkeys(products, choice)
+                    changes |= dict.fromkeys(products, self._for_one_row(choice, products[0]))
         return choices.with_nodes(changes)
+
+    def _for_one_row(self, choice: Choice, product: str) -> Choice:
+        """A product that takes one row at a time, as at a decoder's step, has a range for each without the passes."""
+        node, sizes = self._candidates.info[product].node, self._trials.sizes
+        row = (sizes.shape(node.inputs[0]) or (1,))[-1]
+        one_row = sizes.elements(node.inputs[0]) < 1.5 * row * sizes.runs(node)
+        plainer = dataclasses.replace(choice, per_row=False)
+        return plainer if one_row and self._is_free(product, plainer) else choice
 
     def _everywhere(self, choices: Choices, choice: Choice) -> Choices:
         (key,) = choice.stated()

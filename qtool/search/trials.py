@@ -35,7 +35,7 @@ class Trials:
         threads: int,
     ) -> None:
         self.candidates, self.evaluator, self.budget = candidates, evaluator, budget
-        self._sizes, self._seconds, self._threads = sizes, seconds, threads
+        self.sizes, self._seconds, self._threads = sizes, seconds, threads
         self._nodes = len(candidates.info)
         self._weights = sum(known.layer.size for known in candidates.info.values() if known.layer)
         self._float_feed = max(sum(seconds.values()), 1e-9)
@@ -97,7 +97,7 @@ class Trials:
     def _segments(self) -> Segments:
         wanted = {name for metric in self.evaluator.scorecard.metrics for name in metric.outputs}
         feeds = () if self.evaluator.in_order else self.evaluator.first_calls[: self._probed]
-        return Segments(self.candidates.model, wanted, feeds, self._sizes, self._seconds, self._threads)
+        return Segments(self.candidates.model, wanted, feeds, self.sizes, self._seconds, self._threads)
 
     def _run_probe(self, plan: Plan) -> list[Tallied]:
         if self.evaluator.in_order:
