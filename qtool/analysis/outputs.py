@@ -24,7 +24,7 @@ from qtool.metrics.detections import Detections
 from qtool.metrics.metric import Call
 from qtool.metrics.own import OwnMetric
 from qtool.metrics.reference import Reference
-from qtool.metrics.scorecard import CLUE_CALLS, Scorecard, Tallied, summed
+from qtool.metrics.scorecard import Scorecard, Tallied, summed, take_clues
 from qtool.numerics.fidelity import as_array
 from qtool.progress import track
 
@@ -53,7 +53,7 @@ def compare_outputs(
 ) -> ComparedOutputs:
     reference = Reference(original.model, inspected.threads)
     pairs = _episode_pairs(feeds, (reference.run, original.path), (inspected.session.run, inspected.path))
-    first = list(itertools.islice(pairs, CLUE_CALLS))
+    first = take_clues(pairs, lambda pair: pair[0][0][1])
     clues = [Call(*wanted[0], criteria.labels) for wanted, _ in first]
     scorecard = Scorecard(reference, clues, feeds.workload.state, criteria.config, criteria.own, with_caches=True)
     del clues

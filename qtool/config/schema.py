@@ -149,7 +149,8 @@ class Config:
     @property
     def counts_answers(self) -> bool:
         """Whether a goal is judged by counting, which takes many feeds."""
-        return any(given is not None for given in (self.min_agreement, self.labels, self.max_metric_drop))
+        drops = self.max_accuracy_drop, self.max_metric_drop
+        return any(given is not None for given in (self.min_agreement, self.labels, *drops))
 
 
 def setting_fields() -> dict[str, dict[str, str]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,20 +9,21 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from qtool.errors import InputError
 from qtool.feeds import Outputs
+from qtool.metrics.answers import NO_ANSWER, check_labels, count_answers
 from qtool.metrics.metric import Call, Clues, Metric, Tally
-from qtool.metrics.padding import is_per_token, real_positions
+from qtool.metrics.padding import is_per_token, real_key
 from qtool.metrics.signal import FLOOR_DB, in_unit_range
 from qtool.numerics import logits as numerics
 from qtool.numerics.fidelity import ErrorMeter, as_array
+from qtool.numerics.logit_signs import look_like_logits
 from qtool.ops.patterns.heads import Head
 
-NO_ANSWER = -1
-SHOWN_CHANGES = 4  # for each call
 _MIN_VOCABULARY = 1000
 _SURE = 30.0  # the margin of an answer that nothing will change
-_NAMED = re.compile("logit|prob|class|label", re.IGNORECASE)
+_NAMED = re.compile("logit|prob(?!e|lem)|class|label", re.IGNORECASE)
+_NAMED_OTHERWISE = re.compile("embed|hidden|feat|box|token$", re.IGNORECASE)
+_CLUE_ROWS = 32  # of each call
 
 
 class KeptScores(NamedTuple):
@@ -43,6 +43,7 @@ class Classes(Metric):
 
     axis: int = -1
     probabilities: bool = False
+    guessed: bool = False  # only the values suggest logits, so an error in a row's offset may matter
     band: float = 1.0  # the margins within which answers count as close calls
 
     kind = "classes"
@@ -55,22 +56,24 @@ class Classes(Metric):
         arrays = [array for array in map(_scores, clues.values) if array.size]
         if not arrays or any(array.dtype.kind != "f" for array in arrays):
             return None
-        axes = (1, -1) if arrays[0].ndim > 3 else (-1, 1)[: arrays[0].ndim]  # images hold their classes as channels
-        for axis in axes if in_unit_range(arrays) else ():
-            if arrays[0].shape[axis] > 1 and all(np.allclose(a.sum(axis, np.float64), 1, atol=2e-2) for a in arrays):
-                return cls(clues.name, axis, probabilities=True)
-        one_each = arrays[0].ndim == 1 and in_unit_range(arrays)
-        return (
-            cls(clues.name, axes[0], in_unit_range(arrays)) if arrays[0].shape[axes[0]] > 1 and not one_each else None
-        )
+        axes, bounded = _likely_axes(arrays[0].shape, clues.head), in_unit_range(arrays)
+        for axis in axes:
+            if arrays[0].shape[axis] > 1 and (bounded or clues.head == Head.SOFTMAX):
+                chances = (array[:1] if array.ndim > 2 else array for array in arrays)
+                if all(_sums_to_one(part if bounded else np.exp(np.minimum(part, 1)), axis) for part in chances):
+                    return cls(clues.name, axis, probabilities=bounded)
+        if arrays[0].shape[axes[0]] < 2 or (arrays[0].ndim == 1 and bounded):
+            return None
+        return cls(clues.name, axes[0], bounded, guessed=not _is_declared(clues))
 
     def is_evident(self, clues: Clues) -> bool:
-        rows = self.rows(clues.values[0])[:64]
+        rows = [self.rows(value)[:_CLUE_ROWS] for value in clues.values if _scores(value).size]
         if self.probabilities:
-            return bool(len(rows)) and np.allclose(rows.sum(-1, np.float64), 1, atol=2e-2)
-        if clues.head == Head.SOFTMAX or _NAMED.search(clues.name):
-            return True
-        return clues.head == Head.LAYER and _scores(clues.values[0]).ndim < 4 and numerics.look_like_logits(rows)
+            return all(_sums_to_one(part, -1) for part in rows)
+        is_last_layer = clues.head == Head.LAYER and _scores(clues.values[0]).ndim < 4
+        is_last_layer |= clues.head == Head.CHANNELS and _scores(clues.values[0]).ndim < 3
+        same_width = [part for part in rows if part.shape[-1] == rows[0].shape[-1]]
+        return not self.guessed or (is_last_layer and look_like_logits(np.concatenate(same_width)))
 
     def rows(self, output: Any, real: np.ndarray | None = None) -> np.ndarray:
         array = _scores(output)
@@ -86,7 +89,7 @@ class Classes(Metric):
 
     def keep(self, wanted: Call) -> KeptScores:
         shape = _scores(wanted.outputs[self.name]).shape
-        real = real_positions(wanted.feed, shape) if self.axis == -1 else None
+        real = wanted.outputs.get(real_key(self.name)) if self.axis == -1 else None
         rows = self.rows(wanted.outputs[self.name], real)
         sample = numerics.Sample.of(self.logits(rows))
         scores = sample.take(rows)
@@ -116,9 +119,9 @@ class Classes(Metric):
         divergence = float(kept.sample.divergence(wanted, found, best, self.logits(peaks))[valid].sum())
         if self.probabilities:
             error = ErrorMeter.of(kept.scores, scores)
-            loss = ErrorMeter.of(np.sqrt(np.sqrt(kept.scores)), np.sqrt(np.sqrt(np.abs(scores))))
+            loss = ErrorMeter.of(np.sqrt(np.sqrt(np.abs(kept.scores))), np.sqrt(np.sqrt(np.abs(scores))))
         else:
-            error = loss = ErrorMeter.of(*numerics.centred(wanted[valid], found[valid]))
+            error = loss = ErrorMeter.of(*numerics.centred(wanted[valid], found[valid], with_shift=self.guessed))
         tally = Tally(
             error.signal,
             error.noise,
@@ -147,11 +150,16 @@ class Tokens(Classes):
     default_goals: ClassVar[Mapping[str, float]] = {"max_kl": 0.015}
     answers_are = "tokens"
 
+    @classmethod
+    def read(cls, clues: Clues) -> Self | None:
+        return (plain := super().read(clues)) and replace(plain, guessed=False)
+
     def is_evident(self, clues: Clues) -> bool:
         shape, feed = _scores(clues.values[0]).shape, clues.calls[0].feed
         from_ids = len(shape) == 3 and any(is_per_token(feed, (shape[0], *ids.shape[1:])) for ids in feed.values())
         is_vocabulary = shape[-1] >= _MIN_VOCABULARY or Head.CACHE in clues.heads.values()
-        return from_ids and is_vocabulary and (clues.head == Head.LAYER or super().is_evident(clues))
+        is_projection = clues.head == Head.LAYER and not _NAMED_OTHERWISE.search(clues.name)
+        return from_ids and is_vocabulary and (is_projection or _is_declared(clues))
 
     def compare(self, kept: KeptScores, got: Outputs) -> Tally:
         tally = super().compare(kept, got)
@@ -170,7 +178,10 @@ class Probability(Classes):
         return cls(clues.name, probabilities=True) if in_unit_range(clues.floats) else None
 
     def is_evident(self, clues: Clues) -> bool:
-        return clues.head == Head.SIGMOID or "prob" in clues.name.lower()
+        first = clues.floats[0]
+        is_picture = first.ndim == 4 and 3 in (first.shape[1], first.shape[-1])
+        is_named = bool(re.search("prob(?!e|lem)", clues.name, re.IGNORECASE))
+        return is_named or (clues.head == Head.SIGMOID and not is_picture and not _NAMED_OTHERWISE.search(clues.name))
 
     def rows(self, output: Any, real: np.ndarray | None = None) -> np.ndarray:
         array = _scores(output).astype(np.float32, copy=False)
@@ -185,58 +196,22 @@ class Probability(Classes):
         return tally
 
 
-@dataclass(frozen=True)
-class Labels(Metric):
-    """Integers, booleans or strings: classes that the model has chosen itself. At 20 dB, 99% are equal."""
-
-    kind = Classes.kind
-    default_goals: ClassVar[Mapping[str, float]] = {"min_sqnr": FLOOR_DB}
-    answers_are = "answers"
-    takes_labels = True
-
-    @classmethod
-    def read(cls, clues: Clues) -> Self | None:
-        return cls(clues.name) if all(as_array(value).dtype.kind != "f" for value in clues.values) else None
-
-    def is_evident(self, clues: Clues) -> bool:
-        return True
-
-    def keep(self, wanted: Call) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
-        answers = as_array(wanted.outputs[self.name])
-        real = real_positions(wanted.feed, answers.shape)
-        if wanted.labels is not None:
-            check_labels(self.name, wanted.labels, answers.size if answers.dtype.kind in "iub" else 0, math.inf)
-        return answers, real, wanted.labels
-
-    def compare(self, kept: tuple[np.ndarray, np.ndarray | None, np.ndarray | None], got: Outputs) -> Tally:
-        (wanted, real, labels), found = kept, as_array(got[self.name])
-        if real is not None and found.shape == wanted.shape:
-            wanted, found = wanted[real], found[real]
-        error = ErrorMeter.of(wanted, found)
-        tally = Tally(error.signal, error.noise, error.noise, error.signal)
-        if found.shape == wanted.shape:
-            count_answers(tally, wanted.ravel(), found.ravel(), labels)
-        tally.answers, tally.changed, tally.at_risk = error.signal, error.noise, error.noise
-        return tally
+def _is_declared(clues: Clues) -> bool:
+    """Whether the graph or the output's name says that it holds classes."""
+    return clues.head == Head.SOFTMAX or bool(_NAMED.search(clues.name) and not _NAMED_OTHERWISE.search(clues.name))
 
 
-def count_answers(tally: Tally, wanted: np.ndarray, got: np.ndarray, labels: np.ndarray | None) -> Tally:
-    counted = wanted != NO_ANSWER
-    changed = np.flatnonzero(counted & (wanted != got))
-    tally.answers, tally.changed = int(counted.sum()), len(changed)
-    tally.changes = [(int(place), str(wanted[place]), str(got[place])) for place in changed[:SHOWN_CHANGES]]
-    if labels is not None:
-        tally.scored, tally.before, tally.after = len(labels), int((wanted == labels).sum()), int((got == labels).sum())
-    return tally
+def _likely_axes(shape: tuple[int, ...], head: Head) -> tuple[int, ...]:
+    """Those that may hold the classes, the likelier first. Images hold them as channels."""
+    if len(shape) < 3:
+        return (-1,)
+    channels_last = len(shape) == 3 or shape[1] == shape[2] != shape[3]
+    return (-1, 1) if channels_last and head != Head.CHANNELS else (1, -1)
 
 
-def check_labels(output: str, labels: np.ndarray, answers: int, classes: float) -> None:
-    if len(labels) != answers:
-        fact = f"output '{output}' does not give one class number for each label"
-        raise InputError("--labels", fact, "use labels with a classifier only")
-    if labels.max(initial=0) >= classes:
-        fact = f"has the class {labels.max()}, and output '{output}' has only {classes} classes"
-        raise InputError("--labels", fact, "give each class as its position in the model's output, from 0")
+def _sums_to_one(chances: np.ndarray, axis: int) -> bool:
+    sums = chances.sum(axis, np.float64)
+    return bool(np.allclose(sums[np.isfinite(sums)], 1, atol=2e-2))
 
 
 def _ruined(rows: int) -> Tally:

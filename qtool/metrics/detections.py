@@ -16,7 +16,8 @@ from qtool.ops.patterns.heads import Head
 
 # A row is an object from this score on. It is found again by a row of its class that is this close.
 _OBJECT, _SCORE_LEEWAY, _MIN_OVERLAP = 0.3, 0.1, 0.7
-_BOX = 4
+_BOX, _MAX_COLUMNS = 4, 160  # a row may go on with key points, or a score for each class
+_MOSTLY = 0.99  # clipping to the image can turn a few boxes inside out
 
 
 class _Columns(NamedTuple):
@@ -39,25 +40,25 @@ class Detections(Metric):
 
     @classmethod
     def read(cls, clues: Clues) -> Self | None:
-        if not clues.floats or clues.floats[0].ndim not in (2, 3) or clues.floats[0].shape[-1] < _BOX:
+        """`clues.name` is the output that holds the boxes."""
+        if not clues.floats or clues.floats[0].ndim not in (2, 3) or not _may_hold_boxes(clues.floats):
             return None
         lead = clues.floats[0].ndim - 1
         siblings = [name for name, head in clues.heads.items() if head == Head.SELECTION and name != clues.name]
 
-        def has_rows(name: str) -> bool:
-            return all(np.shape(c.outputs[name])[:lead] == c.outputs[clues.name].shape[:lead] for c in clues.calls)
+        def is_column(name: str) -> bool:
+            pairs = ((np.asarray(call.outputs[name]), call.outputs[clues.name]) for call in clues.calls)
+            return all(a.shape[:lead] == b.shape[:lead] and a.dtype.kind in "biuf" for a, b in pairs)
 
-        members = (clues.name, *filter(has_rows, siblings))
+        members = (clues.name, *filter(is_column, siblings))
+        if any(np.shape(clues.calls[0].outputs[name])[lead + 1 :] == (_BOX,) for name in members):
+            return None  # that one has the boxes, and this one a number for each
         tables = [_table(call.outputs, members, lead) for call in clues.calls]
         if len({table.shape[-1] for table in tables}) > 1:
             return None
-        rows = np.concatenate([table.reshape(-1, table.shape[-1]) for table in tables])
-        others = tuple(name for name in siblings if name not in members)
-        columns = _find_columns(rows)
+        columns = _find_columns([image for table in tables for image in table], clues.floats[0].shape[-1])
+        others = tuple(name for name in siblings if name not in members and _is_count(clues.calls[0].outputs[name]))
         return None if columns is None else cls(clues.name, members, others, lead, columns)
-
-    def is_evident(self, clues: Clues) -> bool:
-        return clues.head == Head.SELECTION
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -82,7 +83,7 @@ class Detections(Metric):
         moved = np.maximum(
             (1 - overlaps(*boxes)) / (1 - _MIN_OVERLAP), np.abs(wanted[:, None, score] - got[:, score]) / _SCORE_LEEWAY
         )
-        moved[(wanted[:, None, whole] != got[:, whole]).any(-1)] = np.inf
+        moved[(wanted[:, None, list(whole)] != got[:, list(whole)]).any(-1)] = np.inf
         first, second = best_pairs(moved, limit=1)
         lost = [row for index, row in enumerate(wanted) if row[score] >= _OBJECT and index not in first]
         new = [row for index, row in enumerate(got) if row[score] >= _OBJECT + _SCORE_LEEWAY and index not in second]
@@ -91,7 +92,7 @@ class Detections(Metric):
         ratio = max(
             ErrorMeter.of(wanted[first, part], got[second, part]).ratio for part in (slice(box, box + _BOX), score)
         )
-        tally = Tally(len(first), len(first) * ratio, answers=len(first) + changed, changed=changed)
+        tally = Tally(len(first) + changed, len(first) * ratio + changed, answers=len(first) + changed, changed=changed)
         tally.loss, tally.loss_scale = float(np.square(moved[first, second]).sum()) + changed, tally.answers
         tally.at_risk = float(np.power(moved[first, second], 4).sum()) + changed
         tally.changes = [(place, _in_words(row), "none") for row in lost] + [
@@ -108,21 +109,36 @@ def _table(outputs: Outputs, members: tuple[str, ...], lead: int) -> np.ndarray:
     return table if lead == 2 else table[None]
 
 
-def _find_columns(rows: np.ndarray) -> _Columns | None:
-    """The box is the first four columns in a row that hold fractions, unless the score stands just before them."""
-    fractional = [bool(np.any(column != np.floor(column))) for column in rows.T]
-    scores = [i for i, column in enumerate(rows.T) if fractional[i] and column.min() >= -1 and column.max() <= 1]
-    # Selected rows come best first, which tells the score from the sides of a box in a unit square.
-    score = max(
-        scores, key=lambda index: np.mean(np.diff(rows[:, index]) <= 0) if len(rows) > 1 else index, default=None
-    )
-    starts = [i for i in range(len(fractional) - _BOX + 1) if score not in range(i, i + _BOX)]
-    box = max(starts, key=lambda start: sum(fractional[start : start + _BOX]), default=None)
-    if score is None or box is None:
+def _may_hold_boxes(arrays: list[np.ndarray]) -> bool:
+    """Not if the last axis falls throughout, as the best few scores of a classifier do."""
+    return _BOX <= arrays[0].shape[-1] <= _MAX_COLUMNS and any((np.diff(array) > 0).any() for array in arrays)
+
+
+def _is_count(output: object) -> bool:
+    array = np.asarray(output)
+    return array.ndim < 3 and array.size == len(np.atleast_1d(array)) and bool(np.all(array == np.floor(array)))
+
+
+def _find_columns(images: list[np.ndarray], width: int) -> _Columns | None:
+    """The likeliest box, among the first `width` columns, and the likeliest score beside it."""
+    images = [image[np.isfinite(image).all(-1)] for image in images]
+    if not (rows := np.concatenate(images)).size:
         return None
-    boxes = rows[rows[:, score] >= min(_OBJECT, rows[:, score].max()), box : box + _BOX]
-    whole = tuple(i for i in range(len(fractional)) if not fractional[i] and i not in range(box, box + _BOX))
-    return _Columns(box, score, whole, bool((boxes[:, 2:] >= boxes[:, :2]).all()))
+    fractional = (rows != np.floor(rows)).any(0)
+    # Selected rows come best first, which tells the score from the sides of a box in a unit square.
+    steps = np.concatenate([np.diff(image, axis=0) for image in images])
+    falling = (steps <= 0).sum(0) / max(len(steps), 1)
+    options = {}
+    for score in map(int, np.flatnonzero(fractional & (np.abs(rows).max(0) <= 1))):
+        sure = rows[rows[:, score] >= min(_OBJECT, rows[:, score].max())]
+        for box in (start for start in range(width - _BOX + 1) if score not in range(start, start + _BOX)):
+            starts, ends = sure[:, box : box + 2], sure[:, box + 2 : box + _BOX]
+            corners = bool(np.mean(ends >= starts) >= _MOSTLY)
+            if corners or (ends > 0).all():
+                whole = tuple(int(i) for i in np.flatnonzero(~fractional) if i not in range(box, box + _BOX))
+                rank = fractional[box : box + _BOX].sum(), falling[score] + corners / 2, -box
+                options[_Columns(box, score, whole, corners)] = rank
+    return max(options, key=options.__getitem__, default=None)
 
 
 def _in_words(row: np.ndarray) -> str:

@@ -3,28 +3,107 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
-from qtool.feeds import Feed
+from qtool.feeds import Feed, Outputs, Run
+from qtool.graph.query import name_of
+from qtool.numerics.ranges import MASK_MAGNITUDE
+from qtool.ops.patterns.heads import scores_tokens
+from qtool.ops.patterns.masks import masks_attention
+from qtool.runtime.session import RuntimeRefusal
 
-# An encoder's mask, given to a decoder, covers another sequence than the output's.
-_MASK = re.compile(r"(?!encoder)(.*(attention|attn|input|padding|src)_)?mask", re.IGNORECASE)
+# For models in which the graph does not show the mask: recurrent ones, and those with attention inside a branch.
+_NAMED = re.compile(r"(.*_)?(attention|attn|input|padding|src)_mask", re.IGNORECASE)
 
 
-def real_positions(feed: Feed, shape: tuple[int, ...]) -> np.ndarray | None:
-    """Which of the first two axes' positions hold a token, if a fed mask says that some do not."""
-    for name, mask in feed.items():
-        if not _MASK.fullmatch(name) or mask.ndim != 2 or len(shape) < 2:
-            continue
-        if is_per_token(feed, shape):  # a decoder's mask covers its cache too
-            mask = mask[:, mask.shape[1] - shape[1] :]
-        if mask.shape == shape[:2] and np.isin(mask, (0, 1)).all():
-            real = (mask == 0) if "padding" in name.lower() else (mask != 0)  # PyTorch's is true at padding
-            return None if real.all() else real
-    return None
+class Padding:
+    """Knows a model's masks from its graph. `run` serves to try out which of a mask's two values marks padding."""
+
+    def __init__(self, graph: ir.Graph, run: Run) -> None:
+        inputs = (value for value in graph.inputs if value.shape is None or len(value.shape) == 2)
+        self._masks = [name_of(v) for v in inputs if _NAMED.fullmatch(name_of(v)) or masks_attention(graph, v)]
+        self._spans = {name_of(value) for value in graph.outputs if scores_tokens(value)}
+        self._run, self._padded = run, dict[str, int]()
+
+    def real_positions(self, feed: Feed, outputs: Outputs) -> dict[str, np.ndarray]:
+        """For each output that has padded positions: which of its first two axes' positions hold a token."""
+        found: dict[str, np.ndarray] = {}
+        for mask in self._masks:
+            if (flags := _flags(feed.get(mask))) is None:
+                continue
+            covered = {name: out for name, out in outputs.items() if self._covers(mask, feed, name, out)}
+            if covered and mask not in self._padded:
+                self._padded[mask] = self._value_at_padding(mask, feed, flags, covered)
+            for name, output in covered.items():
+                found.setdefault(name, _last(flags, output) != self._padded[mask])
+        return {name: real for name, real in found.items() if not real.all()}
+
+    def _covers(self, mask: str, feed: Feed, name: str, output: Any) -> bool:
+        if not isinstance(output, np.ndarray) or output.ndim < 2:
+            return False
+        if output.ndim == 2 and output.dtype.kind == "f" and not (name in self._spans and output.shape[1] > 2):
+            return False  # classes or features, even if there happen to be as many as tokens
+        if _is_encoders(mask, feed) and not name.startswith("encoder"):
+            return False
+        shape = feed[mask].shape
+        # A decoder's mask covers its cache too. Then no other input is as long.
+        is_longer = shape[0] == len(output) and shape[1] > output.shape[1] and not _masked_inputs(mask, feed)
+        return shape == output.shape[:2] or (is_longer and is_per_token(feed, output.shape))
+
+    def _value_at_padding(self, mask: str, feed: Feed, flags: np.ndarray, outputs: Outputs) -> int:
+        """That at whose positions other inputs make the least difference to the rest."""
+        usual = int("padding" in mask.lower() and feed[mask].dtype == bool)  # PyTorch's is true at padding
+
+        def difference(padded: int) -> float:
+            altered = {name: feed[name].copy() for name in _masked_inputs(mask, feed) if name not in self._masks}
+            for array in altered.values():
+                others = array[flags != padded]
+                array[flags == padded] = others[np.arange(np.count_nonzero(flags == padded)) % len(others)]
+            got = self._run(feed | altered)
+            pairs = ((wanted, got[name], _last(flags, wanted) != padded) for name, wanted in outputs.items())
+            return sum(float(np.nan_to_num(np.abs(_numbers(a[at]) - _numbers(b[at]))).sum()) for a, b, at in pairs)
+
+        try:
+            return min((usual, 1 - usual), key=difference)
+        except RuntimeRefusal:
+            return usual
+
+
+def real_key(output: str) -> str:
+    """Where a reference call has an output's real positions, if some are padding."""
+    return f"{output}\0real"
 
 
 def is_per_token(feed: Feed, shape: tuple[int, ...]) -> bool:
     """Whether the first two axes are those of fed token ids."""
     return any(array.dtype.kind in "iu" and array.ndim == 2 and array.shape == shape[:2] for array in feed.values())
+
+
+def _flags(mask: np.ndarray | None) -> np.ndarray | None:
+    """Whether each entry is set, if some are and some are not. A mask that is added is set where it is 0."""
+    if mask is None or mask.ndim != 2 or mask.dtype.kind not in "biuf":
+        return None
+    if mask.dtype.kind == "f" and ((mask == 0) | (mask <= -MASK_MAGNITUDE)).all():
+        mask = mask == 0
+    return mask != 0 if np.isin(mask, (0, 1)).all() and mask.any() and not mask.all() else None
+
+
+def _masked_inputs(mask: str, feed: Feed) -> list[str]:
+    return [name for name, a in feed.items() if name != mask and a.ndim < 4 and a.shape[:2] == feed[mask].shape]
+
+
+def _is_encoders(mask: str, feed: Feed) -> bool:
+    """A model with a decoder has two sequences, which may happen to be equally long."""
+    has_both = any(other.startswith("decoder") for other in feed)
+    return mask.startswith("encoder") or (has_both and not mask.startswith("decoder"))
+
+
+def _last(flags: np.ndarray, output: np.ndarray) -> np.ndarray:
+    return flags[:, flags.shape[1] - output.shape[1] :]
+
+
+def _numbers(array: np.ndarray) -> np.ndarray:
+    return np.clip(array.astype(np.float32), -1e30, 1e30) if array.dtype.kind in "biuf" else np.zeros(0)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from qtool.feeds import Feed, Outputs
 from qtool.graph.query import RANDOM_OPS, name_of, top_graphs
 from qtool.metrics.metric import Call
+from qtool.metrics.padding import Padding, real_key
 from qtool.metrics.signal import Part, Signal, origins_key
 from qtool.numerics.fidelity import mask_entries
 from qtool.ops.patterns.heads import Head, head_of
@@ -21,7 +22,8 @@ _LIKE_MAGNITUDE = 4  # parts within this factor of each other are judged as one
 
 
 class Reference:
-    """Beside each joined output, a run says which tensor each of its elements came from."""
+    """Beside each joined output, a run says which tensor each of its elements came from, and beside each padded
+    one, which positions are real."""
 
     def __init__(self, model: ir.Model, threads: int) -> None:
         self.heads = {name_of(value): head_of(value) for value in model.graph.outputs}
@@ -29,10 +31,15 @@ class Reference:
         candidates = (value for value in model.graph.outputs if self.heads[name_of(value)] != Head.CACHE)
         self._joined = {name_of(value): found for value in candidates if (found := joined_from(value))}
         self._tracer = Tracer(model, {name_of(value) for found in self._joined.values() for value in found}, threads)
+        # A trial on the same session would take random numbers that the other model does not.
+        spare = Tracer(model, (), threads) if self.is_random else self._tracer
+        self._padding = Padding(model.graph, lambda feed: spare.run(feed, lambda *_: None))
 
     def run(self, feed: Feed) -> Outputs:
         shapes: dict[str, tuple[int, ...]] = {}
         outputs = self._tracer.run(feed, lambda name, array: shapes.update({name: array.shape}))
+        read = {name: output for name, output in outputs.items() if self.heads[name] != Head.CACHE}
+        outputs |= {real_key(name): real for name, real in self._padding.real_positions(feed, read).items()}
         return outputs | {origins_key(name): origins(found[0], found, shapes) for name, found in self._joined.items()}
 
     def parts_of(self, whole: Signal, calls: Sequence[Call]) -> list[Part]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from qtool.config.schema import Config
 from qtool.errors import InputError
@@ -20,7 +23,21 @@ from qtool.ops.patterns.heads import Head
 
 Kept = dict[str, Any]  # by metric
 Tallied = dict[str, Tally]
-CLUE_CALLS = 4  # how many calls of the reference it takes to tell the kinds
+Item = TypeVar("Item")
+# How many calls of the reference it takes to tell the kinds, and how many may pass while an output stays empty.
+_CLUE_CALLS, _MOST_CLUE_CALLS = 4, 64
+
+
+def take_clues(items: Iterator[Item], outputs_of: Callable[[Item], Outputs]) -> list[Item]:
+    """The first few, and more until each output has held something a few times: a detector may find nothing."""
+    taken: list[Item] = []
+    empty: Counter[str] = Counter()
+    for item in items:
+        taken.append(item)
+        empty.update(name for name, out in outputs_of(item).items() if isinstance(out, np.ndarray) and not out.size)
+        if len(taken) >= min(_CLUE_CALLS + max(empty.values(), default=0), _MOST_CLUE_CALLS):
+            break
+    return taken
 
 
 def stated_goals(config: Config) -> dict[GoalType, float]:

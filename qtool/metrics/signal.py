@@ -11,12 +11,13 @@ import numpy as np
 
 from qtool.feeds import Outputs
 from qtool.metrics.metric import Call, Clues, Metric, Tally
-from qtool.metrics.padding import is_per_token, real_positions
+from qtool.metrics.padding import is_per_token, real_key
 from qtool.numerics.fidelity import ErrorMeter, as_array, mask_entries
 from qtool.ops.patterns.heads import Head
 
 FLOOR_DB = 20.0  # the error is a tenth of the signal
 _MIN_EMBEDDING = 32
+_ROUNDING = 1e-5  # onnxruntime's Sigmoid can end a little outside its range
 
 
 class _KeptSignal(NamedTuple):
@@ -41,7 +42,7 @@ class Signal(Metric):
 
     def counted(self, wanted: Call) -> np.ndarray | None:
         values = wanted.outputs[self.outputs[0]]
-        real = real_positions(wanted.feed, values.shape)
+        real = wanted.outputs.get(real_key(self.outputs[0]))
         return None if real is None else np.broadcast_to(np.expand_dims(real, (*range(2, values.ndim),)), values.shape)
 
     def keep(self, wanted: Call) -> _KeptSignal:
@@ -52,6 +53,8 @@ class Signal(Metric):
 
     def compare(self, kept: _KeptSignal, got: Outputs) -> Tally:
         wanted, found = kept.values, got[self.outputs[0]]
+        if isinstance(wanted, np.ndarray) and wanted.dtype.kind in "iu":  # levels, such as pixels, and not classes
+            wanted, found = wanted.astype(np.float64), found.astype(np.float64)
         if isinstance(wanted, np.ndarray) and np.shape(found) == wanted.shape:
             counted = kept.counted
             if kept.masks is not None:  # a mask that is still one is no signal; one that is lost is all noise
@@ -105,9 +108,10 @@ class Embedding(Signal):
     def compare(self, kept: _KeptSignal, got: Outputs) -> Tally:
         tally, wanted, found = super().compare(kept, got), kept.values, got[self.name]
         real = slice(None) if kept.counted is None else kept.counted[..., 0]
-        tally.answers = tally.changed = wanted[real][..., :1].size
+        finite = np.isfinite(wanted[real]).all(-1) & bool(wanted.size)
+        tally.answers = tally.changed = int(finite.sum())
         if found.shape == wanted.shape:
-            a, b = (side[real].astype(np.float32) for side in (wanted, found))
+            a, b = (side[real][finite].astype(np.float32) for side in (wanted, found))
             lengths = np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1)
             cosines = np.where(lengths > 0, (a * b).sum(-1) / np.maximum(lengths, 1e-30), (a == b).all(-1))
             tally.changed = float(np.sum(1 - np.nan_to_num(cosines).clip(0, 1), dtype=np.float64))
@@ -137,4 +141,7 @@ def origins_key(output: str) -> str:
 
 
 def in_unit_range(arrays: list[np.ndarray]) -> bool:
-    return bool(arrays) and all(array.min() >= 0 and array.max() <= 1 for array in arrays)
+    """NaN counts neither way."""
+    ends = [float(end.reduce(array, None)) for array in arrays if array.size for end in (np.fmin, np.fmax)]
+    ends = [end for end in ends if not np.isnan(end)]
+    return bool(ends) and min(ends) >= -_ROUNDING and max(ends) <= 1 + _ROUNDING

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 _OUT_OF_REACH = 50.0  # a class this many nats below the best has no chance, and may be masked
 # Of a row longer than `_WHOLE`, the likeliest classes are kept, and an even sample of the others.
 _WHOLE, _LIKELIEST, _OTHERS = 2048, 64, 192
+_NEXT_TO_NOTHING = 1e-30
 # The density of close calls is read off this share of the answers, and off this many at least.
 _CLOSE_SHARE, _MIN_CLOSE = 0.05, 20
 
@@ -27,11 +27,13 @@ class Sample(NamedTuple):
             return cls(None, chances)
         likeliest = np.argpartition(chances, -_LIKELIEST)[:, -_LIKELIEST:]
         weights = np.take_along_axis(chances, likeliest, -1)
+        np.fmax(chances, _NEXT_TO_NOTHING, out=chances)  # so that no class is drawn twice over where the rest is masked
         np.put_along_axis(chances, likeliest, 0, -1)
         running = np.cumsum(chances, -1, out=chances)
         marks = ((np.arange(_OTHERS) + 0.5) / _OTHERS).astype(np.float32)
         others = np.array([row.searchsorted(marks * row[-1]) for row in running], int).reshape(-1, _OTHERS)
         rest = np.repeat(running[:, -1:] / _OTHERS, _OTHERS, axis=1)
+        rest[rest < 2 * _NEXT_TO_NOTHING * logits.shape[-1]] = 0
         return cls(np.hstack([likeliest, others]).astype(np.int32), np.hstack([weights, rest]))
 
     def take(self, rows: np.ndarray) -> np.ndarray:
@@ -47,7 +49,7 @@ class Sample(NamedTuple):
             weights = self.weights / self.weights.sum(-1, np.float64, keepdims=True)
             top = wanted.max(-1, keepdims=True)
             log_chances = wanted - top + np.log(np.take_along_axis(weights, wanted.argmax(-1)[:, None], -1))
-            shifts = np.where(weights > 0, np.maximum(got, -1e3) - log_chances, 0)
+            shifts = np.where((weights > 0) & (wanted > top - 1e3), np.maximum(got, -1e3) - log_chances, 0)
             total = np.exp(got).sum(-1) if self.ids is None else (weights * np.exp(shifts)).sum(-1)
             if self.ids is not None:  # a class that the sample lacks may have taken the lead
                 total += (self.ids != best[:, None]).all(-1)
@@ -62,8 +64,11 @@ def softmax(logits: np.ndarray) -> np.ndarray:
     return chances
 
 
-def centred(wanted: np.ndarray, got: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Both without what a softmax cannot see: each row's offset, and the classes that are out of reach in both."""
+def centred(wanted: np.ndarray, got: np.ndarray, *, with_shift: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """Both without what a softmax cannot see: each row's offset, and the classes that are out of reach in both.
+
+    `with_shift`, the offset is still no signal, but a change of it is noise.
+    """
     with np.errstate(all="ignore"):
         sides = [np.maximum(side - side.max(-1, keepdims=True), -1e4) for side in (wanted, got)]
     # The two best always count, however wide the logits are spread.
@@ -72,7 +77,13 @@ def centred(wanted: np.ndarray, got: np.ndarray) -> tuple[np.ndarray, np.ndarray
     counted = (sides[0] >= reach) | (sides[1] >= -_OUT_OF_REACH / 2)
     count = counted.sum(-1, keepdims=True)
     first, other = (counted * (side - (side * counted).sum(-1, keepdims=True) / count) for side in sides)
+    if with_shift:
+        other = np.where(counted, first + np.clip(_finite(got) - _finite(wanted), -1e4, 1e4), 0)
     return first, other
+
+
+def _finite(logits: np.ndarray) -> np.ndarray:
+    return np.maximum(logits, np.float32(-1e30))
 
 
 def without(logits: np.ndarray, places: np.ndarray) -> np.ndarray:
@@ -91,17 +102,3 @@ def close_call_band(leads: np.ndarray) -> float:
     if not leads.size:
         return 1.0
     return float(leads[min(max(int(_CLOSE_SHARE * len(leads)), _MIN_CLOSE), len(leads) // 2)])
-
-
-def look_like_logits(rows: np.ndarray) -> bool:
-    """Whether rows show what measurements rarely do: masked entries, a large offset, or one entry that stands out."""
-    if rows.shape[-1] < 8 or not len(rows) or np.isnan(rows).any():
-        return False
-    ordered = np.sort(np.maximum(rows.astype(np.float64), -1e30), -1)
-    gaps = np.diff(ordered[:, :-3], axis=-1)
-    upper = ordered[:, -1] - ordered[np.arange(len(rows)), gaps.argmax(-1) + 1]
-    if np.any((gaps.max(-1) > np.maximum(3 * upper, _OUT_OF_REACH)) & (upper > 0)):
-        return True
-    mean, spread = ordered.mean(-1), np.maximum(ordered.std(-1), 1e-30)
-    peaked = np.median((ordered[:, -1] - mean) / spread) > 1.25 * math.sqrt(2 * math.log(rows.shape[-1]))
-    return bool(np.median(np.abs(mean) / spread) > 10 or (peaked and len(set(rows.argmax(-1))) >= min(len(rows), 2)))

@@ -15,7 +15,7 @@ from qtool.metrics.goals import Goal
 from qtool.metrics.metric import Call, Tally
 from qtool.metrics.own import OwnMetric
 from qtool.metrics.reference import Reference
-from qtool.metrics.scorecard import CLUE_CALLS, Kept, Scorecard, Tallied, summed
+from qtool.metrics.scorecard import Kept, Scorecard, Tallied, summed, take_clues
 from qtool.numerics.estimates import positive_ratio
 from qtool.numerics.fidelity import decibels
 from qtool.progress import track
@@ -81,7 +81,7 @@ class Evaluator:
             workload.episodes(reference.run, track(feeds, "running the float model", len(feeds))), labels, strict=True
         )
         calls = ([Call(feed, outputs, known) for feed, outputs in episode] for episode, known in episodes)
-        first = list(itertools.islice(calls, CLUE_CALLS))
+        first = take_clues(calls, lambda episode: episode[0].outputs)
         self.scorecard = make_scorecard([episode[0] for episode in first])
         self.first_calls: list[Feed] = []  # each feed's, with all its inputs
         self._kept: list[list[Kept]] = []

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from enum import Enum, auto
 
 import onnx_ir as ir
 
-from qtool.graph.query import bodies, name_of, op_of
+from qtool.graph.query import bodies, constant, name_of, op_of
+from qtool.ops.layers.convolution import CONVOLUTION
 from qtool.ops.layers.recurrent import RECURRENT
 from qtool.ops.spec import Movement
 from qtool.ops.table import spec_of
@@ -17,12 +19,15 @@ _SELECTING = ("TopK", "NonMaxSuppression")
 _NORMALIZING = re.compile("Normalization|ReduceMean|Sqrt")
 # These scale, shift or mask what comes before them, and leave its meaning as it is.
 _ADJUSTING = ("Cast", "Add", "Sub", "Mul", "Div", "Where")
+_PICKING = ("Split", "Gather")  # some of the first input's values
+_RESIZING = ("Resize", "Upsample")
 _CACHE = re.compile(r"present[._]|past_key_values?[._].*out")
 
 
 class Head(Enum):
     OTHER = auto()
     LAYER = auto()  # a layer with nothing after it, as logits have
+    CHANNELS = auto()  # the same for a convolution whose channels are still the second axis
     SOFTMAX = auto()
     SIGMOID = auto()
     NORMALIZATION = auto()
@@ -31,34 +36,62 @@ class Head(Enum):
     CACHE = auto()  # an attention layer's keys or values
 
 
+_SQUASHING = {"Softmax": Head.SOFTMAX, "LogSoftmax": Head.SOFTMAX, "Sigmoid": Head.SIGMOID}
+
+
 def head_of(output: ir.Value) -> Head:
     if _CACHE.match(name_of(output)):
         return Head.CACHE
-    found = _heads(output)
-    if _follows_selection(output):
-        return Head.SELECTION
-    return found[0] if found else Head.OTHER
+    return Head.SELECTION if _follows_selection(output) else _head(output, _REACH)
 
 
-def _heads(output: ir.Value) -> list[Head]:
-    """Of the nodes that are reached through adjustments alone, the nearest first."""
-    found, level = [], [output]
-    for _ in range(_REACH):
-        earlier: list[ir.Value | None] = []
+def scores_tokens(output: ir.Value) -> bool:
+    """Whether it comes from a layer with one or two outputs, so that a longer last axis must be the tokens'."""
+    last = next((node for node, _, _ in _makers(output, _REACH) if op_of(node) not in _SQUASHING), None)
+    spec = last and spec_of(last)
+    weight = constant(last.inputs[spec.weight]) if last and spec and spec.layer else None
+    return weight is not None and min(weight.shape) <= 2
+
+
+def _head(output: ir.Value, reach: int) -> Head:
+    for node, value, rearranged in _makers(output, reach):
+        op, spec = op_of(node), spec_of(node)
+        if spec.movement == Movement.JOINS:
+            parts = {_head(part, reach // 2) for part in node.inputs if part and part.producer()}
+            parts = {Head.LAYER if rearranged and part == Head.CHANNELS else part for part in parts}
+            return parts.pop() if len(parts) == 1 else Head.OTHER
+        if spec.layer == RECURRENT:
+            return Head.STATE if value.index() else Head.OTHER
+        if spec.layer:
+            return Head.CHANNELS if spec.layer == CONVOLUTION and not rearranged else Head.LAYER
+        return _SQUASHING.get(op, Head.NORMALIZATION)
+    return Head.OTHER
+
+
+def _makers(output: ir.Value, reach: int) -> Iterator[tuple[ir.Node, ir.Value, bool]]:
+    """The nodes that give the output a meaning, the nearest first, each with its value and whether axes moved since."""
+    level = {output: False}
+    for _ in range(reach):
+        earlier: dict[ir.Value, bool] = {}
         for value, node in ((value, node) for value in level if (node := value.producer())):
             op, spec = op_of(node), spec_of(node)
-            if spec.layer == RECURRENT:
-                found.append(Head.STATE if value.index() else Head.OTHER)
-            elif spec.layer or _NORMALIZING.search(op):
-                found.append(Head.LAYER if spec.layer else Head.NORMALIZATION)
-            elif op in ("Softmax", "LogSoftmax", "Sigmoid"):
-                found.append(Head.SIGMOID if op == "Sigmoid" else Head.SOFTMAX)
+            sources: list[ir.Value | None] = []
+            joins = spec.movement == Movement.JOINS and _is_float(value)
+            if spec.layer or joins or op in _SQUASHING or _NORMALIZING.search(op):
+                yield node, value, level[value]
             elif op == "If":
-                earlier += [body.outputs[value.index() or 0] for body in bodies(node)]
-            elif op in _ADJUSTING or spec.movement != Movement.NONE:
-                earlier += node.inputs if op in _ADJUSTING else node.inputs[:1]
-        level = list(dict.fromkeys(filter(None, earlier)))
-    return found
+                sources += [body.outputs[value.index() or 0] for body in bodies(node)]
+            elif op in _ADJUSTING:
+                sources += node.inputs
+            elif op in _PICKING or op in _RESIZING or spec.movement != Movement.NONE:
+                sources += node.inputs[:1]
+            moved = level[value] or (spec.moves_data and op != "Identity")
+            earlier |= {source: moved for source in sources if source}
+        level = earlier
+
+
+def _is_float(value: ir.Value) -> bool:
+    return value.dtype is None or value.dtype.is_floating_point()
 
 
 def _follows_selection(output: ir.Value) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,8 +11,6 @@ import onnx_ir as ir
 from qtool.feeds import Feed, InputSpec
 from qtool.graph.query import (
     attribute,
-    bodies,
-    captured,
     constant,
     input_at,
     input_specs,
@@ -23,7 +21,7 @@ from qtool.graph.query import (
     rank_of,
     scalar,
 )
-from qtool.ops.table import spec_of
+from qtool.ops.patterns.masks import masks_attention
 
 # Which positions of a made-up row are real, by the row's length. Two lengths tell the token axis from the others.
 _PATTERNS = {
@@ -54,43 +52,17 @@ def possible_masks(model: ir.Model, feed: Feed) -> Iterator[Mask]:
     """Booleans are tried both ways round: PyTorch's own encoder marks padding as true."""
     for value in model.graph.inputs:
         given = feed.get(name_of(value))
-        if given is not None and given.ndim == 2 and given.dtype.kind in "biuf":
-            readers = (
-                node for derived in computed_from(model.graph, [value], _has_weights) for node in derived.consumers()
-            )
-            if any(map(_attends, readers)):
-                picked = tuple(sorted({at for node in model.graph if (at := _picked_token(node)) is not None}))
-                yield from (
-                    Mask(name_of(value), padded, picked) for padded in ((0, 1) if given.dtype == bool else (0,))
-                )
+        fits = given is not None and given.ndim == 2 and given.dtype.kind in "biuf"
+        if fits and masks_attention(model.graph, value):
+            picked = tuple(sorted({at for node in model.graph if (at := _picked_token(node)) is not None}))
+            both_ways = feed[name_of(value)].dtype == bool
+            yield from (Mask(name_of(value), padded, picked) for padded in ((0, 1) if both_ways else (0,)))
 
 
 def has_cache(model: ir.Model) -> bool:
     """Whether the model gives back an input with more appended, as a decoder does with its keys and values."""
     grown = (node for value in model.graph.inputs if is_float(value) for node in value.consumers())
     return any(op_of(node) == "Concat" and node.outputs[0].is_graph_output() for node in grown)
-
-
-def computed_from(
-    graph: ir.Graph, sources: Iterable[ir.Value], stops: Callable[[ir.Node], bool] = lambda _: False
-) -> dict[ir.Value, None]:
-    """The sources, and in graph order all that depends on their values and not just on their shapes."""
-    found = dict.fromkeys(sources)
-    for node in graph:
-        read = (*node.inputs, *(value for body in bodies(node) for value in captured(body)))
-        if any(value in found for value in read) and not spec_of(node).reads_shape and not stops(node):
-            found.update(dict.fromkeys(node.outputs))
-    return found
-
-
-def _has_weights(node: ir.Node) -> bool:
-    """Token ids and features reach an attention too, but through weights."""
-    weighted = spec_of(node).layer or op_of(node) == "Gather"
-    return bool(weighted) and any(is_constant(value) and is_float(value) for value in node.inputs)
-
-
-def _attends(node: ir.Node) -> bool:
-    return node.op_type == "Softmax" or node.op_type.endswith("Attention")
 
 
 def _picked_token(node: ir.Node) -> int | None:

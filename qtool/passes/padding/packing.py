@@ -11,7 +11,8 @@ import onnx_ir as ir
 from qtool.graph.edit import Editor, prune_all
 from qtool.graph.query import attribute, bodies, is_constant, is_float, name_of, op_of, operand, producer, sole_reader
 from qtool.graph.shapes import infer_shapes
-from qtool.passes.padding.masks import Mask, computed_from
+from qtool.ops.patterns.masks import computed_from
+from qtool.passes.padding.masks import Mask
 from qtool.passes.padding.region import TokenShapes, token_wise_nodes
 from qtool.passes.padding.tokens import head_slots, index_tokens, kept_heads
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from qtool.graph.query import attribute, is_constant, name_of, op_of, rank_of, shape_of
-from qtool.passes.padding.masks import Mask, computed_from, token_bounds
+from qtool.ops.patterns.masks import computed_from
+from qtool.passes.padding.masks import Mask, token_bounds
 from qtool.passes.pattern import axes_of
 
 Shape = tuple[int, ...]

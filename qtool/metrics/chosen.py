@@ -1,0 +1,68 @@
+"""Outputs that hold the classes which the model has chosen itself."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from qtool.feeds import Outputs
+from qtool.metrics.answers import check_labels, count_answers
+from qtool.metrics.classes import Classes
+from qtool.metrics.metric import Call, Clues, Metric, Tally
+from qtool.metrics.padding import real_key
+from qtool.metrics.signal import FLOOR_DB
+from qtool.numerics.fidelity import ErrorMeter, as_array
+
+
+class _KeptChoices(NamedTuple):
+    answers: np.ndarray
+    real: np.ndarray | None
+    labels: np.ndarray | None
+
+
+@dataclass(frozen=True)
+class ChosenClasses(Metric):
+    """Integers or booleans. At 20 dB, 99% are equal."""
+
+    kind = Classes.kind
+    default_goals: ClassVar[Mapping[str, float]] = {"min_sqnr": FLOOR_DB}
+    answers_are = "answers"
+    takes_labels = True
+    dtype_kinds: ClassVar[str] = "biu"
+
+    @classmethod
+    def read(cls, clues: Clues) -> Self | None:
+        fits = all(as_array(value).dtype.kind in cls.dtype_kinds for value in clues.values)
+        return cls(clues.name) if fits else None
+
+    def is_evident(self, clues: Clues) -> bool:
+        return True
+
+    def keep(self, wanted: Call) -> _KeptChoices:
+        answers, real = as_array(wanted.outputs[self.name]), wanted.outputs.get(real_key(self.name))
+        if wanted.labels is not None:
+            check_labels(self.name, wanted.labels, (answers if real is None else answers[real]).size, math.inf)
+        return _KeptChoices(answers, real, wanted.labels)
+
+    def compare(self, kept: _KeptChoices, got: Outputs) -> Tally:
+        wanted, found = kept.answers, as_array(got[self.name])
+        if kept.real is not None and found.shape == wanted.shape:
+            wanted, found = wanted[kept.real], found[kept.real]
+        error = ErrorMeter.of(wanted, found)
+        tally = Tally(error.signal, error.noise, error.noise, error.signal)
+        if found.shape == wanted.shape:
+            count_answers(tally, wanted.ravel(), found.ravel(), kept.labels)
+        tally.answers, tally.changed, tally.at_risk = error.signal, error.noise, error.noise
+        return tally
+
+
+@dataclass(frozen=True)
+class NamedClasses(ChosenClasses):
+    """Strings. Labels are positions, so they go to the scores that stand beside these."""
+
+    takes_labels = False
+    dtype_kinds = "OUS"

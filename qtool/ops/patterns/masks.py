@@ -1,0 +1,39 @@
+"""The inputs that mask an attention."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+import onnx_ir as ir
+
+from qtool.graph.query import bodies, captured, is_constant, is_float, op_of
+from qtool.ops.table import spec_of
+
+
+def masks_attention(graph: ir.Graph, value: ir.Value) -> bool:
+    """Whether the value reaches an attention without passing through weights."""
+    return any(
+        _attends(node) for derived in computed_from(graph, [value], _has_weights) for node in derived.consumers()
+    )
+
+
+def computed_from(
+    graph: ir.Graph, sources: Iterable[ir.Value], stops: Callable[[ir.Node], bool] = lambda _: False
+) -> dict[ir.Value, None]:
+    """The sources, and in graph order all that depends on their values and not just on their shapes."""
+    found = dict.fromkeys(sources)
+    for node in graph:
+        read = (*node.inputs, *(value for body in bodies(node) for value in captured(body)))
+        if any(value in found for value in read) and not spec_of(node).reads_shape and not stops(node):
+            found.update(dict.fromkeys(node.outputs))
+    return found
+
+
+def _has_weights(node: ir.Node) -> bool:
+    """Token ids and features reach an attention too, but through weights."""
+    weighted = spec_of(node).layer or op_of(node) == "Gather"
+    return bool(weighted) and any(is_constant(value) and is_float(value) for value in node.inputs)
+
+
+def _attends(node: ir.Node) -> bool:
+    return node.op_type == "Softmax" or node.op_type.endswith("Attention")
