@@ -10,6 +10,7 @@ from qtool.calibration.reservoir import content_rank
 from qtool.calibration.statistics import Calibration
 from qtool.graph.query import bodies, constant_at, name_of
 from qtool.ops.layers.convolution import CONVOLUTION
+from qtool.ops.patterns.heads import normalizes_itself
 from qtool.plan.node_info import NodeInfo
 
 # A normalized layer gives values of about 1. Pixels that are 255 times too large leave it this far above that.
@@ -21,7 +22,10 @@ def doubts_about_data(calibration: Calibration, info: Mapping[str, NodeInfo]) ->
 
 
 def _constant(calibration: Calibration) -> Iterator[str]:
-    feeds = (*calibration.samples, *calibration.held_out)
+    carried = calibration.workload.state.values()
+    feeds = [
+        {n: a for n, a in feed.items() if n not in carried} for feed in (*calibration.samples, *calibration.held_out)
+    ]
     arrays = [[feed[name] for feed in feeds if name in feed and feed[name].size] for name in feeds[0]]
     uniform = all((array == same[0].flat[0]).all() for same in arrays for array in same)
     if uniform or (len(feeds) > 1 and len(set(map(content_rank, feeds))) == 1):
@@ -30,10 +34,11 @@ def _constant(calibration: Calibration) -> Iterator[str]:
 
 
 def _unscaled_pixels(calibration: Calibration, info: Mapping[str, NodeInfo]) -> Iterator[str]:
-    images = {name: a for name, a in calibration.samples[0].items() if a.ndim == 4 and a.size and a.dtype.kind == "f"}
-    name = next((name for name, array in images.items() if array.min() >= 0 and _TOO_LOUD < array.max() <= 255), None)
+    name = next((name for feed in calibration.samples[:8] for name, array in feed.items() if _are_pixels(array)), None)
     first = next((known for known in info.values() if known.layer), None)
     if not (name and first and first.layer and first.layer.kind == CONVOLUTION and first.layer.bias):
+        return
+    if normalizes_itself(first.node.outputs[0]):
         return
     # Its normalization is folded into its weights and its bias, which then has the size that its outputs should have.
     bias = constant_at(info[first.layer.bias[0]].node, first.layer.bias[1])
@@ -48,14 +53,21 @@ def _unscaled_pixels(calibration: Calibration, info: Mapping[str, NodeInfo]) -> 
             )
 
 
+def _are_pixels(array: np.ndarray) -> bool:
+    is_image = array.ndim == 4 and array.size > 0 and array.dtype.kind == "f"
+    return is_image and bool(array.min() >= 0 and _TOO_LOUD < array.max() <= 255)
+
+
 def _unreached(calibration: Calibration, info: Mapping[str, NodeInfo]) -> Iterator[str]:
     for holder in (known.node for known in info.values()):
         for body in bodies(holder):
             layers = [layer for node in body if (layer := info[name_of(node)].layer)]
-            counts = [calibration.tensors[layer.input].count for layer in layers if layer.input in calibration.tensors]
-            if counts and not any(counts):
+            # A tensor from outside the body is seen whichever branch is taken.
+            inside = (name_of(value) for node in body for value in node.outputs)
+            counts = [calibration.tensors[name].count for name in inside if name in calibration.tensors]
+            if layers and counts and not any(counts):
                 branch = next(name for name, found in holder.attributes.items() if found.value is body)
                 yield (
-                    f"no feed takes the branch '{branch}' of node '{holder.name}', so its {len(layers)} layers are "
+                    f"no feed takes the branch '{branch}' of node '{holder.name}', so its layers are "
                     "neither calibrated nor judged; add feeds that take it, as `qtool record` does"
                 )

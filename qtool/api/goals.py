@@ -91,3 +91,8 @@ def check_labels_arrived(calibration: Calibration, config: Config) -> None:
         raise InputError("--labels", "cannot be matched with the feeds", "give data with its samples on the first axis")
     if config.max_accuracy_drop is not None and not calibration.provenance.labels:
         raise InputError("--max-accuracy-drop", "needs the data's labels", "add --labels FILE")
+    if config.labels is None and config.max_accuracy_drop is None:
+        return
+    if any(calibration.provenance.labels_of(feed, calibration.workload) is None for feed in calibration.judging_feeds):
+        fact = "needs labels for all feeds, and only some of the calibration files hold them"
+        raise InputError("accuracy", fact, "give --labels to each `qtool calibrate`")

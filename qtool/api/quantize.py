@@ -48,7 +48,7 @@ from qtool.metrics.reference import Reference
 from qtool.metrics.scorecard import Scorecard, stated_goals
 from qtool.plan.planner import make_plan
 from qtool.progress import stage
-from qtool.render.fidelity import too_little_data
+from qtool.render.fidelity import nothing_judged, too_little_data
 from qtool.runtime.session import RuntimeRefusal
 from qtool.search.budget import Deadline
 from qtool.search.evaluator import Evaluator
@@ -85,10 +85,11 @@ class QuantizeResult:
     metric: Scores | None = None
     rates: tuple[Rate, ...] = ()
     target: str | None = None
+    unjudged: tuple[str, ...] = ()
 
     @property
     def assessment(self) -> Assessment:
-        return Assessment(self.outputs, self.accuracy, self.metric, self.goals, self.judged_on)
+        return Assessment(self.outputs, self.accuracy, self.metric, self.goals, self.judged_on, self.unjudged)
 
 
 def quantize(
@@ -184,6 +185,8 @@ def quantize(
     notes = doubts_about_data(found, prepared.info) if found.feed_count else []
     if feeds and feeds.count and found.feed_count < feeds.count:
         notes.append(f"the time limit left room for {found.feed_count:,} of the {feeds.count:,} feeds")
+    if outcome.assessment.unjudged:
+        notes.append(nothing_judged(outcome.assessment.unjudged))
     if doubt := too_little_data(outcome.assessment.goals, outcome.assessment.feeds):
         notes.append(f"{doubt}, and a quarter of the data is kept for judging: give more, or gate with `qtool inspect`")
     checked = replace(checked, notes=(*notes, *checked.notes))
@@ -296,4 +299,5 @@ def _result(
         accuracy=found.accuracy,
         metric=found.metric,
         rates=checked.rates,
+        unjudged=found.unjudged,
     )

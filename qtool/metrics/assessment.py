@@ -14,6 +14,7 @@ from qtool.metrics.scorecard import Scorecard, Tallied
 from qtool.numerics.estimates import Estimate
 from qtool.numerics.fidelity import EXACT_DB
 
+NOTHING = "is empty, not finite or holds no object"
 Interval = tuple[float, float] | None
 
 
@@ -51,6 +52,7 @@ class Assessment:
     metric: Scores | None = None
     goals: tuple[GoalResult, ...] = ()
     feeds: int = 0
+    unjudged: tuple[str, ...] = ()  # outputs with goals that had nothing to measure
 
     @property
     def passed(self) -> bool:
@@ -64,13 +66,15 @@ def assess(scorecard: Scorecard, feeds: Sequence[Tallied], others: Sequence[Tall
         return [feed[name] for feed in feeds]
 
     own = next((metric.name for metric in scorecard.metrics if isinstance(metric, OwnMetric)), "")
-    labelled = scorecard.labelled
+    labelled, results = scorecard.labelled, _results(scorecard.goals, feeds, others)
+    measured = {result.output for result in results}
     return Assessment(
         tuple(_fidelity(metric, of(metric.name)) for metric in scorecard.metrics if metric.has_sqnr),
         _scores(labelled, of(labelled), 100, goals.accuracy_drop(of(labelled))) if labelled else None,
         _scores(own, of(own), 1, goals.metric_drop(of(own))) if own else None,
-        _results(scorecard.goals, feeds, others),
+        results,
         len(feeds),
+        tuple(dict.fromkeys(goal.metric.name for goal in scorecard.goals if goal.metric.name not in measured)),
     )
 
 
@@ -84,9 +88,7 @@ def _results(wanted: Sequence[Goal], feeds: Sequence[Tallied], others: Sequence[
             empty.append(goal)
     for goal in empty:
         if not goal.default and not any(result.name == goal.type.flag[2:] for result in results):
-            fact = (
-                f"has nothing to measure: on this data, the float model's '{goal.metric.name}' is empty or not finite"
-            )
+            fact = f"has nothing to measure: on this data, the float model's '{goal.metric.name}' {NOTHING}"
             raise InputError(goal.type.flag, fact, "give data on which the model has something to say")
     return tuple(results)
 

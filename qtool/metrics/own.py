@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import numbers
-import sys
+import traceback
 from collections.abc import Callable
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from qtool.data.scripts import output_to_stderr
 from qtool.errors import InputError
 from qtool.feeds import Feed, Outputs
 from qtool.metrics.metric import Call, Metric, Tally
@@ -45,16 +46,23 @@ class OwnMetric(Metric):
         subject = f"--metric {self.name}"
         try:
             # Copies, because the same arrays are compared again and again.
-            with redirect_stdout(sys.stderr):  # standard output is for results
+            with output_to_stderr():  # standard output is for results
                 score = self.function(*map(_copied, (outputs, wanted.outputs, wanted.feed)))
         except (Exception, SystemExit) as error:
-            raise InputError(subject, f"raised {type(error).__name__} on {whose} ({error})", _CONTRACT) from error
+            inside = traceback.extract_tb(error.__traceback__)[1:2]
+            where = "".join(f" in line {frame.lineno}" for frame in inside)
+            fact = f"raised {type(error).__name__}{where} on {whose} ({_one_line(str(error), 200)})"
+            raise InputError(subject, fact, _CONTRACT) from error
         if isinstance(score, np.ndarray | np.generic) and score.size == 1:
             score = score.item()
         if not isinstance(score, numbers.Real) or not math.isfinite(score):
-            raise InputError(subject, f"returned {' '.join(repr(score).split())[:60]} for {whose}", _CONTRACT)
+            raise InputError(subject, f"returned {_one_line(repr(score), 60)} for {whose}", _CONTRACT)
         return float(score)
 
 
+def _one_line(text: str, most: int) -> str:
+    return " ".join(text.split())[:most]
+
+
 def _copied(arrays: Outputs) -> Outputs:
-    return {name: array.copy() if isinstance(array, np.ndarray) else array for name, array in arrays.items()}
+    return copy.deepcopy(dict(arrays))

@@ -49,10 +49,11 @@ class Sample(NamedTuple):
             weights = self.weights / self.weights.sum(-1, np.float64, keepdims=True)
             top = wanted.max(-1, keepdims=True)
             log_chances = wanted - top + np.log(np.take_along_axis(weights, wanted.argmax(-1)[:, None], -1))
-            shifts = np.where((weights > 0) & (wanted > top - 1e3), np.maximum(got, -1e3) - log_chances, 0)
-            total = np.exp(got).sum(-1) if self.ids is None else (weights * np.exp(shifts)).sum(-1)
-            if self.ids is not None:  # a class that the sample lacks may have taken the lead
-                total += (self.ids != best[:, None]).all(-1)
+            counted = (weights > _NEXT_TO_NOTHING) & (wanted > top - 1e3)
+            shifts = np.where(counted, np.maximum(got, -1e3) - log_chances, 0)
+            total = (counted * weights * np.exp(shifts)).sum(-1)
+            # A class that had no chance, or that the sample lacks, may have one now.
+            total += (np.exp(got) * ~counted).sum(-1) if self.ids is None else (self.ids != best[:, None]).all(-1)
             return np.maximum(np.log(total) - (weights * shifts).sum(-1), 0)
 
 

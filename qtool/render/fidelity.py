@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from qtool.analysis.wording import counted
-from qtool.metrics.assessment import Interval, OutputFidelity, Scores
+from qtool.errors import listed
+from qtool.metrics.assessment import NOTHING, Interval, OutputFidelity, Scores
 from qtool.metrics.goals import GOAL_TYPES, GoalResult
 from qtool.metrics.signal import Embedding
 from qtool.numerics.fidelity import EXACT_DB
@@ -16,9 +17,14 @@ def answers_of(output: OutputFidelity) -> str:
     if output.kind == Embedding.kind:
         ends = output.agreement_interval and (output.agreement_interval[0] / 100, output.agreement_interval[1] / 100)
         return f"cosine {output.agreement / 100:.4f} on {output.answers:,} vectors{between(ends, '.4f')}"
-    share = 99.9 if 99.9 < output.agreement < 100 else output.agreement
+    ends = output.agreement_interval and (_short_of_all(output.agreement_interval[0]), output.agreement_interval[1])
     noun = counted(output.answers, output.answers_are.removesuffix("s"))
-    return f"{share:.1f}% of {noun} unchanged{between(output.agreement_interval, '.1f')}"
+    return f"{_short_of_all(output.agreement):.1f}% of {noun} unchanged{between(ends, '.1f')}"
+
+
+def _short_of_all(percent: float) -> float:
+    """Only all is shown as 100.0."""
+    return 99.9 if 99.9 < percent < 100 else percent
 
 
 def divergence_of(output: OutputFidelity) -> str:
@@ -55,6 +61,13 @@ def too_little_data(goals: tuple[GoalResult, ...], feeds: int) -> str:
         return ""
     doubt = f"{counted(feeds, 'feed')} cannot show for sure whether {goal.output} keeps {goal_of(goal)}"
     return f"{doubt}; that takes about {goal.needed:,}"
+
+
+def nothing_judged(outputs: tuple[str, ...]) -> str:
+    fact = f"{NOTHING} in the float model on all feeds kept for judging"
+    return (
+        f"output {listed(outputs)} {fact}, so nothing shows that it is kept; give data on which it has something to say"
+    )
 
 
 def between(ends: Interval, form: str) -> str:

@@ -32,7 +32,8 @@ def fidelity_lines(found: Assessment) -> Iterator[tuple[str, str]]:
             yield from [("KL", fidelity.divergence_of(output) + f"  {output.name}" * several)] * (output.kl is not None)
     worst_first = sorted(found.outputs, key=lambda output: (output.kind == State.kind, output.sqnr_db))
     for output in worst_first[:_SHOWN_OUTPUTS]:
-        yield "SQNR", f"{fidelity.sqnr_of(output)}  {output.name}, read as {output.kind}"
+        figure = "not measured" if output.name in found.unjudged else fidelity.sqnr_of(output)
+        yield "SQNR", f"{figure}  {output.name}, read as {output.kind}"
     if len(worst_first) > _SHOWN_OUTPUTS:
         yield "SQNR", f"and {counted(len(worst_first) - _SHOWN_OUTPUTS, 'more output')}"
     goals = dict.fromkeys(fidelity.goal_of(goal) + " expected" * goal.expected for goal in found.goals)

@@ -53,6 +53,13 @@ def scores_tokens(output: ir.Value) -> bool:
     return weight is not None and min(weight.shape) <= 2
 
 
+def normalizes_itself(value: ir.Value) -> bool:
+    """Whether a normalization by the value's own statistics comes next, so that its scale does not matter."""
+    readers = [*value.consumers()]
+    readers += [later for node in readers if spec_of(node).moves_data for later in node.successors()]
+    return any(op_of(node) in ("InstanceNormalization", "GroupNormalization") for node in readers)
+
+
 def _head(output: ir.Value, reach: int) -> Head:
     for node, value, rearranged in _makers(output, reach):
         op, spec = op_of(node), spec_of(node)
