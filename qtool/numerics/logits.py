@@ -12,6 +12,8 @@ _WHOLE, _LIKELIEST, _OTHERS = 2048, 64, 192
 _NEXT_TO_NOTHING = 1e-30
 # The density of close calls is read off this share of the answers, and off this many at least.
 _CLOSE_SHARE, _MIN_CLOSE = 0.05, 20
+# A model that is mostly sure has far more margins above this many nats than near zero. Then fewer calls must do.
+_SURE_LEAD, _FEWEST_CLOSE = 4.0, 3
 
 
 class Sample(NamedTuple):
@@ -102,4 +104,6 @@ def close_call_band(leads: np.ndarray) -> float:
     leads = np.sort(leads[np.isfinite(leads) & (leads > 0)])
     if not leads.size:
         return 1.0
-    return float(leads[min(max(int(_CLOSE_SHARE * len(leads)), _MIN_CLOSE), len(leads) // 2)])
+    middle = len(leads) // 2
+    widest = max(_SURE_LEAD, leads[middle] / 4, leads[min(_FEWEST_CLOSE, middle)])
+    return float(min(leads[min(max(int(_CLOSE_SHARE * len(leads)), _MIN_CLOSE), middle)], widest))

@@ -44,6 +44,13 @@ def test_a_class_from_nowhere_that_takes_the_lead_is_seen():
     assert divergence(wanted, got) == pytest.approx(exact_divergence(wanted, got), rel=0.01)
 
 
+def test_sure_answers_do_not_pass_for_close_calls():
+    rng = np.random.default_rng(0)
+    leads = np.concatenate([rng.uniform(0, 12, 24), rng.normal(12, 2.5, 800)])
+    band = logits.close_call_band(leads)
+    assert np.count_nonzero(leads < band) / band == pytest.approx(24 / 12, rel=0.5)
+
+
 def test_a_flip_matters_if_and_only_if_the_reading_changes():
     frames = np.array(list(itertools.product(range(3), repeat=4)))
     for symbol, place in itertools.product(range(3), range(4)):
