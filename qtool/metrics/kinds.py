@@ -40,6 +40,11 @@ def readings(clues: Clues, *kinds: str) -> Iterator[Metric]:
     return filter(None, (metric.read(clues) for metric in METRICS if metric.kind in kinds))
 
 
+def as_stated(metric: Metric) -> Metric:
+    """For an output whose kind the user has given or implied."""
+    return replace(metric, guessed=False) if isinstance(metric, Classes) else metric
+
+
 def _groups(clues: Clues, stated: Mapping[str, str]) -> list[Metric]:
     """Detections, each with the outputs that go with its boxes."""
     free = {name: head for name, head in clues.heads.items() if stated.get(name, Detections.kind) == Detections.kind}
@@ -55,7 +60,7 @@ def _metric_of(clues: Clues, kind: str | None) -> Metric:
     if kind is None:
         return next(metric for metric in readings(clues, *KINDS) if metric.is_evident(clues))
     if metric := next(readings(clues, kind), None):
-        return replace(metric, guessed=False) if isinstance(metric, Classes) else metric
+        return as_stated(metric)
     fits = sorted({metric.kind for metric in readings(clues, *KINDS)})
     fact = f"does not fit the shape or the values of output '{clues.name}'"
     raise InputError(f"--output-kind {clues.name}={kind}", fact, f"it can be read as {', '.join(fits)}")

@@ -14,7 +14,7 @@ from qtool.errors import InputError
 from qtool.feeds import Outputs
 from qtool.metrics.classes import Classes, Probability
 from qtool.metrics.goals import ACCURACY, AGREEMENT, DIVERGENCE, GOAL_TYPES, OWN, Goal, GoalType
-from qtool.metrics.kinds import readings, tell_kinds
+from qtool.metrics.kinds import as_stated, readings, tell_kinds
 from qtool.metrics.metric import Call, Clues, Metric, Tally
 from qtool.metrics.own import OwnMetric
 from qtool.metrics.reference import Reference
@@ -103,7 +103,7 @@ class Scorecard:
             if type(metric) is Signal and metric.name not in config.output_kinds:
                 options = readings(replace(clues, name=metric.name), Classes.kind, Probability.kind)
                 if found := next(filter(needed.applies, options), None):
-                    self.metrics[index] = found
+                    self.metrics[index] = as_stated(found)
                     return
         first = self.metrics[0]
         flag = "--labels" if needed is ACCURACY else needed.flag
