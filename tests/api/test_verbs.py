@@ -135,11 +135,12 @@ def test_numerics_imports_no_onnx():
 
 
 def test_the_public_namespace():
-    verbs = {"calibrate", "quantize", "inspect", "measure"}
+    verbs = {"calibrate", "quantize", "inspect", "measure", "record"}
     assert set(qtool.__all__) == verbs | {
         "CalibrateResult",
         "MeasureResult",
         "QuantizeResult",
+        "RecordResult",
         "DataOptions",
         "InputError",
         "__version__",

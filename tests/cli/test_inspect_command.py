@@ -177,5 +177,9 @@ def test_the_ci_script_gates_the_sample(tmp_path):
     passing = subprocess.run(script, env=environment, capture_output=True, text=True)
     assert passing.returncode == 0, passing.stderr
     assert summary.read_text().count("| passed |") == 4 and (tmp_path / "out put/report.html").is_file()
-    failing = subprocess.run(script, env=environment | {"MIN_SQNR": "150"}, capture_output=True, text=True)
+    gate_only = tmp_path / "gate only"  # the model is there already
+    gate_only.write_text(f'#!/bin/sh\n[ "$1" != inspect ] || exec "{environment["QTOOL"]}" "$@"\n')
+    gate_only.chmod(0o755)
+    stricter = environment | {"QTOOL": str(gate_only), "MIN_SQNR": "150"}
+    failing = subprocess.run(script, env=stricter, capture_output=True, text=True)
     assert failing.returncode == 1 and "is below 150 dB" in failing.stderr and "| MISSED |" in summary.read_text()

@@ -122,6 +122,7 @@ def test_data_that_unpacks_past_the_limit(command):
 
 @pytest.mark.parametrize("command", ["quantize model.onnx -o out --calibration big", "inspect big"])
 def test_a_calibration_that_unpacks_past_the_limit(command):
-    members = {"qtool-calibration.json": '{"format": 1}', "arrays.bin": ""}
+    with zipfile.ZipFile(Path(__file__).with_name("stored") / "format-1.calibration") as sound:
+        members = {name: sound.read(name) for name in ("qtool-calibration.json", "arrays.bin")}
     write_archive("big", members, limits.MAX_CALIBRATION_BYTES + 1)
     assert "unpacks to more than the limit" in refusal_under_cap(command)
