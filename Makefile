@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+ON_ALL_CORES := --numprocesses auto --dist worksteal
 
 .PHONY: demo test test-lowest
 
@@ -13,10 +14,10 @@ test: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q $(ON_ALL_CORES)
 
 test-lowest: .venv-lowest/installed
-	.venv-lowest/bin/pytest -q
+	.venv-lowest/bin/pytest -q $(ON_ALL_CORES)
 
 .venv-lowest/installed: pyproject.toml tests/lowest-versions.txt
 	$(PYTHON) -m venv .venv-lowest
