@@ -33,6 +33,7 @@ class Detections(Metric):
     others: tuple[str, ...]  # and those that only count the rows
     lead: int  # the axes that number images and rows
     columns: _Columns
+    cutoff: float  # of the model's own. A row just above it may vanish though its score hardly moves
 
     kind = "detections"
     default_goals: ClassVar[Mapping[str, float]] = {"min_agreement": 98.0}
@@ -58,7 +59,7 @@ class Detections(Metric):
             return None
         columns = _find_columns([image for table in tables for image in table], clues.floats[0].shape[-1])
         others = tuple(name for name in siblings if name not in members and _is_count(clues.calls[0].outputs[name]))
-        return None if columns is None else cls(clues.name, members, others, lead, columns)
+        return None if columns is None else cls(clues.name, members, others, lead, columns, clues.score_cutoff)
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -85,9 +86,10 @@ class Detections(Metric):
         )
         moved[(wanted[:, None, list(whole)] != got[:, list(whole)]).any(-1)] = np.inf
         first, second = best_pairs(moved, limit=1)
-        lost = [row for index, row in enumerate(wanted) if row[score] >= _OBJECT and index not in first]
-        new = [row for index, row in enumerate(got) if row[score] >= _OBJECT + _SCORE_LEEWAY and index not in second]
-        objects = wanted[first, score] >= _OBJECT
+        least, least_new = (max(limit, self.cutoff + _SCORE_LEEWAY) for limit in (_OBJECT, _OBJECT + _SCORE_LEEWAY))
+        lost = [row for index, row in enumerate(wanted) if row[score] >= least and index not in first]
+        new = [row for index, row in enumerate(got) if row[score] >= least_new and index not in second]
+        objects = wanted[first, score] >= least
         first, second, changed = first[objects], second[objects], len(lost) + len(new)
         ratio = max(
             ErrorMeter.of(wanted[first, part], got[second, part]).ratio for part in (slice(box, box + _BOX), score)

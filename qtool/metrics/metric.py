@@ -28,6 +28,7 @@ class Clues:
     heads: Mapping[str, Head]  # of all outputs
     calls: Sequence[Call]
     state: Mapping[str, str]  # the outputs that are carried into a later call
+    score_cutoff: float = 0.0  # below which a detector returns no row
 
     @property
     def head(self) -> Head:

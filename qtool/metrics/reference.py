@@ -14,7 +14,7 @@ from qtool.metrics.metric import Call
 from qtool.metrics.padding import Padding, real_key
 from qtool.metrics.signal import Part, Signal, origins_key
 from qtool.numerics.fidelity import mask_entries
-from qtool.ops.patterns.heads import Head, head_of
+from qtool.ops.patterns.heads import Head, head_of, score_cutoff
 from qtool.ops.patterns.joins import joined_from, origins
 from qtool.runtime.trace import Tracer
 
@@ -27,6 +27,7 @@ class Reference:
 
     def __init__(self, model: ir.Model, threads: int) -> None:
         self.heads = {name_of(value): head_of(value) for value in model.graph.outputs}
+        self.score_cutoff = max(map(score_cutoff, model.graph.outputs), default=0.0)
         self.is_random = any(node.op_type in RANDOM_OPS for graph in top_graphs(model) for node in graph.all_nodes())
         candidates = (value for value in model.graph.outputs if self.heads[name_of(value)] != Head.CACHE)
         self._joined = {name_of(value): found for value in candidates if (found := joined_from(value))}

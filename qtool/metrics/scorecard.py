@@ -60,7 +60,7 @@ class Scorecard:
         *,
         with_caches: bool = False,
     ) -> None:
-        clues, stated = Clues("", reference.heads, calls, state), stated_goals(config)
+        clues, stated = Clues("", reference.heads, calls, state, reference.score_cutoff), stated_goals(config)
         self.metrics = tell_kinds(clues, config.output_kinds)
         labelled = any(call.labels is not None for call in calls)
         for needed in (AGREEMENT, DIVERGENCE, ACCURACY):

@@ -23,10 +23,10 @@ def best_rows(net, side=1.0):
     return net.Gather(x, net.Squeeze(places, [0]), axis=1)
 
 
-def suppressed(net, objects):
+def suppressed(net, objects, cutoff=0.3):
     x = net.input((1, ROWS, 6), draw=lambda rng, index: scene(rng, objects(index)))
     scores = net.Transpose(net.Gather(x, [4], axis=2), perm=[0, 2, 1])
-    kept = net.NonMaxSuppression(net.Gather(x, [0, 1, 2, 3], axis=2), scores, [99], floats([0.5]), floats([0.3]))
+    kept = net.NonMaxSuppression(net.Gather(x, [0, 1, 2, 3], axis=2), scores, [99], floats([0.5]), floats([cutoff]))
     return net.Gather(net.Squeeze(x, [0]), net.Gather(kept, np.int64(2), axis=1))
 
 
@@ -69,6 +69,13 @@ def test_the_first_images_may_show_nothing():
     assert found.headline(lambda y: y[1:]).agreement == 50
     invented = floats([[2, 2, 3, 3, 0.9, 1]])
     assert found.headline(lambda y: np.vstack([y, invented])).agreement == pytest.approx(100 * 12 / 28)
+
+
+def test_a_row_may_slip_under_the_cutoff_that_the_model_has():
+    net = Net()
+    found = scored(net, suppressed(net, lambda _: OBJECTS, cutoff=0.6))
+    assert found.headline(lambda y: y[y[:, 4] > 0.68]).agreement == 100
+    assert found.headline(lambda y: y[y[:, 4] > 0.8]).agreement < 90
 
 
 def test_lost_objects_are_noise():

@@ -8,7 +8,7 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
-from qtool.graph.query import bodies, constant, name_of, op_of
+from qtool.graph.query import bodies, constant, input_at, name_of, op_of, scalar
 from qtool.ops.layers.convolution import CONVOLUTION
 from qtool.ops.layers.recurrent import RECURRENT
 from qtool.ops.spec import Movement
@@ -42,7 +42,13 @@ _SQUASHING = {"Softmax": Head.SOFTMAX, "LogSoftmax": Head.SOFTMAX, "Sigmoid": He
 def head_of(output: ir.Value) -> Head:
     if _CACHE.match(name_of(output)):
         return Head.CACHE
-    return Head.SELECTION if _follows_selection(output) else _head(output, _REACH)
+    return Head.SELECTION if list(_selections(output)) else _head(output, _REACH)
+
+
+def score_cutoff(output: ir.Value) -> float:
+    """The score below which the model itself drops rows; 0 if it keeps any."""
+    limits = (scalar(input_at(node, 4)) for node in _selections(output))
+    return max((float(limit) for limit in limits if limit is not None and 0 < limit < 1), default=0.0)
 
 
 def scores_tokens(output: ir.Value) -> bool:
@@ -101,14 +107,13 @@ def _is_float(value: ir.Value) -> bool:
     return value.dtype is None or value.dtype.is_floating_point()
 
 
-def _follows_selection(output: ir.Value) -> bool:
-    """Whether rows were picked by score after the last layer."""
+def _selections(output: ir.Value) -> Iterator[ir.Node]:
+    """The nodes that pick rows by score after the last layer."""
     pending, seen = [output.producer()], set()
     while pending:
         node = pending.pop()
         if node is not None and node not in seen and not spec_of(node).layer:
             if node.op_type in _SELECTING:
-                return True
+                yield node
             seen.add(node)
             pending += [*node.predecessors(), *(value.producer() for body in bodies(node) for value in body.outputs)]
-    return False
