@@ -49,6 +49,7 @@ from qtool.metrics.scorecard import Scorecard, stated_goals
 from qtool.plan.planner import make_plan
 from qtool.progress import stage
 from qtool.render.fidelity import nothing_judged, too_little_data
+from qtool.runtime.scratch import move_weights_to_disk
 from qtool.runtime.session import RuntimeRefusal
 from qtool.search.budget import Deadline
 from qtool.search.evaluator import Evaluator
@@ -174,6 +175,7 @@ def quantize(
         logger.warning("with one feed, fidelity is measured on the data that set the ranges, which flatters it")
 
     with stage("checking and writing", 0.1):
+        move_weights_to_disk(outcome.model)
         checked = verify(prepared.floats, outcome, found, threads)
         decisions = replace(outcome.plan.decisions(settings.preset), target=cpu.name, nodes=checked.decisions)
         outcome.model.metadata_props[METADATA_KEY] = decisions.to_json()

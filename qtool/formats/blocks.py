@@ -50,8 +50,8 @@ class Blocks4(LayerFormat):
         scales = block_scales(rows, importance)
         return QuantizedWeight(pack(round_blocks(rows, scales, moments)), scales)
 
-    def restore(self, weight: QuantizedWeight, layout: Layout) -> np.ndarray:
-        return restore_blocks(unpack(weight.codes), weight.scales)
+    def restore(self, weight: QuantizedWeight, layout: Layout, rows: slice) -> np.ndarray:
+        return restore_blocks(unpack(weight.codes[rows]), weight.scales[rows])
 
     def write_layer(self, writer: GraphWriter, node: ir.Node, layer: Layer, parameters: LayerParameters) -> None:
         weight, quantized, name = layer.weights[0], parameters.weights[0], name_of(node)

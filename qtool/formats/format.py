@@ -67,9 +67,9 @@ class LayerFormat(Format):
             return QuantizedWeight(layout.weight(round_nearest(rows, scales)), scales)
         return QuantizedWeight(layout.weight(round_compensated(rows, scales, moments, paired=paired)), scales)
 
-    def restore(self, weight: QuantizedWeight, layout: Layout) -> np.ndarray:
-        """The rows that the codes stand for."""
-        return layout.rows(weight.codes) * weight.scales[:, None]
+    def restore(self, weight: QuantizedWeight, layout: Layout, rows: slice) -> np.ndarray:
+        """What the codes of these rows stand for."""
+        return layout.rows(weight.codes)[rows] * weight.scales[rows, None]
 
     def write(self, writer: GraphWriter, node: ir.Node, planned: NodePlan) -> None:
         assert planned.layer

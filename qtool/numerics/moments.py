@@ -11,8 +11,8 @@ MAX_BLOCK = 768
 
 
 class Moments:
-    def __init__(self, depth: int) -> None:
-        size = 2 * math.ceil(depth / math.ceil(depth / MAX_BLOCK) / 2)
+    def __init__(self, depth: int, block: int = MAX_BLOCK) -> None:
+        size = 2 * math.ceil(depth / math.ceil(depth / block) / 2)
         self._columns = [slice(start, min(start + size, depth)) for start in range(0, depth, size)]
         self._products = [np.zeros((c.stop - c.start,) * 2, np.float32) for c in self._columns]
         self._total = np.zeros(depth)
@@ -20,8 +20,8 @@ class Moments:
         self.depth, self.count = depth, 0
 
     @staticmethod
-    def bytes_for(depth: int) -> int:
-        return 4 * depth * min(depth, MAX_BLOCK)
+    def bytes_for(depth: int, block: int = MAX_BLOCK) -> int:
+        return 4 * depth * min(depth, block)
 
     def add(self, vectors: np.ndarray) -> None:
         self._waiting.append(vectors)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from qtool.numerics.pairs import MAX_CODE, MAX_PAIR, pair_sums
 
 # A bias may take this much of the int32 accumulator; the rest is for the products.
 _MAX_BIAS = 2**30
+_CHUNK = 1 << 22
 _SMALLEST_SCALE = 1e-17  # its product with an activation's scale must still be a normal float32
 _GLANCE = 32  # columns, which rule out most wrong scales
 _OFF_STEP = 1e-3  # of a code: far above float32's error, and below 1 / 128
@@ -18,8 +19,8 @@ _OFF_STEP = 1e-3  # of a code: far above float32's error, and below 1 / 128
 def row_scales(rows: np.ndarray, *, paired: bool) -> np.ndarray:
     """With `paired`, the scales leave room for each pair's sum, so that plain rounding cannot saturate."""
     reach = _largest(rows)
-    if paired and rows.shape[1] > 1:
-        reach = np.maximum(reach, _largest(pair_sums(rows)))
+    for part in row_chunks(*rows.shape) if paired and rows.shape[1] > 1 else ():
+        reach[part] = np.maximum(reach[part], _largest(pair_sums(rows[part])))
     scales = reach / np.float32(MAX_CODE)
     # A row of zeros is exact on any scale, so it takes an ordinary one.
     return np.where(scales > 0, np.maximum(scales, _SMALLEST_SCALE), scales.max() or 1).astype(np.float32)
@@ -46,9 +47,18 @@ def scales_for_bias(bias: np.ndarray, input_scale: float) -> np.ndarray:
     return (np.abs(bias.astype(np.float64)) / (input_scale * _MAX_BIAS)).astype(np.float32)
 
 
+def row_chunks(count: int, depth: int) -> Iterator[slice]:
+    """Runs of rows that are small enough to copy, since one table can be a quarter of a model."""
+    step = max(_CHUNK // max(depth, 1), 1)
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
 def round_nearest(rows: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    steps = rows / scales[:, None]
-    return np.rint(steps, out=steps).clip(-MAX_CODE, MAX_CODE, out=steps).astype(np.int8)
+    codes = np.empty_like(rows, np.int8)
+    for part in row_chunks(*rows.shape):
+        steps = rows[part] / scales[part, None]
+        codes[part] = np.rint(steps, out=steps).clip(-MAX_CODE, MAX_CODE, out=steps)
+    return codes
 
 
 def round_compensated(rows: np.ndarray, scales: np.ndarray, moments: list[np.ndarray], *, paired: bool) -> np.ndarray:

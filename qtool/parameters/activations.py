@@ -16,7 +16,7 @@ from qtool.calibration.statistics import ChannelStatistics, TensorStatistics
 from qtool.feeds import Feed
 from qtool.graph.query import constant_at, name_of
 from qtool.numerics.histogram import Histogram
-from qtool.numerics.moments import Moments
+from qtool.numerics.moments import MAX_BLOCK, Moments
 from qtool.numerics.smoothing import Channels
 from qtool.ops.layer import Layer, channel_vectors
 from qtool.ops.layers import LAYER_KINDS
@@ -31,8 +31,9 @@ from qtool.runtime.trace import Tracer
 _VECTORS_PER_LAYER = 3072
 _VALUES_PER_TENSOR = 1 << 17
 _SAMPLED_ROWS = 256
-# Compensated rounding holds a block of moments for every layer at once.
-_MAX_MOMENT_BYTES = 768 << 20
+# Compensated rounding holds blocks of moments for every layer at once. They may take this much, or this share of the
+# weights' size if that is more, and are made smaller to fit.
+_MOMENT_BYTES, _MOMENT_SHARE = 320 << 20, 0.15
 
 
 class Scaling(NamedTuple):
@@ -211,7 +212,11 @@ def _assign_moments(
 ) -> dict[str, list[tuple[ir.Node, Layer, Moments]]]:
     """Layers that share a weight pool their moments, and so do products that read the same tensor."""
     gathered: dict[str, list[tuple[ir.Node, Layer, Moments]]] = defaultdict(list)
-    room = _MAX_MOMENT_BYTES
+    depths = {layers[0][1].weights[0].name: layers[0][1].weights[0].layout.depth for layers in readers.values()}
+    room = max(_MOMENT_BYTES, _MOMENT_SHARE * 4 * sum(layer.size for layers in readers.values() for _, layer in layers))
+    block = MAX_BLOCK
+    while block > 2 and sum(Moments.bytes_for(depth, block) for depth in depths.values()) > room:
+        block = block * 2 // 3
     for tensor, layers in readers.items():
         for node, layer in layers:
             weight = layer.weights[0]
@@ -224,9 +229,7 @@ def _assign_moments(
                 by_weight[weight.name] = twins[0]
                 continue
             if weight.name not in by_weight:
-                if (room := room - Moments.bytes_for(weight.layout.depth)) < 0:
-                    continue
-                by_weight[weight.name] = Moments(weight.layout.depth)
+                by_weight[weight.name] = Moments(weight.layout.depth, block)
             if by_weight[weight.name].depth == weight.layout.depth:
                 gathered[tensor].append((node, layer, by_weight[weight.name]))
     return gathered

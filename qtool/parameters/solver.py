@@ -7,20 +7,21 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 import numpy as np
+import onnx_ir as ir
 
 from qtool.config.schema import METHODS
 from qtool.formats.format import NodePlan
 from qtool.formats.parameters import LayerParameters, Parameters, QuantizedWeight
-from qtool.graph.query import constant_at, input_at
+from qtool.graph.query import constant_at, input_at, operand
 from qtool.numerics.ranges import DEFAULT_PERCENTILE, QuantParams, choose_range
-from qtool.numerics.weights import scales_for_bias
+from qtool.numerics.weights import row_chunks, scales_for_bias
 from qtool.ops.layer import BIAS, Layer, Weight
 from qtool.ops.patterns.gains import gain_positions
 from qtool.parameters.activations import ActivationData, Scaling
 from qtool.parameters.trained import TrainedRanges, covering
 from qtool.plan.types import Observer, Plan
 
-_REMEMBERED_BYTES = 256 << 20  # for other roundings of the weights, which the search may come back to
+_REMEMBERED_BYTES = 320 << 20  # for other roundings of the weights, which the search may come back to
 _COMPENSATING = 4  # compensated rounding takes this many times as long as plain rounding
 
 
@@ -32,7 +33,7 @@ class ParameterSolver:
         self._ranges: dict[object, tuple[float, float]] = {}
         self._rounded: dict[str, dict[object, QuantizedWeight]] = defaultdict(dict)  # the latest use last
         weights = sum(known.layer.size for known in activations.info.values() if known.layer)
-        self._variants = int(np.clip(_REMEMBERED_BYTES // max(weights, 1), 2, 16))
+        self._variants = int(np.clip(_REMEMBERED_BYTES // max(weights, 1), 1, 16))
         self.rounded = 0  # how many weights it has rounded, for a budget to count
         self._drifts: dict[object, np.ndarray] = {}
         self._trained = TrainedRanges(activations.info)
@@ -139,7 +140,9 @@ class ParameterSolver:
         if scaling is None:
             return rows, None
         along = weight.layout.spread(self._activations.gains(scaling))
-        return rows / (along if len(along) == 1 else np.repeat(along, len(rows) // len(along), axis=0)), along
+        divisors = along if len(along) == 1 else np.repeat(along, len(rows) // len(along), axis=0)
+        is_copy = isinstance(operand(info.node, weight.position).const_value, ir.ExternalTensor)  # read for this call
+        return np.divide(rows, divisors, out=rows if is_copy else None), along
 
     def _weight(
         self, name: str, planned: NodePlan, weight: Weight, scaling: Scaling | None, least_scales: np.ndarray
@@ -186,9 +189,10 @@ class ParameterSolver:
             drift = np.zeros(layout.channels, np.float32)
             if mean is not None:
                 rows, along = self._rows(name, weight, scaling)
-                errors = rows - form.restore(rounded, layout)
                 inputs = (layout.spread(mean) * (1 if along is None else along)).astype(np.float32)
-                drift = np.einsum("gnk,gk->gn", errors.reshape(layout.groups, -1, layout.depth), inputs).ravel()
+                for part in row_chunks(*rows.shape) if layout.groups == 1 else [slice(None)]:
+                    errors = (rows[part] - form.restore(rounded, layout, part)).reshape(layout.groups, -1, layout.depth)
+                    drift[part] = np.einsum("gnk,gk->gn", errors, inputs).ravel()
             self._drifts[name, key] = drift
         return self._drifts[name, key]
 

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime as ort
 
 from qtool.feeds import Feed, Outputs, Workload
 from qtool.graph.query import op_of
 from qtool.numerics.fidelity import ErrorMeter, as_array
 from qtool.numerics.sketch import Sketch
 from qtool.passes.half_precision import uses_half
-from qtool.runtime.session import RuntimeRefusal, Session
+from qtool.runtime.session import RuntimeRefusal, Session, for_few_runs
 
 # Two float models agree far better than this; a wrong rewrite, or even int8, far worse.
 _EQUAL_DB, _EQUAL_HALF_DB, _EQUAL_LABELS_DB = 60, 40, 20
@@ -70,11 +69,6 @@ class Expected:
             if meter.sqnr_db < (self.floor if sketch.values.dtype.kind == "f" else _EQUAL_LABELS_DB):
                 return False
         return True
-
-
-def for_few_runs(options: ort.SessionOptions) -> None:
-    """Packing the weights would take longer than it saves, and hold them twice."""
-    options.add_session_config_entry("session.disable_prepacking", "1")
 
 
 def _sketches(outputs: Outputs, ranks: bool) -> dict[str, Sketch]:

@@ -44,12 +44,12 @@ from qtool.passes import (
 from qtool.passes.check_feeds import choose_check_feeds, made_up_feeds
 from qtool.passes.constants import fold_constants
 from qtool.passes.declarations import put_back, without_stale
-from qtool.passes.equivalence import Expected, for_few_runs
+from qtool.passes.equivalence import Expected
 from qtool.passes.exactness import must_be_exact
 from qtool.passes.opset import PER_CHANNEL_OPSET, OpsetError, convert_opset
 from qtool.passes.pattern import Edit, Match, apply_match
 from qtool.passes.standard_form import StandardForm, needs_stand_in, open_model, standard_form
-from qtool.runtime.session import Configure, RuntimeRefusal, unoptimized
+from qtool.runtime.session import Configure, RuntimeRefusal, for_few_runs, unoptimized
 
 logger = logging.getLogger(__name__)
 

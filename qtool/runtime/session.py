@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 
 from qtool.feeds import Feed, Outputs
 from qtool.files import cause_of
+from qtool.runtime.memory import make_room_for
 from qtool.runtime.scratch import no_room, on_disk, scratch_folder
 
 Configure = Callable[[ort.SessionOptions], None]
@@ -41,6 +42,8 @@ class Session:
         options.log_severity_level = _FATAL_ONLY
         if configure:
             configure(options)
+        if isinstance(model, ir.Model):
+            make_room_for(model)
         with on_disk(model) as path:
             try:
                 self.runtime = ort.InferenceSession(
@@ -63,6 +66,11 @@ def without_arena(options: ort.SessionOptions) -> None:
     # An arena keeps its high-water mark for every shape that it meets, and idle threads would slow the visitor.
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+
+
+def for_few_runs(options: ort.SessionOptions) -> None:
+    """Packing the weights would take longer than it saves, and hold them twice."""
+    options.add_session_config_entry("session.disable_prepacking", "1")
 
 
 def unoptimized(options: ort.SessionOptions) -> None:

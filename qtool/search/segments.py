@@ -8,18 +8,21 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import onnx_ir as ir
+import onnxruntime as ort
 
 from qtool.feeds import Feed, Outputs
 from qtool.graph.pieces import cut_points, piece
 from qtool.graph.query import bodies, constant, is_constant, name_of
 from qtool.ops.sizes import Sizes
-from qtool.runtime.session import Session, without_arena
+from qtool.runtime.memory import weight_bytes
+from qtool.runtime.session import Session, for_few_runs, without_arena
 
 _SEGMENTS = 12  # more save little, and each cut costs the fusions across it
 _KEPT_BYTES = 128 << 20
+_OPEN_BYTES = 512 << 20  # a larger model has one segment in memory at a time
 
 
 class Segments:
@@ -47,7 +50,8 @@ class Segments:
             own[index] += seconds[name]
         self._elapsed = [0.0, *itertools.accumulate(own)]
         self._cuts = [0, *(self._choose_cuts(sizes) if feeds else ()), len(self._nodes)]
-        self._sessions: list[Session | None] = []
+        self._sessions: dict[int, Session | None] = {}
+        self._stay_open = weight_bytes(model) < _OPEN_BYTES
         self._kept: list[Outputs] = []  # for each feed, the tensors that cross a cut
 
     @property
@@ -55,7 +59,7 @@ class Segments:
         return len(self._cuts) > 2
 
     def close(self) -> None:
-        self._sessions, self._kept = [], []
+        self._sessions, self._kept = {}, []
 
     def span(self, names: Collection[str]) -> range:
         """The segments from the first to the last that hold one of these nodes."""
@@ -68,20 +72,32 @@ class Segments:
     def seconds_from(self, span: range) -> float:
         return self._elapsed[-1] - self._elapsed[self._cuts[span.start]]
 
-    def run(self, span: range, change: Callable[[ir.Model], ir.Model]) -> Iterator[Outputs]:
+    def run(self, span: range, change: Callable[[ir.Model], ir.Model]) -> list[Outputs]:
         """Each feed's outputs, with the span's segments changed."""
-        if len(span) < len(self._cuts) - 1 and not self._sessions:
-            self._sessions = [self._open(self._piece(range(index, index + 1))) for index in range(len(self._cuts) - 1)]
-            self._kept = [_through(self._sessions, feed) for feed in self._feeds]
-        changed = self._open(change(self._piece(span)))
-        for start in self._kept or self._feeds:
-            yield _through([changed, *self._sessions[span.stop :]], self._fixed | start)
+        starts, count = [self._fixed | feed for feed in self._feeds], len(self._cuts) - 1
+        if span.start and not self._kept:
+            self._kept = self._through(range(count - 1), starts)
+        changed = _each(self._open(change(self._piece(span))), self._kept if span.start else starts)
+        return self._through(range(span.stop, count), changed)
+
+    def _through(self, segments: range, values: list[Outputs]) -> list[Outputs]:
+        for index in segments:
+            session = self._sessions.get(index) or self._open(self._piece(range(index, index + 1)))
+            if self._stay_open:
+                self._sessions[index] = session
+            values = _each(session, values)
+        return values
+
+    def _open(self, model: ir.Model) -> Session | None:
+        def configure(options: ort.SessionOptions) -> None:
+            without_arena(options)
+            if not self._stay_open:
+                for_few_runs(options)
+
+        return Session(model, self._threads, configure) if model.graph.outputs else None
 
     def _piece(self, span: range) -> ir.Model:
         return piece(self._model, self._nodes[self._cuts[span.start] : self._cuts[span.stop]], self._wanted)
-
-    def _open(self, model: ir.Model) -> Session | None:
-        return Session(model, self._threads, without_arena) if model.graph.outputs else None
 
     def _choose_cuts(self, sizes: Sizes) -> list[int]:
         """In each stretch of equal time, the place where the fewest values cross."""
@@ -95,8 +111,10 @@ class Segments:
         return sorted(position for (_, position), size in zip(narrowest, kept, strict=True) if size <= _KEPT_BYTES)
 
 
-def _through(sessions: Sequence[Session | None], start: Outputs) -> Outputs:
-    values = dict(start)
-    for session in filter(None, sessions):
-        values |= session.run({name: values[name] for name in session.input_names if name in values})
-    return values
+def _each(session: Session | None, values: list[Outputs]) -> list[Outputs]:
+    """For each feed, all that is known of it once the session has run too."""
+    if session is None:
+        return values
+    return [
+        known | session.run({name: known[name] for name in session.input_names if name in known}) for known in values
+    ]
