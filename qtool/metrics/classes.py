@@ -24,6 +24,9 @@ _SURE = 30.0  # the margin of an answer that nothing will change
 _NAMED = re.compile("logit|prob(?!e|lem)|class|label", re.IGNORECASE)
 _NAMED_OTHERWISE = re.compile("embed|hidden|feat|box|token$", re.IGNORECASE)
 _CLUE_ROWS = 32  # of each call
+# Most of a row's logits belong to classes that nobody reads, and a model can keep its answers at 15 dB. The floor is
+# for data without close calls, on which agreement says little.
+_LOGITS_FLOOR_DB = 10.0
 
 
 class KeptScores(NamedTuple):
@@ -47,7 +50,7 @@ class Classes(Metric):
     band: float = 1.0  # the margins within which answers count as close calls
 
     kind = "classes"
-    default_goals: ClassVar[Mapping[str, float]] = {"min_sqnr": FLOOR_DB, "min_agreement": 98.0}
+    default_goals: ClassVar[Mapping[str, float]] = {"min_sqnr": _LOGITS_FLOOR_DB, "min_agreement": 98.0}
     answers_are = "answers"
     has_divergence = takes_labels = True
 
@@ -172,6 +175,7 @@ class Probability(Classes):
     """Each number is the chance of a yes: two classes, of which the output holds one."""
 
     kind = "probability"
+    default_goals: ClassVar[Mapping[str, float]] = {"min_sqnr": FLOOR_DB, "min_agreement": 98.0}
 
     @classmethod
     def read(cls, clues: Clues) -> Self | None:

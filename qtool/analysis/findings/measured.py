@@ -11,9 +11,8 @@ from qtool.analysis.wording import counted, in_decibels, milliseconds, shorten
 from qtool.metrics.goals import SQNR
 from qtool.metrics.kinds import METRICS
 
-_POOR_DB = 20.0
 _RUINED_DB = 10.0
-_HELD_TO_DB = {metric.kind for metric in METRICS if SQNR.key in metric.default_goals}
+_POOR_DB = {metric.kind: metric.default_goals.get(SQNR.key, _RUINED_DB) for metric in reversed(METRICS)}
 
 
 def find(inspection: Inspection) -> Iterator[Finding]:
@@ -45,7 +44,7 @@ def _emptiness(comparison: Comparison) -> Iterator[Finding]:
 
 
 def _fidelity(comparison: Comparison) -> Iterator[Finding]:
-    poor = [o for o in comparison.read_outputs if o.sqnr_db < (_POOR_DB if o.kind in _HELD_TO_DB else _RUINED_DB)]
+    poor = [o for o in comparison.read_outputs if o.sqnr_db < _POOR_DB.get(o.kind, _RUINED_DB)]
     if not (worst := min(poor, key=lambda output: output.sqnr_db, default=None)):
         return
     cause = "No inner tensor has the same name in both models, so the error cannot be traced to a layer."
