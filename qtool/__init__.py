@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from qtool.api.calibrate import CalibrateResult, calibrate
     from qtool.api.inspect import inspect
     from qtool.api.measure import MeasureResult, measure
-    from qtool.api.quantize import QuantizeResult, quantize
+    from qtool.api.quantize import quantize
+    from qtool.api.quantize_result import QuantizeResult
     from qtool.api.record import RecordResult, record
     from qtool.data.options import DataOptions
     from qtool.errors import InputError
@@ -36,7 +37,7 @@ _HOMES = {
     "DataOptions": "qtool.data.options",
     "InputError": "qtool.errors",
     "MeasureResult": "qtool.api.measure",
-    "QuantizeResult": "qtool.api.quantize",
+    "QuantizeResult": "qtool.api.quantize_result",
     "RecordResult": "qtool.api.record",
     "calibrate": "qtool.api.calibrate",
     "inspect": "qtool.api.inspect",

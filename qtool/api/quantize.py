@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from qtool.analysis.comparison import Rate
 from qtool.analysis.suspect_data import doubts_about_data
-from qtool.analysis.verification import Verification
+from qtool.api.calibration_files import from_calibrations, read_calibrations
 from qtool.api.goals import GoalOptions, as_settings, check_labels_arrived, goal_files, own_metric, stored_with_labels
+from qtool.api.quantize_result import QuantizeResult, result_of
 from qtool.api.settings import load_config
 from qtool.api.stages import (
     PreparedModel,
@@ -22,13 +22,10 @@ from qtool.api.stages import (
     open_feeds,
     prepare_model,
     wanted_by,
-    workload_for,
 )
 from qtool.api.verify import verify
-from qtool.calibration.collect import complete, fails_on, merge
-from qtool.calibration.file import read_calibration
-from qtool.calibration.fit import check_channels, check_feeds, check_origin
-from qtool.calibration.reservoir import content_rank
+from qtool.calibration.collect import complete, fails_on
+from qtool.calibration.fit import check_feeds
 from qtool.calibration.statistics import Calibration
 from qtool.config.schema import Config
 from qtool.config.write import config_text
@@ -36,13 +33,10 @@ from qtool.data.options import DataOptions
 from qtool.data.source import Data
 from qtool.decisions import METADATA_KEY
 from qtool.errors import InputError
-from qtool.feeds import Feed, Feeds
+from qtool.feeds import Feed
 from qtool.files import check_output, write_text
-from qtool.graph.load import ModelFile
 from qtool.graph.query import output_names
 from qtool.graph.save import save_model
-from qtool.metrics.assessment import Assessment, OutputFidelity, Scores
-from qtool.metrics.goals import SQNR, GoalResult
 from qtool.metrics.own import OwnMetric
 from qtool.metrics.reference import Reference
 from qtool.metrics.scorecard import Scorecard, stated_goals
@@ -61,36 +55,6 @@ from qtool.targets.target import Target
 logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class QuantizeResult:
-    """What was written, as measured on default onnxruntime sessions. A figure that needs data is None without it."""
-
-    output: Path
-    config: str
-    size: int
-    float_size: int
-    layers: int
-    int8_layers: int
-    int8_percent: float
-    speedup: float | None
-    outputs: tuple[OutputFidelity, ...]
-    judged_on: int
-    min_sqnr: float | None
-    passed: bool
-    at_fault: tuple[str, ...]
-    notes: tuple[str, ...]
-    goals: tuple[GoalResult, ...] = ()
-    accuracy: Scores | None = None
-    metric: Scores | None = None
-    rates: tuple[Rate, ...] = ()
-    target: str | None = None
-    unjudged: tuple[str, ...] = ()
-
-    @property
-    def assessment(self) -> Assessment:
-        return Assessment(self.outputs, self.accuracy, self.metric, self.goals, self.judged_on, self.unjudged)
 
 
 def quantize(
@@ -142,7 +106,7 @@ def quantize(
         feeds = None if data is None else open_feeds(source, data, data_options)
     _check_outputs(destination, save_config, (*source.files, *(feeds.files if feeds else ())))
 
-    own, parts = own_metric(settings, goals, output_names(source.model)), _read_calibrations(files, source)
+    own, parts = own_metric(settings, goals, output_names(source.model)), read_calibrations(files, source)
     if feeds is not None:
         with stage("rewriting in float", 0.07):
             prepared = prepare_model(source, settings, feeds, threads, deadline=deadline)
@@ -151,7 +115,7 @@ def quantize(
             found = complete(found, prepared.model, wanted_by(prepared.info, prepared.choices), threads)
     elif parts:
         with stage("rewriting in float", 0.15):
-            prepared, found = _from_calibrations(parts, source, settings, threads)
+            prepared, found = from_calibrations(parts, source, settings, threads)
         found = stored_with_labels(found, settings, ", ".join(map(str, parts)))
     else:
         with stage("rewriting in float", 0.3):
@@ -192,7 +156,7 @@ def quantize(
     if doubt := too_little_data(outcome.assessment.goals, outcome.assessment.feeds):
         notes.append(f"{doubt}, and a quarter of the data is kept for judging: give more, or gate with `qtool inspect`")
     checked = replace(checked, notes=(*notes, *checked.notes))
-    return replace(_result(destination, size, source, settings, outcome, checked), target=cpu.name)
+    return replace(result_of(destination, size, source, settings, outcome, checked), target=cpu.name)
 
 
 def _search(
@@ -233,37 +197,6 @@ def _check_outputs(destination: Path, save_config: PathLike | None, inputs: Sequ
         check_output(Path(save_config), (*inputs, destination))
 
 
-def _read_calibrations(files: Sequence[Path], source: ModelFile) -> dict[Path, Calibration]:
-    parts: dict[Path, Calibration] = {}
-    fingerprint = source.fingerprint() if files else ""
-    for file in files:
-        part = read_calibration(file)
-        check_origin(part, file, source, fingerprint)
-        part = replace(part, workload=workload_for(source, part.workload.state))
-        if part.workload != parts.get(files[0], part).workload:
-            raise InputError(file, f"was made with another --state than {files[0]}", "calibrate both alike")
-        if not any(map(file.samefile, parts)):
-            parts[file] = part
-    return parts
-
-
-def _from_calibrations(
-    parts: Mapping[Path, Calibration], source: ModelFile, settings: Config, threads: int
-) -> tuple[PreparedModel, Calibration]:
-    """Each part is completed on its own feeds, so that no range of the merge rests on only some of the parts."""
-    ordered = sorted(parts.values(), key=lambda part: content_rank(part.samples[0]))
-    workload = ordered[0].workload
-    kept = [feed for part in ordered for feed in (*part.samples, *part.held_out[: 1 if workload.ordered else None])]
-    feeds = Feeds(lambda: iter(kept), len(kept), "the calibration", workload=workload)
-    skipped = [name for part in parts.values() for name in part.skipped_rewrites]
-    prepared = prepare_model(source, settings, feeds, threads, skipped)
-    wanted, completed = wanted_by(prepared.info, prepared.choices), []
-    for file, part in parts.items():
-        check_channels(part, file, prepared.model, wanted, threads)
-        completed.append(complete(part, prepared.model, wanted, threads))
-    return prepared, merge(completed, counting=settings.counts_answers)
-
-
 def _check_needs_no_data(prepared: PreparedModel, settings: Config, tune: bool) -> None:
     searches = (
         tune
@@ -275,31 +208,3 @@ def _check_needs_no_data(prepared: PreparedModel, settings: Config, tune: bool) 
     if searches or make_plan(prepared.info, prepared.choices).observers:
         remedy = "give --data or --calibration, or use --config dynamic without a goal"
         raise InputError("no data", f"this run of the config '{settings.preset}' needs some", remedy)
-
-
-def _result(
-    destination: Path, size: int, source: ModelFile, settings: Config, outcome: SearchResult, checked: Verification
-) -> QuantizeResult:
-    layers = [planned for planned in outcome.plan.nodes.values() if planned.layer]
-    found = outcome.assessment
-    return QuantizeResult(
-        output=destination,
-        config=settings.preset,
-        size=size,
-        float_size=source.size,
-        layers=len(layers),
-        int8_layers=sum(planned.int8 for planned in layers),
-        int8_percent=checked.int8_percent,
-        speedup=checked.speedup,
-        outputs=found.outputs,
-        judged_on=found.feeds,
-        min_sqnr=next((goal.limit for goal in found.goals if goal.unit == SQNR.unit), settings.min_sqnr),
-        passed=found.passed,
-        at_fault=outcome.at_fault,
-        notes=checked.notes,
-        goals=found.goals,
-        accuracy=found.accuracy,
-        metric=found.metric,
-        rates=checked.rates,
-        unjudged=found.unjudged,
-    )

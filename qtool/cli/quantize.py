@@ -15,7 +15,7 @@ from qtool.cli.data_options import data_options
 from qtool.cli.goal_options import goal_options
 
 if TYPE_CHECKING:
-    from qtool.api.quantize import QuantizeResult
+    from qtool.api.quantize_result import QuantizeResult
 
 
 @click.command()

@@ -1,0 +1,72 @@
+"""What `quantize` gives back. Field names are JSON keys."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from qtool.analysis.comparison import Rate
+from qtool.analysis.verification import Verification
+from qtool.config.schema import Config
+from qtool.graph.load import ModelFile
+from qtool.metrics.assessment import Assessment, OutputFidelity, Scores
+from qtool.metrics.goals import SQNR, GoalResult
+from qtool.search.search import SearchResult
+
+
+@dataclass(frozen=True)
+class QuantizeResult:
+    """What was written, as measured on default onnxruntime sessions. A figure that needs data is None without it."""
+
+    output: Path
+    config: str
+    size: int
+    float_size: int
+    layers: int
+    int8_layers: int
+    int8_percent: float
+    speedup: float | None
+    outputs: tuple[OutputFidelity, ...]
+    judged_on: int
+    min_sqnr: float | None
+    passed: bool
+    at_fault: tuple[str, ...]
+    notes: tuple[str, ...]
+    goals: tuple[GoalResult, ...] = ()
+    accuracy: Scores | None = None
+    metric: Scores | None = None
+    rates: tuple[Rate, ...] = ()
+    target: str | None = None
+    unjudged: tuple[str, ...] = ()
+
+    @property
+    def assessment(self) -> Assessment:
+        return Assessment(self.outputs, self.accuracy, self.metric, self.goals, self.judged_on, self.unjudged)
+
+
+def result_of(
+    destination: Path, size: int, source: ModelFile, settings: Config, outcome: SearchResult, checked: Verification
+) -> QuantizeResult:
+    layers = [planned for planned in outcome.plan.nodes.values() if planned.layer]
+    found = outcome.assessment
+    return QuantizeResult(
+        output=destination,
+        config=settings.preset,
+        size=size,
+        float_size=source.size,
+        layers=len(layers),
+        int8_layers=sum(planned.int8 for planned in layers),
+        int8_percent=checked.int8_percent,
+        speedup=checked.speedup,
+        outputs=found.outputs,
+        judged_on=found.feeds,
+        min_sqnr=next((goal.limit for goal in found.goals if goal.unit == SQNR.unit), settings.min_sqnr),
+        passed=found.passed,
+        at_fault=outcome.at_fault,
+        notes=checked.notes,
+        goals=found.goals,
+        accuracy=found.accuracy,
+        metric=found.metric,
+        rates=checked.rates,
+        unjudged=found.unjudged,
+    )
