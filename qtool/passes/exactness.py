@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from qtool.graph.query import bodies, is_constant, op_of
+from qtool.graph.query import bodies, is_constant, name_of, op_of
 
 _EXACT = "qtool.exact"
 _FLOATS = {ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
@@ -50,6 +50,19 @@ def mark_exact(model: ir.Model) -> None:
         if node is not None and (value not in noisy or _keeps_round_numbers(node)):
             node.meta[_EXACT] = True
             pending += [*node.inputs, *(output for body in bodies(node) for output in body.outputs)]
+
+
+def before_roundings(model: ir.Model) -> set[str]:
+    """The names of the nodes whose floats end in a Ceil, Floor or Round, as a speech model's durations do."""
+    pending = [node for node in model.graph.all_nodes() if op_of(node) in ("Ceil", "Floor", "Round")]
+    found: set[ir.Node] = set()
+    while pending:
+        sources = {
+            node for value in pending.pop().inputs if value and _may_be_float(value) and (node := value.producer())
+        }
+        pending += sources - found
+        found |= sources
+    return set(map(name_of, found))
 
 
 def _spread_noise(graph: ir.Graph, noisy: set[ir.Value | None]) -> None:

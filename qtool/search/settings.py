@@ -19,6 +19,8 @@ MOST_DOUBT = 1 / noise_ratio(3)
 NOISE_DB = 0.3
 # This far within the goals, more fidelity is of no use to anyone, and a smaller file may cost some.
 AMPLE = noise_ratio(14)
+# If most of the weights are in float, a smaller file is much of what there is to gain, and is worth coming this close.
+ROOMY = noise_ratio(4)
 # Closer to the goals, a smaller file may add a tenth to the noise.
 STORAGE_NOISE = 0.1
 

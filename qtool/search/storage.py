@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from qtool.config.schema import AUTO, Choice, Choices
+from qtool.passes.exactness import before_roundings
 from qtool.search.evaluator import Evaluation
 from qtool.search.groups import LayerGroup
 from qtool.search.sensitivity import find_sensitivity, shares_of, total_of
-from qtool.search.settings import AMPLE, MARGIN, STORAGE_NOISE
+from qtool.search.settings import AMPLE, MARGIN, ROOMY, STORAGE_NOISE
 from qtool.search.trials import Trials
 
 
@@ -32,21 +33,29 @@ def store_weights(trials: Trials, choices: Choices, requested: Choices) -> Choic
     if not (sizes := _candidates(trials, choices, requested)):
         return choices
     before, groups = trials.measure(choices), list(sizes)
+    weights = sum(known.layer.size for known in trials.candidates.info.values() if known.layer)
+    harmless = ROOMY if 2 * sum(sizes.values()) > weights else AMPLE
 
     def excess(count: int) -> dict[str, float]:
-        return _excess(trials.measure(_stored(choices, requested, groups[:count])), before)
+        return _excess(trials.measure(_stored(choices, requested, groups[:count])), before, harmless)
 
     if not (priority := excess(len(groups))):
         return _stored(choices, requested, groups)
     if trials.budget.is_out_of_time:
         return choices
+    # Noise before a rounding does nothing on one feed and ruins the next, so no probe can rank those layers.
+    brittle = before_roundings(trials.candidates.model)
+    if steady := [group for group in groups if brittle.isdisjoint(group.layers)]:
+        groups = steady
+        if not (priority := excess(len(groups))):
+            return _stored(choices, requested, groups)
     probes = trials.probes_within(trials.budget.left / 2)
     sensitivity = find_sensitivity(trials, _stored(choices, requested, groups), groups, priority, probes)
     shares, now = shares_of(sensitivity, priority), trials.as_probed(choices)
     groups.sort(key=lambda group: shares[group] / sizes[group])
     # With all of them stored, the noise is known both as the probes' loss and in multiples of the limit.
     totals, everything = total_of(list(sensitivity.values())), trials.measure(_stored(choices, requested, groups))
-    ample = {o: AMPLE * (loss + totals[o]) / max(everything.upper[o], 1e-30) for o, loss in now.loss.items()}
+    ample = {o: harmless * (loss + totals[o]) / max(everything.upper[o], 1e-30) for o, loss in now.loss.items()}
     room = {output: max(STORAGE_NOISE * loss, ample[output] - loss) for output, loss in now.loss.items()}
     # Start from as many as the probes say fit, and go on by halving.
     fits, fails, guess = 0, len(groups), 0
@@ -62,11 +71,11 @@ def store_weights(trials: Trials, choices: Choices, requested: Choices) -> Choic
     return _stored(choices, requested, groups[:fits])
 
 
-def _excess(after: Evaluation, before: Evaluation) -> dict[str, float]:
+def _excess(after: Evaluation, before: Evaluation, harmless: float) -> dict[str, float]:
     """For each output that has too much noise, how many times too much."""
     times = {}
     for output, loss in after.loss.items():
-        added = min(loss / ((1 + STORAGE_NOISE) * before.loss[output] or 1e-30), after.upper[output] / AMPLE)
+        added = min(loss / ((1 + STORAGE_NOISE) * before.loss[output] or 1e-30), after.upper[output] / harmless)
         times[output] = max(added, after.least[output] / max(1 / MARGIN**2, before.least[output]))
     return {output: ratio for output, ratio in times.items() if ratio > 1}
 

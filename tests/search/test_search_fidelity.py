@@ -241,6 +241,18 @@ def test_weights_of_float_layers_are_stored_in_8_bits_where_fidelity_allows():
     assert sqnr(out.wanted[delicate], out.got[delicate]) > 60
 
 
+def test_layers_before_a_rounding_do_not_keep_the_others_from_being_stored():
+    net = Net()
+    x = net.input((1, 16, 8, 8))
+    durations = net.ConvTranspose(x, net.random(16, 64, 3, 3), name="durations")
+    phases = net.Sin(net.Mul(net.Ceil(net.Mul(durations, 20.0)), 2.0))
+    y = net.ConvTranspose(phases, net.random(64, 8, 3, 3), name="voice")
+    out = quantized(net, y, config="default")
+    assert "stored in 8 bits" in out.decisions["voice"].reason
+    assert "stored in 8 bits" not in out.decisions["durations"].reason
+    assert out.sqnr > 30
+
+
 def test_drift_through_a_carried_state_counts():
     net = Net()
     state = net.input(ROWS, "state", spread=0)
