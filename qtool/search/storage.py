@@ -10,7 +10,7 @@ from qtool.passes.exactness import before_roundings
 from qtool.search.evaluator import Evaluation
 from qtool.search.groups import LayerGroup
 from qtool.search.sensitivity import find_sensitivity, shares_of, total_of
-from qtool.search.settings import AMPLE, MARGIN, ROOMY, STORAGE_NOISE
+from qtool.search.settings import AMPLE, MARGIN, ROOMY, STORAGE_NOISE, WORTH_STORING
 from qtool.search.trials import Trials
 
 
@@ -33,15 +33,15 @@ def store_weights(trials: Trials, choices: Choices, requested: Choices) -> Choic
     if not (sizes := _candidates(trials, choices, requested)):
         return choices
     before, groups = trials.measure(choices), list(sizes)
-    weights = sum(known.layer.size for known in trials.candidates.info.values() if known.layer)
-    harmless = ROOMY if 2 * sum(sizes.values()) > weights else AMPLE
+    at_stake = sum(sizes.values()) / sum(known.layer.size for known in trials.candidates.info.values() if known.layer)
+    harmless = ROOMY if at_stake > 0.5 else AMPLE
 
     def excess(count: int) -> dict[str, float]:
         return _excess(trials.measure(_stored(choices, requested, groups[:count])), before, harmless)
 
     if not (priority := excess(len(groups))):
         return _stored(choices, requested, groups)
-    if trials.budget.is_out_of_time:
+    if trials.budget.is_out_of_time or (not trials.budget.left and at_stake < WORTH_STORING):
         return choices
     # Noise before a rounding does nothing on one feed and ruins the next, so no probe can rank those layers.
     brittle = before_roundings(trials.candidates.model)
