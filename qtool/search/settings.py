@@ -23,7 +23,7 @@ AMPLE = noise_ratio(14)
 ROOMY = noise_ratio(4)
 # Closer to the goals, a smaller file may add a tenth to the noise.
 STORAGE_NOISE = 0.1
-# For a smaller share of the weights than this, the search does not overrun its budget to find some that can be stored.
+# For a smaller share of the weights than this, the search does not overrun its budget to store them.
 WORTH_STORING = 0.05
 
 # What fidelity beyond the goals is worth: dB for each percent of the time, and the most time to spend on it.

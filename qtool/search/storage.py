@@ -34,6 +34,8 @@ def store_weights(trials: Trials, choices: Choices, requested: Choices) -> Choic
         return choices
     before, groups = trials.measure(choices), list(sizes)
     at_stake = sum(sizes.values()) / sum(known.layer.size for known in trials.candidates.info.values() if known.layer)
+    if at_stake < WORTH_STORING and not trials.budget.left:
+        return choices
     harmless = ROOMY if at_stake > 0.5 else AMPLE
 
     def excess(count: int) -> dict[str, float]:
@@ -41,7 +43,7 @@ def store_weights(trials: Trials, choices: Choices, requested: Choices) -> Choic
 
     if not (priority := excess(len(groups))):
         return _stored(choices, requested, groups)
-    if trials.budget.is_out_of_time or (not trials.budget.left and at_stake < WORTH_STORING):
+    if trials.budget.is_out_of_time:
         return choices
     # Noise before a rounding does nothing on one feed and ruins the next, so no probe can rank those layers.
     brittle = before_roundings(trials.candidates.model)
