@@ -19,6 +19,7 @@ from qtool.ops.layer import BIAS, Layer, Weight
 from qtool.ops.patterns.gains import gain_positions
 from qtool.parameters.activations import ActivationData, Scaling
 from qtool.parameters.trained import TrainedRanges, covering
+from qtool.plan.node_info import weight_count
 from qtool.plan.types import Observer, Plan
 
 _REMEMBERED_BYTES = 320 << 20  # for other roundings of the weights, which the search may come back to
@@ -32,7 +33,7 @@ class ParameterSolver:
         self._activations = activations
         self._ranges: dict[object, tuple[float, float]] = {}
         self._rounded: dict[str, dict[object, QuantizedWeight]] = defaultdict(dict)  # the latest use last
-        weights = sum(known.layer.size for known in activations.info.values() if known.layer)
+        weights = weight_count(activations.info)
         self._variants = int(np.clip(_REMEMBERED_BYTES // max(weights, 1), 1, 16))
         self.rounded = 0  # how many weights it has rounded, for a budget to count
         self._drifts: dict[object, np.ndarray] = {}

@@ -146,3 +146,7 @@ def _has(node: ir.Node, attributes: bool | Mapping[str, Any]) -> bool:
     return all(
         name in node.attributes and wanted in ("*", attribute(node, name)) for name, wanted in attributes.items()
     )
+
+
+def weight_count(info: Mapping[str, NodeInfo]) -> int:
+    return sum(known.layer.size for known in info.values() if known.layer)

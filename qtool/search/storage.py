@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from qtool.config.schema import AUTO, Choice, Choices
 from qtool.passes.exactness import before_roundings
+from qtool.plan.node_info import weight_count
 from qtool.search.evaluator import Evaluation
 from qtool.search.groups import LayerGroup
 from qtool.search.sensitivity import find_sensitivity, shares_of, total_of
@@ -33,7 +34,7 @@ def store_weights(trials: Trials, choices: Choices, requested: Choices) -> Choic
     if not (sizes := _candidates(trials, choices, requested)):
         return choices
     before, groups = trials.measure(choices), list(sizes)
-    at_stake = sum(sizes.values()) / sum(known.layer.size for known in trials.candidates.info.values() if known.layer)
+    at_stake = sum(sizes.values()) / weight_count(trials.candidates.info)
     if at_stake < WORTH_STORING and not trials.budget.left:
         return choices
     harmless = ROOMY if at_stake > 0.5 else AMPLE

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from qtool.config.schema import FLOAT, OBSERVE, Choice, Choices
 from qtool.metrics.scorecard import Tallied
 from qtool.ops.sizes import Sizes
+from qtool.plan.node_info import weight_count
 from qtool.plan.types import Plan
 from qtool.rewrite.model import rewrite
 from qtool.runtime.session import Session
@@ -37,7 +38,7 @@ class Trials:
         self.candidates, self.evaluator, self.budget = candidates, evaluator, budget
         self.sizes, self._seconds, self._threads = sizes, seconds, threads
         self._nodes = len(candidates.info)
-        self._weights = sum(known.layer.size for known in candidates.info.values() if known.layer)
+        self._weights = weight_count(candidates.info)
         self._float_feed = max(sum(seconds.values()), 1e-9)
         self._feed = self._float_feed * quantized_share
         self._loading = planning_seconds(self._nodes) + loading_seconds(self._nodes, self._weights)
