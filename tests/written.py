@@ -12,8 +12,8 @@ import onnxruntime
 from nets import open_session
 
 import qtool
-from qtool.analysis.kernels import kernels_by_node
-from qtool.analysis.matching import every_node
+from qtool.analysis.execution.kernels import kernels_by_node
+from qtool.analysis.execution.matching import every_node
 from qtool.decisions import stored_decisions
 
 FULL = 'extends = "full"\n'

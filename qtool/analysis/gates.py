@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from qtool.analysis.comparison import Comparison
+from qtool.analysis.execution.work import Work
+from qtool.analysis.fidelity.comparison import Comparison
 from qtool.analysis.report import Gate
-from qtool.analysis.work import Work
 from qtool.errors import InputError
 from qtool.metrics.goals import GoalResult
 

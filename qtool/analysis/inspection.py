@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from qtool.analysis.comparison import Comparison
-from qtool.analysis.estimates import float_and_int8_ns, prices_for
-from qtool.analysis.execution import Kernel, OptimizedNode
-from qtool.analysis.inspected import InspectedModel
+from qtool.analysis.execution.estimates import float_and_int8_ns, prices_for
+from qtool.analysis.execution.inspected import InspectedModel
+from qtool.analysis.execution.runs import Kernel, OptimizedNode
+from qtool.analysis.execution.work import Work, int8_percent
+from qtool.analysis.fidelity.comparison import Comparison
 from qtool.analysis.wording import percent
-from qtool.analysis.work import Work, int8_percent
 from qtool.decisions import Decision, stored_decisions
 from qtool.graph.query import name_of
 from qtool.ops.table import spec_of

@@ -9,9 +9,9 @@ from fnmatch import fnmatchcase
 
 import onnx_ir as ir
 
-from qtool.analysis.execution import FOLDED, Execution, Kernel
+from qtool.analysis.execution.remainder import float_remainder, stored_tensors
+from qtool.analysis.execution.runs import FOLDED, Execution, Kernel
 from qtool.analysis.inspection import Inspection
-from qtool.analysis.remainder import float_remainder, stored_tensors
 from qtool.analysis.report import (
     ADDED,
     NO_RULE,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from qtool.analysis.comparison import Comparison, OutputError
+from qtool.analysis.fidelity.comparison import Comparison, OutputError
 
 Severity = Literal["error", "warning", "note"]
 # The rules of a node without a decision: one that qtool added, and one that another tool wrote.

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from qtool.analysis.comparison import Rate
-from qtool.analysis.corrections import as_they_run
-from qtool.analysis.kernels import kernels_by_node
-from qtool.analysis.remainder import float_remainder, remainder_sentences
-from qtool.analysis.speed import token_rates
-from qtool.analysis.work import int8_percent
+from qtool.analysis.execution.corrections import as_they_run
+from qtool.analysis.execution.kernels import kernels_by_node
+from qtool.analysis.execution.remainder import float_remainder, remainder_sentences
+from qtool.analysis.execution.speed import token_rates
+from qtool.analysis.execution.work import int8_percent
+from qtool.analysis.fidelity.comparison import Rate
 from qtool.decisions import Decision
 from qtool.feeds import Feed, Workload
 from qtool.ops.table import spec_of_kernel

@@ -8,17 +8,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from qtool.analysis.compare import check_interface, compare, first_feeds
+from qtool.analysis.execution.inspected import open_inspected
+from qtool.analysis.execution.work import measure_work
+from qtool.analysis.fidelity.compare import check_interface, compare, first_feeds
+from qtool.analysis.fidelity.outputs import Criteria
 from qtool.analysis.findings import find_all
 from qtool.analysis.gates import Limits
-from qtool.analysis.inspected import open_inspected
 from qtool.analysis.inspection import Inspection
 from qtool.analysis.nodes import by_family, by_operator, fallbacks, kernel_counts, left_in_float, node_rows
-from qtool.analysis.outputs import Criteria
 from qtool.analysis.quantized import is_quantized
 from qtool.analysis.ranges import calibration_report
 from qtool.analysis.report import Report
-from qtool.analysis.work import measure_work
 from qtool.api.goals import GoalOptions, as_settings, goal_files, own_metric
 from qtool.api.preview import preview
 from qtool.api.settings import load_config
@@ -37,7 +37,7 @@ from qtool.graph.load import ModelFile, load_model
 from qtool.graph.query import output_names
 from qtool.metrics.own import MetricFunction
 from qtool.metrics.scorecard import stated_goals
-from qtool.passes.standard_form import check_constants
+from qtool.passes.standard.standard_form import check_constants
 from qtool.render.page.render import render_html
 
 logger = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from qtool.analysis.comparison import Rate
+from qtool.analysis.fidelity.comparison import Rate
 from qtool.analysis.verification import Verification
 from qtool.config.schema import Config
 from qtool.graph.load import ModelFile

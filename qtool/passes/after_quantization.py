@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from qtool.graph.query import op_of, producer
 from qtool.graph.shapes import forget_shapes, infer_shapes
-from qtool.passes.align_channels import align_channels
-from qtool.passes.inner_softmax import may_be_inner, spell_out_softmaxes
+from qtool.passes.layout.align_channels import align_channels
+from qtool.passes.layout.inner_softmax import may_be_inner, spell_out_softmaxes
+from qtool.passes.layout.residual_shapes import residual_shapes
 from qtool.passes.pipeline import ALIGN_CHANNELS, INNER_SOFTMAX, RESIDUAL_SHAPES
-from qtool.passes.residual_shapes import residual_shapes
 
 
 def polish(model: ir.Model, skip: Collection[str], channel_block: int) -> ir.Model | None:

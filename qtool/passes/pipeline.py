@@ -15,40 +15,27 @@ from qtool.feeds import Feed, Workload
 from qtool.graph.load import ModelFile
 from qtool.graph.query import RANDOM_OPS, opset_of
 from qtool.graph.shapes import infer_new_nodes, infer_shapes
-from qtool.passes import (
-    affine,
-    attention,
-    blocked_layout,
-    cached_keys,
+from qtool.passes.check.equivalence import Expected
+from qtool.passes.check.feeds import choose_check_feeds, made_up_feeds
+from qtool.passes.decoder import attention, cached_keys, packed_qkv, rotary, tied_table
+from qtool.passes.exactness import must_be_exact
+from qtool.passes.fuse import affine, gelu, hard_swish, layer_norm, softmax, unmasked_attention
+from qtool.passes.layout import blocked_layout, short_conv
+from qtool.passes.pattern import Edit, Match, apply_match
+from qtool.passes.simplify import equal_weights, no_ops, one_token, shape_arithmetic
+from qtool.passes.simplify.constants import fold_constants
+from qtool.passes.standard import (
     canonical,
     carried_weights,
     einsum,
-    equal_weights,
     fused_attention,
     fused_embedding,
     fused_layers,
-    gelu,
-    hard_swish,
-    layer_norm,
-    no_ops,
-    one_token,
-    packed_qkv,
-    rotary,
-    shape_arithmetic,
-    short_conv,
-    softmax,
-    tied_table,
     trained_scales,
-    unmasked_attention,
 )
-from qtool.passes.check_feeds import choose_check_feeds, made_up_feeds
-from qtool.passes.constants import fold_constants
-from qtool.passes.declarations import put_back, without_stale
-from qtool.passes.equivalence import Expected
-from qtool.passes.exactness import must_be_exact
-from qtool.passes.opset import PER_CHANNEL_OPSET, OpsetError, convert_opset
-from qtool.passes.pattern import Edit, Match, apply_match
-from qtool.passes.standard_form import StandardForm, needs_stand_in, open_model, standard_form
+from qtool.passes.standard.declarations import put_back, without_stale
+from qtool.passes.standard.opset import PER_CHANNEL_OPSET, OpsetError, convert_opset
+from qtool.passes.standard.standard_form import StandardForm, needs_stand_in, open_model, standard_form
 from qtool.runtime.session import Configure, RuntimeRefusal, for_few_runs, unoptimized
 
 logger = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import astuple
 from pathlib import Path
 
-from qtool.analysis.comparison import Comparison, Latency, OutputError
-from qtool.analysis.remainder import remainder_sentences
+from qtool.analysis.execution.remainder import remainder_sentences
+from qtool.analysis.fidelity.comparison import Comparison, Latency, OutputError
 from qtool.analysis.report import Report
 from qtool.analysis.wording import amount, counted, milliseconds, percent, shorten
 from qtool.metrics.assessment import Scores

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from qtool.analysis.comparison import Rate
+from qtool.analysis.fidelity.comparison import Rate
 from qtool.analysis.wording import counted
 from qtool.metrics.assessment import Assessment
 from qtool.metrics.classes import Tokens

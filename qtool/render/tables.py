@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from qtool.analysis.comparison import ChangedAnswer
+from qtool.analysis.fidelity.comparison import ChangedAnswer
 from qtool.analysis.report import UNDECIDED, NodeGroup, Report
 from qtool.analysis.wording import amount, in_decibels, interval, percent
 from qtool.render import fidelity

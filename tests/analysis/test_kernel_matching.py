@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from inspect_models import codes, qdq, random, write
 
-from qtool.analysis.execution import FOLDED, REMOVED, Kernel
-from qtool.analysis.kernels import kernels_by_node
+from qtool.analysis.execution.kernels import kernels_by_node
+from qtool.analysis.execution.runs import FOLDED, REMOVED, Kernel
 from qtool.api.inspect import inspect
 from qtool.graph.load import load_model
 from qtool.runtime.session import open_optimized

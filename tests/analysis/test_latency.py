@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from inspect_models import mlp_pair, run, write_feeds
 
-from qtool.analysis.speed import median_bounds
+from qtool.analysis.execution.speed import median_bounds
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_rounds_are_added_while_there_is_doubt(tmp_path, speedups, code, rounds,
         return np.array([[next(clock), 1.0] for _ in range(rounds)])
 
     data = write_feeds(tmp_path / "feeds", x=(4, 64))
-    with mock.patch("qtool.analysis.speed.alternate", alternate):
+    with mock.patch("qtool.analysis.execution.speed.alternate", alternate):
         result = run(model, "--reference", reference, "--data", data, "--min-speedup", 1.2)
     assert (result.exit_code, sum(taken)) == (code, rounds) and words in result.stdout
 

@@ -10,7 +10,7 @@ from nets import IMAGE, ROWS, TOKENS, WIDTH, Net, floats
 from onnx import numpy_helper
 from written import FULL, override
 
-from qtool.analysis.matching import every_node
+from qtool.analysis.execution.matching import every_node
 
 
 class RandomNet:

@@ -6,7 +6,7 @@ from nets import Net, floats, open_session
 from preparing import prepare, rewritten
 
 from qtool.graph.save import serialize
-from qtool.passes.opset import convert_opset
+from qtool.passes.standard.opset import convert_opset
 
 
 def to_sixteen(n, x):

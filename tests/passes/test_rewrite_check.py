@@ -13,7 +13,7 @@ from qtool.data.workloads import Stream
 from qtool.feeds import Workload
 from qtool.numerics.sketch import Sketch
 from qtool.passes import pipeline
-from qtool.passes.check_feeds import choose_check_feeds
+from qtool.passes.check.feeds import choose_check_feeds
 from qtool.runtime.session import Session
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from qtool.analysis.estimates import conversion_ns, float_and_int8_ns
-from qtool.analysis.execution import OptimizedNode
+from qtool.analysis.execution.estimates import conversion_ns, float_and_int8_ns
+from qtool.analysis.execution.runs import OptimizedNode
 from qtool.analysis.findings.unfused import unfused_groups
 from qtool.analysis.inspection import Inspection, names
 from qtool.analysis.report import Finding, Severity

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from qtool.analysis.comparison import Comparison
+from qtool.analysis.fidelity.comparison import Comparison
 from qtool.analysis.inspection import Inspection
 from qtool.analysis.report import Finding, Severity
 from qtool.analysis.wording import counted, in_decibels, milliseconds, shorten

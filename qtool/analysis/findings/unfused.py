@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from qtool.analysis.inspected import InspectedModel
+from qtool.analysis.execution.inspected import InspectedModel
 from qtool.analysis.inspection import Inspection, names
 from qtool.analysis.quantized import (
     conversion_scale,

@@ -6,8 +6,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from qtool.analysis.estimates import conversion_ns
-from qtool.analysis.execution import OptimizedNode
+from qtool.analysis.execution.estimates import conversion_ns
+from qtool.analysis.execution.runs import OptimizedNode
 from qtool.analysis.inspection import Inspection, names
 from qtool.analysis.report import Finding, Severity
 from qtool.analysis.wording import amount, counted, percent

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from qtool.analysis.comparison import Distribution, KernelTime, LayerError
+from qtool.analysis.fidelity.comparison import Distribution, KernelTime, LayerError
 
 _WIDTH = 540
 _LOWEST_DB, _HIGHEST_DB = -20, 60  # beyond these, nothing is worse or better in practice

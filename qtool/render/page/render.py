@@ -7,7 +7,7 @@ import hashlib
 
 import jinja2
 
-from qtool.analysis.execution import FOLDED
+from qtool.analysis.execution.runs import FOLDED
 from qtool.analysis.report import NodeRow, Report
 from qtool.analysis.wording import counted, in_decibels, interval, milliseconds, percent, shorten, visible
 from qtool.ops.table import spec_of_kernel

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from qtool.analysis.comparison import Comparison
+from qtool.analysis.fidelity.comparison import Comparison
 from qtool.analysis.report import Report
 from qtool.analysis.wording import amount, counted, milliseconds, percent, shorten
 from qtool.metrics.classes import Tokens

@@ -1,0 +1,1 @@
+"""What onnxruntime runs for a model: kernels, fusions, work and speed."""

@@ -1,0 +1,115 @@
+"""Which kernel onnxruntime really runs for each node of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import onnx
+import onnx_ir as ir
+
+from qtool.analysis.execution.fusion import assign_nodes
+from qtool.analysis.execution.matching import GraphPairing, pair_graphs
+from qtool.analysis.execution.runs import FOLDED, REMOVED, Execution, Kernel, OptimizedNode
+from qtool.graph.query import RANDOM_OPS, bodies, is_constant, name_of
+from qtool.ops.kernels import (
+    DEQUANTIZE,
+    QUANTIZE,
+    OutputType,
+    kernel_spec,
+    multiplies_integers,
+)
+from qtool.ops.table import spec_of_kernel
+
+_EIGHT_BITS = (onnx.TensorProto.UINT8, onnx.TensorProto.INT8)
+
+
+def label_of(node: ir.Node) -> str:
+    """A node's name; a node without one goes by its first output."""
+    return name_of(node) or next(filter(None, map(name_of, node.outputs)), node.op_type)
+
+
+def kernels_by_node(model: ir.Model, optimized: onnx.GraphProto) -> dict[str, Kernel]:
+    """Each node's kernel, by `label_of` the node. `optimized` comes from `open_optimized`."""
+    return {label_of(node): kernel for node, kernel in execution_of(model, optimized).kernels.items()}
+
+
+def execution_of(model: ir.Model, optimized: onnx.GraphProto) -> Execution:
+    kernel_nodes: list[OptimizedNode] = []
+    optimized_of: dict[ir.Node, OptimizedNode] = {}
+    codes: set[str] = set()
+    stored: dict[str, tuple[int, ...]] = {}
+    constants = constant_nodes(model)
+    for pairing in pair_graphs(model.graph, optimized):
+        found = _kernel_nodes(pairing, codes, stored)
+        kernel_nodes += found
+        optimized_of |= assign_nodes(pairing.nodes, found, constants)
+    kernels: dict[ir.Node, Kernel] = {}
+    for node in model.graph.all_nodes():
+        if node in optimized_of:
+            kernels[node] = optimized_of[node].kernel
+        elif node in constants:
+            kernels[node] = FOLDED
+        else:
+            source = _source(node)
+            kernels[node] = Kernel(REMOVED.op, source is not None and _holds_codes(source, kernels, optimized_of))
+    return Execution(kernel_nodes, optimized_of, kernels)
+
+
+def constant_nodes(model: ir.Model) -> set[ir.Node]:
+    """The nodes whose result does not depend on any input."""
+    found: set[ir.Node] = set()
+    for node in model.graph.all_nodes():
+        fixed = all(value is None or is_constant(value) or value.producer() in found for value in node.inputs)
+        if fixed and node.op_type not in RANDOM_OPS and not any(bodies(node)):
+            found.add(node)
+    return found
+
+
+def _source(node: ir.Node) -> ir.Node | None:
+    return node.inputs[0].producer() if node.inputs and node.inputs[0] is not None else None
+
+
+def _holds_codes(
+    node: ir.Node, kernels: Mapping[ir.Node, Kernel], optimized_of: Mapping[ir.Node, OptimizedNode]
+) -> bool:
+    """Whether the node's result is still in 8 bits at run time."""
+    if node in optimized_of and node.op_type != DEQUANTIZE:
+        return optimized_of[node].writes_codes
+    return kernels.get(node, REMOVED).int8
+
+
+def _kernel_nodes(pairing: GraphPairing, codes: set[str], stored: dict[str, tuple[int, ...]]) -> list[OptimizedNode]:
+    """The optimized nodes with their kernels. Adds the 8-bit tensors to `codes`, and the weights to `stored`."""
+    graph = pairing.optimized
+    types = {v.name: v.type.tensor_type.elem_type for v in (*graph.input, *graph.value_info, *graph.output)}
+    types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+    codes.difference_update(types)
+    codes |= {name for name, dtype in types.items() if dtype in _EIGHT_BITS}
+    stored |= {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
+    kernel_nodes = []
+    for node, origin in zip(graph.node, pairing.origins, strict=True):
+        op, spec = node.op_type, kernel_spec(node.op_type)
+        if _gives_codes(node, codes):
+            codes.update(name for name in node.output[: None if spec.splits else 1] if not types.get(name))
+        writes_codes = not codes.isdisjoint(node.output[:1])
+        converts = spec_of_kernel(op).converts or spec.casts
+        int8 = multiplies_integers(node) or (writes_codes and not converts)
+        weight = stored.get(node.input[0], ()) if node.input else ()
+        if weight and (op == QUANTIZE or spec_of_kernel(op).moves_data):
+            stored[node.output[0]] = weight
+        restores = op == DEQUANTIZE or (spec.casts and node.input[0] in codes and not writes_codes)
+        kernel_nodes.append(OptimizedNode(node, Kernel(op, int8), origin, writes_codes, weight if restores else ()))
+    return kernel_nodes
+
+
+def _gives_codes(node: onnx.NodeProto, codes: set[str]) -> bool:
+    """Whether the first output is 8-bit. The optimized graph states the types of few tensors, or none."""
+    spec = kernel_spec(node.op_type)
+    match spec.output_type:
+        case OutputType.INPUT:
+            return not codes.isdisjoint(node.input[spec.data_input : spec.data_input + 1])
+        case OutputType.SCALE:
+            return any(node.input[spec.output_scale :])
+        case OutputType.ATTRIBUTE:
+            return any(found.i in _EIGHT_BITS or found.t.data_type in _EIGHT_BITS for found in node.attribute)
+    return spec.output_type is OutputType.CODES

@@ -1,0 +1,1 @@
+"""Comparing a model with its float reference, by outputs and by layers."""

@@ -1,0 +1,123 @@
+"""A model's outputs beside the reference's, judged by the scorecard that `quantize` uses."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from qtool.analysis.execution.inspected import InspectedModel, running_on
+from qtool.analysis.fidelity.changes import ChangeLog
+from qtool.analysis.fidelity.comparison import Accuracy, ChangedAnswer, OutputError
+from qtool.analysis.fidelity.distance import Distance
+from qtool.config.schema import Config
+from qtool.errors import InputError
+from qtool.feeds import Feed, Feeds, Outputs, Run
+from qtool.graph.load import ModelFile
+from qtool.metrics import goals
+from qtool.metrics.assessment import Assessment, assess
+from qtool.metrics.classes import Classes
+from qtool.metrics.detections import Detections
+from qtool.metrics.metric import Call
+from qtool.metrics.own import OwnMetric
+from qtool.metrics.reference import Reference
+from qtool.metrics.scorecard import Scorecard, Tallied, summed, take_clues
+from qtool.numerics.fidelity import as_array
+from qtool.progress import track
+
+Episode = list[tuple[Feed, Outputs]]
+
+
+@dataclass(frozen=True)
+class Criteria:
+    """What the user asked to judge by. `labels` has one for each sample that the feeds give."""
+
+    config: Config
+    own: OwnMetric | None = None
+    labels: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class ComparedOutputs:
+    assessment: Assessment
+    outputs: tuple[OutputError, ...]
+    accuracy: Accuracy | None
+    changes: tuple[ChangedAnswer, ...]
+
+
+def compare_outputs(
+    inspected: InspectedModel, original: ModelFile, feeds: Feeds, criteria: Criteria
+) -> ComparedOutputs:
+    reference = Reference(original.model, inspected.threads)
+    pairs = _episode_pairs(feeds, (reference.run, original.path), (inspected.session.run, inspected.path))
+    first = take_clues(pairs, lambda pair: pair[0][0][1])
+    clues = [Call(*wanted[0], criteria.labels) for wanted, _ in first]
+    scorecard = Scorecard(reference, clues, feeds.workload.state, criteria.config, criteria.own, with_caches=True)
+    del clues
+    labels, log = _LabelQueue(scorecard, criteria.labels), ChangeLog(scorecard, feeds)
+    # Rows that are matched as a set have no distance number by number.
+    distances = {
+        m.name: Distance() for m in scorecard.metrics if m.name in reference.heads and m.kind != Detections.kind
+    }
+    tallied: list[Tallied] = []
+    for wanted, got in itertools.chain((first.pop(0) for _ in range(len(first))), pairs):
+        calls = [Call(feed, outputs, labels.take(outputs)) for feed, outputs in wanted]
+        tallies = []
+        for call, (_, outputs) in zip(calls, got, strict=True):
+            tallies.append(scorecard.compare(scorecard.keep(call), outputs))
+            for name, distance in distances.items():
+                distance.add(call.outputs[name], outputs[name])
+        log.add(calls[0], tallies)
+        tallied.append(summed(tallies))
+    labels.check_all_taken()
+
+    found = assess(scorecard, tallied)
+    errors = tuple(
+        OutputError(
+            **vars(output),
+            cosine=distances[output.name].cosine if output.name in distances else None,
+            max_error=distances[output.name].largest if output.name in distances else None,
+            compared=bool(output.answers or goals.sqnr([feed[output.name] for feed in tallied])),
+        )
+        for output in found.outputs
+    )
+    accuracy = Accuracy(*astuple(found.accuracy)) if found.accuracy else None
+    return ComparedOutputs(found, errors, accuracy, log.changes())
+
+
+def _episode_pairs(feeds: Feeds, *models: tuple[Run, Path]) -> Iterator[tuple[Episode, ...]]:
+    """Each model carries its own state, so that drift is measured; the data is read once for both."""
+    current: list[Feed] = []
+
+    def stream(run: Run, path: Path) -> Iterator[Episode]:
+        with running_on(path, feeds):
+            yield from feeds.workload.episodes(run, (current[0] for _ in itertools.count()))
+
+    streams = [stream(*model) for model in models]
+    for feed in track(feeds, "Comparing outputs", feeds.count):
+        current[:] = [feed]
+        yield tuple(map(next, streams))
+
+
+class _LabelQueue:
+    """Gives each call as many labels as it has answers."""
+
+    def __init__(self, scorecard: Scorecard, labels: np.ndarray | None) -> None:
+        self._metric = next((metric for metric in scorecard.metrics if metric.name == scorecard.labelled), None)
+        self._left = labels
+
+    def take(self, outputs: Outputs) -> np.ndarray | None:
+        if self._metric is None or self._left is None:
+            return None
+        output = outputs[self._metric.name]
+        count = len(self._metric.rows(output)) if isinstance(self._metric, Classes) else as_array(output).size
+        taken, self._left = self._left[:count], self._left[count:]
+        return taken
+
+    def check_all_taken(self) -> None:
+        if self._metric is not None and self._left is not None and len(self._left):
+            fact = f"output '{self._metric.name}' gives no answer for the last {len(self._left):,} labels"
+            raise InputError("--labels", fact, "use labels with a classifier only")

@@ -1,0 +1,1 @@
+"""Rewrites for decoders: attention, rotary embeddings, the cache and a tied table."""

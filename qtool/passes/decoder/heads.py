@@ -1,0 +1,77 @@
+"""The layouts of attention: tokens [batch, token, heads * size] and heads [batch, head, token, size]."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from qtool.graph.edit import Editor
+from qtool.graph.query import attribute, op_of, operand, producer
+from qtool.graph.sizes import same_shape
+from qtool.ops.spec import RUNTIME_DOMAIN
+from qtool.passes.shapes.symbolic import SymbolicShapes
+
+SWAP_HEADS, SWAP_LAST, HEADS_THEN_LAST = (0, 2, 1, 3), (0, 1, 3, 2), (0, 2, 3, 1)
+_REARRANGING = ("Unsqueeze", "Expand", "Reshape", "Transpose")
+
+
+def keeps_cache(main: ir.Graph) -> bool:
+    """Whether the model gives out keys or values that it also attends to, as a decoder does for its next step."""
+    outputs = (value for graph in (main, *main.subgraphs()) for value in graph.outputs)
+    return any(producer(value, "Concat", "Transpose") and _is_attended(value) for value in outputs)
+
+
+def _is_attended(value: ir.Value) -> bool:
+    for reader, index in value.uses():
+        if op_of(reader) == "MatMul" and index == 1 and producer(reader.inputs[0], "Softmax", "Where"):
+            return True
+        if op_of(reader) in _REARRANGING and index == 0 and _is_attended(reader.outputs[0]):
+            return True
+    return False
+
+
+def transposed(value: ir.Value | None, order: Sequence[int]) -> ir.Value | None:
+    """`x`, if the value is `x` with its axes in this order."""
+    node = producer(value, "Transpose")
+    return node.inputs[0] if node and tuple(attribute(node, "perm", ())) == tuple(order) else None
+
+
+def tokens_behind(heads: ir.Value, shapes: SymbolicShapes, order: Sequence[int] = SWAP_HEADS) -> ir.Value | None:
+    """The tokens that were split into these heads."""
+    split = producer(transposed(heads, order), "Reshape")
+    before, after = (shapes.shape(split.inputs[0]), shapes.shape(split.outputs[0])) if split else (None, None)
+    if split and before and after and len(before) == 3 and same_shape(before[:2], after[:2]):
+        return operand(split, 0)
+    return None
+
+
+def as_tokens(editor: Editor, heads: ir.Value, shapes: SymbolicShapes) -> ir.Value:
+    if tokens := tokens_behind(heads, shapes):
+        return tokens
+    split = transposed(heads, SWAP_HEADS) or transpose(editor, heads, SWAP_HEADS)
+    return reshape(editor, split, 0, 0, -1)
+
+
+def as_heads(editor: Editor, tokens: ir.Value, size: int) -> ir.Value:
+    return transpose(editor, reshape(editor, tokens, 0, 0, -1, size), SWAP_HEADS)
+
+
+def reshape(editor: Editor, value: ir.Value, *sizes: int) -> ir.Value:
+    return editor.op("Reshape", [value, editor.integers(*sizes)], f"{value.name}_reshaped")
+
+
+def transpose(editor: Editor, value: ir.Value, order: Sequence[int]) -> ir.Value:
+    return editor.op("Transpose", [value], f"{value.name}_transposed", perm=list(order))
+
+
+def runtime_node(
+    editor: Editor, op: str, inputs: Sequence[ir.Value | None], name: str, outputs: int = 1, **attributes: Any
+) -> ir.Node:
+    """One of onnxruntime's own operators, whose types onnx cannot infer."""
+    editor.model.opset_imports[RUNTIME_DOMAIN] = 1
+    node = editor.node(f"{RUNTIME_DOMAIN}.{op}", inputs, name, outputs, **attributes)
+    for value in node.outputs:
+        value.type = ir.TensorType(ir.DataType.FLOAT)
+    return node

@@ -1,0 +1,126 @@
+"""A spelled-out rotary embedding, `x * cos + half_turn(x) * sin`, as onnxruntime's RotaryEmbedding.
+
+The kernel wants a table of all positions. It gets the rows that the model computes for this run instead, so any
+positions and any scheme of frequencies give what they gave.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import permutations
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.graph.edit import Editor
+from qtool.graph.query import attribute, constant, is_float, op_of, operand, producer
+from qtool.graph.sizes import Size, from_inputs, same
+from qtool.passes.decoder.heads import as_heads, as_tokens, keeps_cache, reshape, runtime_node
+from qtool.passes.pattern import Edit, unscaled, whole_graph
+from qtool.passes.shapes.symbolic import SymbolicShapes
+from qtool.passes.simplify.repeats import merge_repeats
+from qtool.passes.simplify.shape_arithmetic import vector_of
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """`heads` is [batch, head, token, size]; `cos` and `sin` are [batch or 1, 1, token, size]."""
+
+    heads: ir.Value
+    cos: ir.Value
+    sin: ir.Value
+    batch: Size
+    tokens: Size
+    size: int
+
+
+@whole_graph
+def match(graph: ir.Graph) -> Edit | None:
+    if not keeps_cache(graph):
+        return None
+    shapes = SymbolicShapes(graph)
+    rotations = {node: found for node in graph.all_nodes() if (found := _find(node, shapes))}
+
+    def edit(editor: Editor) -> None:
+        for node, found in rotations.items():
+            _fuse(editor.at(node), node, found, shapes)
+        merge_repeats(editor.model)
+
+    return edit if rotations else None
+
+
+def _find(total: ir.Node, shapes: SymbolicShapes) -> Rotation | None:
+    products = [node for value in total.inputs if (node := producer(value, "Mul"))]
+    if op_of(total) != "Add" or len(products) != 2 or not is_float(total.outputs[0]):
+        return None
+    for straight, crossed in permutations(products):
+        for x, cos in permutations(straight.inputs):
+            for turned, sin in permutations(crossed.inputs):
+                batch, _, tokens, size = shape if len(shape := shapes.shape(x) or ()) == 4 else (0, 0, 0, None)
+                if not (x and cos and sin and isinstance(size, int) and _is_half_turn(turned, x, size, shapes)):
+                    continue
+                tables = all(_fits(table, batch, tokens, size, shapes) for table in (cos, sin))
+                if tables and shapes.shape(cos) == shapes.shape(sin) and from_inputs(batch) and from_inputs(tokens):
+                    return Rotation(x, cos, sin, batch, tokens, size)
+    return None
+
+
+def _is_half_turn(value: ir.Value | None, x: ir.Value, size: int, shapes: SymbolicShapes) -> bool:
+    """Whether the value is the second half of `x`, negated, and then the first."""
+
+    def taken(part: ir.Value | None) -> range | None:
+        cut = producer(part, "Slice")
+        if cut is None or cut.inputs[0] is not x:
+            return None
+        bounds = [shapes.content(bound) for bound in cut.inputs[1:]]
+        if len(bounds) < 3 or bounds[2] not in ((3,), (-1,)) or bounds[3:] not in ([], [(1,)]):
+            return None
+        (start,), (end,) = bounds[0] or (None,), bounds[1] or (None,)
+        return range(size)[start:end] if isinstance(start, int) and isinstance(end, int) else None
+
+    join = producer(value, "Concat")
+    if join is None or len(join.inputs) != 2 or attribute(join, "axis") not in (3, -1) or size % 2:
+        return False
+    negated = producer(join.inputs[0], "Neg")
+    halves = range(size // 2, size), range(size // 2)
+    return negated is not None and (taken(negated.inputs[0]), taken(join.inputs[1])) == halves
+
+
+def _fits(table: ir.Value, batch: Size, tokens: Size, size: int, shapes: SymbolicShapes) -> bool:
+    shape = shapes.shape(table) or ()
+    if len(shape) != 4 or not (shape[0] == 1 or same(shape[0], batch)) or not all(map(from_inputs, shape)):
+        return False
+    return shape[1] == 1 and same(shape[2], tokens) and shape[3] == size and _has_equal_halves(table, shapes)
+
+
+def _has_equal_halves(value: ir.Value, shapes: SymbolicShapes) -> bool:
+    """Whether the last axis holds the same angles twice. The kernel reads only the first half."""
+    value = unscaled(value)[0]
+    if (array := constant(value)) is not None:
+        half = array.shape[-1] // 2 if array.ndim else 0
+        return half > 0 and np.array_equal(array[..., :half], array[..., half:])
+    node, shape = value.producer(), shapes.shape(value)
+    if node is None or not shape or not node.inputs or not (before := shapes.shape(node.inputs[0])):
+        return False
+    if op_of(node) == "Concat":
+        last = attribute(node, "axis") in (-1, len(shape) - 1)
+        return last and len(node.inputs) == 2 and node.inputs[0] is node.inputs[1]
+    takes_rows = op_of(node) == "Gather" and attribute(node, "axis", 0) % len(before) < len(before) - 1
+    keeps_rows = op_of(node) in ("Cos", "Sin", "Cast", "Unsqueeze", "Squeeze", "Reshape", "Expand", "Slice")
+    return (takes_rows or keeps_rows) and before[-1] == shape[-1] and _has_equal_halves(operand(node, 0), shapes)
+
+
+def _fuse(editor: Editor, total: ir.Node, found: Rotation, shapes: SymbolicShapes) -> None:
+    def rows(table: ir.Value) -> ir.Value:
+        bounds = (editor.integers(number) for number in (0, found.size // 2, -1))
+        return reshape(editor, editor.op("Slice", [table, *bounds], f"{table.name}_half"), -1, found.size // 2)
+
+    cos, sin = rows(found.cos), rows(found.sin)
+    zero, one = (editor.constant(np.int64(number), "row") for number in (0, 1))
+    count = editor.op("Gather", [editor.op("Shape", [cos], "rotary_shape"), zero], "rotary_count")
+    numbers = editor.op("Range", [zero, count, one], "rotary_rows")
+    numbers = editor.op("Reshape", [numbers, vector_of(editor, [-1, found.tokens])], "rotary_rows")
+    numbers = editor.op("Expand", [numbers, vector_of(editor, [found.batch, found.tokens])], "rotary_rows")
+    inputs = [as_tokens(editor, found.heads, shapes), numbers, cos, sin]
+    turned = runtime_node(editor, "RotaryEmbedding", inputs, f"{total.name}_rotary").outputs[0]
+    editor.replace(total.outputs[0], as_heads(editor, turned, found.size))

@@ -1,0 +1,1 @@
+"""Turning spelled-out functions into single nodes, and folding constants into layers."""

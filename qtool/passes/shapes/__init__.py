@@ -1,0 +1,1 @@
+"""Symbolic shapes, which rewrites use to prove that two axes are equal."""

@@ -1,0 +1,1 @@
+"""Removing work: constants, no-ops, repeated nodes and shape arithmetic."""

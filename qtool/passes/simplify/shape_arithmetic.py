@@ -1,0 +1,103 @@
+"""A decoder's shapes as constants, or computed once from its inputs.
+
+Exporters measure the same batch and lengths again in every block, with several times as many nodes as do the work.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.graph.edit import Editor
+from qtool.graph.query import input_at, is_constant, op_of, operand, producer
+from qtool.graph.sizes import Size, from_inputs, same, same_shape
+from qtool.passes.decoder.heads import keeps_cache
+from qtool.passes.pattern import Edit, whole_graph
+from qtool.passes.shapes.symbolic import SymbolicShapes
+from qtool.passes.simplify.constants import fold_constants
+from qtool.passes.simplify.repeats import merge_repeats
+
+
+@whole_graph
+def match(graph: ir.Graph) -> Edit | None:
+    return _simplify if keeps_cache(graph) else None
+
+
+def _simplify(editor: Editor) -> None:
+    model = editor.model
+    shapes = SymbolicShapes(model.graph)
+    for node in list(model.graph.all_nodes()):
+        if node.graph is not None and _changes_nothing(node, shapes) and not node.outputs[0].is_graph_output():
+            editor.bypass(node, operand(node, 0))
+    for node in list(model.graph.all_nodes()):
+        if node.graph is not None and node.outputs and not _follows_from_inputs(node.outputs[0], shapes):
+            _simplify_inputs(editor.at(node), node, shapes)
+    fold_constants(model)
+    merge_repeats(model)
+
+
+def vector_of(editor: Editor, sizes: Sequence[Size]) -> ir.Value:
+    """The sizes as a tensor."""
+    if all(isinstance(size, int) for size in sizes):
+        return editor.constant(np.array(sizes, np.int64), "sizes")
+    entries = [_entry(editor, size) for size in sizes]
+    return entries[0] if len(entries) == 1 else editor.op("Concat", entries, "sizes", axis=0)
+
+
+def _entry(editor: Editor, size: Size) -> ir.Value:
+    if isinstance(size, int):
+        return editor.integers(size)
+    terms = [editor.integers(size.offset)] if size.offset else []
+    for axis, count in size.terms:
+        shape = editor.op("Shape", [axis.value], f"{axis.value.name}_shape")
+        length = editor.op("Gather", [shape, editor.integers(axis.index)], f"{axis.value.name}_length")
+        terms.append(length if count == 1 else editor.op("Mul", [length, editor.integers(count)], "size"))
+    return functools.reduce(lambda a, b: editor.op("Add", [a, b], "size"), terms)
+
+
+def _changes_nothing(node: ir.Node, shapes: SymbolicShapes) -> bool:
+    if op_of(node) not in ("Reshape", "Slice", "Expand"):
+        return False
+    before, after = shapes.shape(node.inputs[0]), shapes.shape(node.outputs[0])
+    return same_shape(before, after)
+
+
+def _follows_from_inputs(value: ir.Value | None, shapes: SymbolicShapes) -> bool:
+    content = shapes.content(value)
+    return content is not None and all(map(from_inputs, content)) and not producer(value, "Equal")
+
+
+def _simplify_inputs(editor: Editor, node: ir.Node, shapes: SymbolicShapes) -> None:
+    if op_of(node) == "Reshape" and not is_constant(node.inputs[1]) and (target := _fixed_target(node, shapes)):
+        editor.set_input(node, 1, editor.integers(*target))
+        node.attributes.pop("allowzero", None)
+    for index in range(len(node.inputs)):
+        value = input_at(node, index)
+        if (
+            not is_constant(value)
+            and _follows_from_inputs(value, shapes)
+            and value
+            and value.dtype == ir.DataType.INT64
+        ):
+            sizes = [size for size in shapes.content(value) or () if size is not None]
+            if shapes.shape(value):
+                rebuilt = vector_of(editor, sizes)
+            elif isinstance(sizes[0], int):
+                rebuilt = editor.constant(np.int64(sizes[0]), "size")
+            else:
+                rebuilt = editor.op("Squeeze", [vector_of(editor, sizes), editor.integers(0)], "size")
+            editor.set_input(node, index, rebuilt)
+
+
+def _fixed_target(node: ir.Node, shapes: SymbolicShapes) -> list[int] | None:
+    """The Reshape's result in its own notation, where 0 keeps an axis and -1 takes the rest."""
+    before, after = shapes.shape(node.inputs[0]), shapes.shape(node.outputs[0])
+    if not before or not after or 0 in after:
+        return None
+    kept = [index < len(before) and same(size, before[index]) for index, size in enumerate(after)]
+    target = [size if isinstance(size, int) else 0 if keep else -1 for size, keep in zip(after, kept, strict=True)]
+    # The rest cannot be told beside an empty axis, and a cache may be empty.
+    return target if -1 not in target or (target.count(-1) == 1 and 0 not in target[1:]) else None

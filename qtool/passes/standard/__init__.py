@@ -1,0 +1,1 @@
+"""Bringing any export to one form: opsets, old and fused operators, half precision."""
