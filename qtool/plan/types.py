@@ -57,8 +57,8 @@ class Plan:
             and any(tensor in self.observers for tensor in group.tensors)
         ]
 
-    def essence(self) -> Hashable:
-        """Plans that are equal in this give the same model."""
+    def key(self) -> Hashable:
+        """Return a value that is equal for plans that give the same model."""
         nodes = tuple(
             (name, planned.format, planned.layer and planned.layer.input and planned.choice.rounding)
             for name, planned in self.nodes.items()

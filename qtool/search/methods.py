@@ -167,7 +167,7 @@ class MethodSearch:
         return ahead(after, before) > 0
 
     def _differs(self, changed: Choices, choices: Choices) -> bool:
-        return self._candidates.plan(changed).essence() != self._candidates.plan(choices).essence()
+        return self._candidates.plan(changed).key() != self._candidates.plan(choices).key()
 
     def _with(self, choices: Choices, choice: Choice) -> Choices:
         by_layer = {_SMOOTHED: self._smoothed, _PER_ROW: self._per_row}.get(choice)

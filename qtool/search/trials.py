@@ -86,7 +86,7 @@ class Trials:
             elif name in nodes and not planned.layer:
                 changes[name] = _OBSERVED
         plan = self.candidates.plan(choices.with_nodes(changes))
-        if (key := plan.essence()) not in self._probes:
+        if (key := plan.key()) not in self._probes:
             self._probes[key] = self.evaluator.evaluate(self._run_probe(plan))
         return self._probes[key]
 
@@ -115,7 +115,7 @@ class Trials:
 
     def _evaluate(self, choices: Choices, count: int, hopeless: Verdict | None = None) -> Evaluation:
         plan = self.candidates.plan(choices)
-        tallies = self._tallies.setdefault(plan.essence(), [])
+        tallies = self._tallies.setdefault(plan.key(), [])
         if len(tallies) < count:
             known, session = len(tallies), Session(self.candidates.build(plan), self._threads)
             for tally in self.evaluator.tally(session.run, count, start=known):
