@@ -47,6 +47,15 @@ def sessions_opened():
     return mock.patch("onnxruntime.InferenceSession", wraps=onnxruntime.InferenceSession)
 
 
+def open_exact(model):
+    """A session that leaves a model's own Q and DQ pairs unfused, since their int8 kernels saturate on some CPUs."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
 def quantized(net, *outputs, **options):
     return quantize_model(net.model(*outputs), net.feeds(12), net.feeds(4, seed=1), **options)
 
@@ -63,7 +72,7 @@ def quantize_model(model, calibration, evaluation, *, config="full", reference=N
             config = folder / "config.toml"
         options = {"data": calibration, "config": config, "threads": 1} | options
         summary = qtool.quantize(source, folder / "int8.onnx", **options)
-        return Written(folder / "int8.onnx", summary, open_session(reference or source), evaluation)
+        return Written(folder / "int8.onnx", summary, open_exact(reference or source), evaluation)
 
 
 class Written:

@@ -13,6 +13,7 @@ from qtool.analysis.suspect_data import doubts_about_data
 from qtool.api.calibration_files import from_calibrations, read_calibrations
 from qtool.api.goals import GoalOptions, as_settings, check_labels_arrived, goal_files, own_metric, stored_with_labels
 from qtool.api.quantize_result import QuantizeResult, result_of
+from qtool.api.reference import open_reference
 from qtool.api.settings import load_config
 from qtool.api.stages import (
     PreparedModel,
@@ -38,7 +39,6 @@ from qtool.files import check_output, write_text
 from qtool.graph.query import output_names
 from qtool.graph.save import save_model
 from qtool.metrics.own import OwnMetric
-from qtool.metrics.reference import Reference
 from qtool.metrics.scorecard import Scorecard, stated_goals
 from qtool.plan.planner import make_plan
 from qtool.progress import stage
@@ -171,7 +171,7 @@ def _search(
     threads: int,
 ) -> SearchResult:
     def evaluator(feeds: Sequence[Feed], aside: int) -> Evaluator:
-        reference, workload = Reference(prepared.floats.reference, threads), found.workload
+        reference, workload = open_reference(prepared.floats, threads), found.workload
         labels = [found.provenance.labels_of(feed, workload) for feed in feeds]
         try:
             return Evaluator(

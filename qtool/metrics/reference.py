@@ -25,15 +25,16 @@ class Reference:
     """Beside each joined output, a run says which tensor each of its elements came from, and beside each padded
     one, which positions are real."""
 
-    def __init__(self, model: ir.Model, threads: int) -> None:
+    def __init__(self, model: ir.Model, threads: int, may_saturate: bool = False) -> None:
         self.heads = {name_of(value): head_of(value) for value in model.graph.outputs}
         self.score_cutoff = max(map(score_cutoff, model.graph.outputs), default=0.0)
         self.is_random = any(node.op_type in RANDOM_OPS for graph in top_graphs(model) for node in graph.all_nodes())
         candidates = (value for value in model.graph.outputs if self.heads[name_of(value)] != Head.CACHE)
         self._joined = {name_of(value): found for value in candidates if (found := joined_from(value))}
-        self._tracer = Tracer(model, {name_of(value) for found in self._joined.values() for value in found}, threads)
+        parts = {name_of(value) for found in self._joined.values() for value in found}
+        self._tracer = Tracer(model, parts, threads, may_saturate)
         # A trial on the same session would take random numbers that the other model does not.
-        spare = Tracer(model, (), threads) if self.is_random else self._tracer
+        spare = Tracer(model, (), threads, may_saturate) if self.is_random else self._tracer
         self._padding = Padding(model.graph, lambda feed: spare.run(feed, lambda *_: None))
 
     def run(self, feed: Feed) -> Outputs:

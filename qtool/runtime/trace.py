@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from qtool.feeds import Feed, Outputs, Workload
 from qtool.graph.query import attribute, bodies, captured, constant, defined_in, is_constant, name_of, op_of
+from qtool.runtime.saturation import open_without_saturation
 from qtool.runtime.session import Session, without_arena
 
 Visit = Callable[[str, np.ndarray], None]
@@ -24,8 +25,9 @@ _CONTROL_FLOW = ("If", "Loop", "Scan")
 class Tracer:
     """Runs a model, and shows the wanted tensors to a visitor: once each time that they are computed."""
 
-    def __init__(self, model: ir.Model, wanted: Collection[str], threads: int = 0) -> None:
+    def __init__(self, model: ir.Model, wanted: Collection[str], threads: int = 0, may_saturate: bool = True) -> None:
         self._model, self._wanted, self._threads = model, frozenset(wanted), threads
+        self._open_session = Session if may_saturate else open_without_saturation
         self._sessions: dict[ir.Graph, tuple[Session, list[ir.Node]]] = {}
         self._captured = {body: captured(body) for body in model.graph.subgraphs()}
 
@@ -84,7 +86,7 @@ class Tracer:
         copy = self._standalone(graph, feed) if graph in self._captured else graph.clone()
         copy.outputs.extend(v for node in copy for v in node.outputs if v.name in shown and not v.is_graph_output())
         model = ir.Model(copy, ir_version=self._model.ir_version, functions=list(self._model.functions.values()))
-        return Session(model, self._threads, without_arena if shown else None), control_nodes
+        return self._open_session(model, self._threads, without_arena if shown else None), control_nodes
 
     def _standalone(self, body: ir.Graph, feed: Outputs) -> ir.Graph:
         outer = self._captured[body]

@@ -117,6 +117,7 @@ def test_a_product_that_is_an_output_or_that_two_pairs_read(readers):
     y = linear(net.input(TOKENS), "it")
     result = quantized(net, linear(y), linear(y) if readers == 2 else y)
     assert result.int8("it") and result.broken_promises() == {} and result.sqnr > 40
+    assert min(output.sqnr_db for output in result.summary.outputs) > 40
 
 
 def test_the_rewrite_can_be_skipped():

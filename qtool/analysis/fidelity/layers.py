@@ -90,7 +90,7 @@ def compare_layers(
     probes = list(_probes(inspected, _as_named_in(inspected.model, tensors)))
     if not probes:
         return (), ()
-    before = Tracer(reference, {probe.tensor for probe in probes}, inspected.threads)
+    before = Tracer(reference, {probe.tensor for probe in probes}, inspected.threads, may_saturate=False)
     after = Tracer(inspected.model, {KEPT_TOKENS, *(name_of(probe.value) for probe in probes)}, inspected.threads)
 
     def both() -> Iterator[tuple[Trace, Trace]]:

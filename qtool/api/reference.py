@@ -1,0 +1,44 @@
+"""Opening the user's model as the reference that `quantize` judges its candidates by."""
+
+from __future__ import annotations
+
+import logging
+
+import onnx_ir as ir
+
+from qtool.feeds import Workload
+from qtool.metrics.reference import Reference
+from qtool.ops.kernels import kernel_spec
+from qtool.ops.patterns.constants import is_quantized_already
+from qtool.ops.table import spec_of
+from qtool.passes.check.equivalence import Expected
+from qtool.passes.pipeline import FloatModels
+from qtool.runtime.saturation import open_without_saturation
+
+logger = logging.getLogger(__name__)
+
+
+def open_reference(floats: FloatModels, threads: int) -> Reference:
+    """Return the reference, which runs without saturation unless the layers that qtool leaves as they are saturate.
+
+    No candidate could remove the error of those, so they saturate on both sides and the user is told.
+    """
+    inherited = _kept_layers_saturate(floats, threads)
+    if inherited:
+        logger.warning(
+            "the layers that were quantized already saturate on this CPU, in the result as in the model, and the "
+            "figures here leave that error out; see `qtool inspect`, or give the float model"
+        )
+    return Reference(floats.reference, threads, may_saturate=inherited)
+
+
+def _kept_layers_saturate(floats: FloatModels, threads: int) -> bool:
+    model = floats.folded
+    if not any(map(_is_quantized_layer, model.graph.all_nodes())):
+        return False
+    exact = Expected.of(model, open_without_saturation(model, threads), floats.feeds, Workload())
+    return not exact.is_met_by(model, threads)
+
+
+def _is_quantized_layer(node: ir.Node) -> bool:
+    return kernel_spec(node.op_type).saturates or bool(spec_of(node).layer and is_quantized_already(node))
