@@ -10,14 +10,14 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from qtool.data.decoding.column_roles import LABEL_NAMES, ColumnRoles
-from qtool.data.decoding.npy import open_arrays
-from qtool.data.decoding.numbers import parse_number
-from qtool.data.decoding.table import Row, Table, name_key
-from qtool.data.decoding.table_files import open_table
 from qtool.data.find import is_content
 from qtool.data.items import counted, log
 from qtool.data.options import DataOptions
+from qtool.data.readers.arrays.npy import open_arrays
+from qtool.data.readers.tables import open_table
+from qtool.data.readers.tables.column_roles import LABEL_NAMES, ColumnRoles
+from qtool.data.readers.tables.numbers import parse_number
+from qtool.data.readers.tables.table import Row, Table, name_key
 from qtool.errors import InputError, listed
 from qtool.feeds import Feeds
 

@@ -13,8 +13,8 @@ from qtool.data.conform import conform
 from qtool.data.find import find_data
 from qtool.data.items import Items, log
 from qtool.data.options import DataOptions, flag_of
-from qtool.data.readers.arrays import ARRAYS
-from qtool.data.readers.python import read_function, read_objects
+from qtool.data.readers.arrays.files import ARRAYS
+from qtool.data.readers.arrays.python import read_function, read_objects
 from qtool.data.readers.synthetic import RANDOM_OPTIONS, read_random
 from qtool.data.request import Request, make_request
 from qtool.errors import InputError

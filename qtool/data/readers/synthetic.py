@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from qtool.data.decoding.masks import marks_padding
 from qtool.data.items import Item, Items, log
-from qtool.data.readers.audio import RATE_NAME
+from qtool.data.readers.audio.reader import RATE_NAME
+from qtool.data.readers.masks import marks_padding
 from qtool.data.request import Request
 from qtool.data.shapes import batch_axis, check_size, show
 from qtool.errors import listed

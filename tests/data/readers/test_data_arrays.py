@@ -219,7 +219,7 @@ def test_limits(tmp_path, monkeypatch):
     path = save(tmp_path / "d.npz", x=np.zeros((1000, 3)))
     monkeypatch.setattr("qtool.data.shapes.MAX_FEED_BYTES", 1000)
     assert "for one feed" in ROWS.refusal(path, "--file-holds", "feed")
-    monkeypatch.setattr("qtool.data.decoding.npy.MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr("qtool.data.readers.arrays.npy.MAX_UNPACKED_BYTES", 1000)
     assert "unpacks to more than" in ROWS.refusal(path)
 
 

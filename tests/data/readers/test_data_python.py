@@ -34,7 +34,7 @@ def test_every_pass_sees_the_same_feeds_of_an_endless_generator(tmp_path):
 
 
 def test_an_endless_generator_meets_a_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr("qtool.data.readers.python.MAX_GENERATED_FEEDS", 10)
+    monkeypatch.setattr("qtool.data.readers.arrays.python.MAX_GENERATED_FEEDS", 10)
     assert "--max-feeds" in ROWS.refusal(script(tmp_path, "while True: yield np.zeros(3)"))
 
 

@@ -9,12 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from qtool.data.decoding.geometry import Geometry, Size
-from qtool.data.decoding.image_processors import IDLE_KEYS, PROCESSORS, TELLING_KEYS, UNUSUAL, USUAL_KEYS, Settings
-from qtool.data.decoding.pixels import Preprocessing
-from qtool.data.decoding.settings_file import read_settings
+from qtool.data.export import read_settings
 from qtool.data.items import log
 from qtool.data.options import INTERPOLATIONS
+from qtool.data.readers.images.geometry import Geometry, Size
+from qtool.data.readers.images.pixels import Preprocessing
+from qtool.data.readers.images.processors import IDLE_KEYS, PROCESSORS, TELLING_KEYS, UNUSUAL, USUAL_KEYS, Settings
 from qtool.data.request import CUSTOM_READER
 from qtool.errors import InputError, listed
 from qtool.limits import MAX_IMAGE_PIXELS

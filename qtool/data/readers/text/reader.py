@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from qtool.data.decoding.lines import at_positions
-from qtool.data.decoding.masks import at_padding, mask_row, warn_if_ambiguous
-from qtool.data.decoding.sentences import JSON_SUFFIXES, Sentence, Sentences
-from qtool.data.decoding.table_files import TABLE_SUFFIXES, TEXT_SUFFIXES
-from qtool.data.decoding.tokenizer import Tokenizer
 from qtool.data.export import find_tokenizer
 from qtool.data.items import Item, Items, Reader, counted
+from qtool.data.readers.masks import at_padding, mask_row, warn_if_ambiguous
+from qtool.data.readers.tables import TABLE_SUFFIXES, TEXT_SUFFIXES
+from qtool.data.readers.tables.lines import at_positions
+from qtool.data.readers.text.sentences import JSON_SUFFIXES, Sentence, Sentences
+from qtool.data.readers.text.tokenizer import Tokenizer
 from qtool.data.request import Request
 from qtool.data.shapes import batch_axis, check_size, fixed_size, show_inputs
 from qtool.errors import InputError

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qtool.data.decoding.numbers import number_of
-from qtool.data.decoding.settings_file import read_settings
-from qtool.data.decoding.sound import RATES
+from qtool.data.export import read_settings
+from qtool.data.readers.audio.recordings import RATES
+from qtool.data.readers.tables.numbers import number_of
 from qtool.errors import InputError
 
 _WHISPER = {"feature_size": 80, "n_fft": 400, "hop_length": 160, "chunk_length": 30}

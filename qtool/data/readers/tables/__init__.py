@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from pathlib import Path
 
-from qtool.data.decoding.delimited import DelimitedTable
-from qtool.data.decoding.parquet import ParquetTable
-from qtool.data.decoding.table import Table
 from qtool.data.options import DataOptions
+from qtool.data.readers.tables.delimited import DelimitedTable
+from qtool.data.readers.tables.parquet import ParquetTable
+from qtool.data.readers.tables.table import Table
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", *PARQUET_SUFFIXES)

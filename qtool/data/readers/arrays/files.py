@@ -9,9 +9,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from qtool.data.decoding.bundles import Bundle, read_bundles
-from qtool.data.decoding.npy import open_arrays
 from qtool.data.items import Items, Reader
+from qtool.data.readers.arrays.bundles import Bundle, read_bundles
+from qtool.data.readers.arrays.npy import open_arrays
 from qtool.data.request import Request
 
 

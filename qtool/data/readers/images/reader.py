@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from qtool.data.decoding.geometry import Geometry
-from qtool.data.decoding.pixels import Preprocessing, open_image
-from qtool.data.decoding.preprocessor import read_preprocessor
 from qtool.data.export import find_preprocessor
 from qtool.data.items import Item, Items, Reader, counted, log
 from qtool.data.options import DataOptions, flag_of
+from qtool.data.readers.images.geometry import Geometry
+from qtool.data.readers.images.pixels import Preprocessing, open_image
+from qtool.data.readers.images.preprocessor import read_preprocessor
 from qtool.data.request import CUSTOM_READER, Request
 from qtool.data.shapes import show, show_inputs
 from qtool.errors import InputError

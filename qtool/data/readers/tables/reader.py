@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from qtool.data.decoding.column_roles import LABEL_NAMES
-from qtool.data.decoding.features import assign_columns, is_bare_vector, sample_axes
-from qtool.data.decoding.lines import at_positions
-from qtool.data.decoding.numbers import is_missing, parse_number
-from qtool.data.decoding.table import Row
-from qtool.data.decoding.table_files import TABLE_SUFFIXES, TEXT_SUFFIXES, open_table
 from qtool.data.items import Item, Items, Reader, counted
+from qtool.data.readers.tables import TABLE_SUFFIXES, TEXT_SUFFIXES, open_table
+from qtool.data.readers.tables.column_roles import LABEL_NAMES
+from qtool.data.readers.tables.features import assign_columns, is_bare_vector, sample_axes
+from qtool.data.readers.tables.lines import at_positions
+from qtool.data.readers.tables.numbers import is_missing, parse_number
+from qtool.data.readers.tables.table import Row
 from qtool.data.request import Request
 from qtool.data.shapes import batch_axis, show
 from qtool.errors import InputError, listed

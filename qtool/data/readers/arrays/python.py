@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from qtool.data.decoding.bundles import Bundle, match_names, read_bundles
-from qtool.data.decoding.npy import StoredArray
 from qtool.data.items import Items, log
+from qtool.data.readers.arrays.bundles import Bundle, match_names, read_bundles
+from qtool.data.readers.arrays.npy import StoredArray
 from qtool.data.request import Request
 from qtool.data.scripts import load_function, running
 from qtool.errors import InputError

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from qtool.data.decoding.table import Row, Table
+from qtool.data.readers.tables.table import Row, Table
 from qtool.errors import InputError
 from qtool.files import opened
 

@@ -9,11 +9,11 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from qtool.data.decoding.headers import MOST_TITLE_ROWS, find_start, lacks_row_names
-from qtool.data.decoding.lines import TextFile
-from qtool.data.decoding.numbers import is_missing, is_number
-from qtool.data.decoding.table import Row, Table
 from qtool.data.options import DataOptions
+from qtool.data.readers.tables.headers import MOST_TITLE_ROWS, find_start, lacks_row_names
+from qtool.data.readers.tables.lines import TextFile
+from qtool.data.readers.tables.numbers import is_missing, is_number
+from qtool.data.readers.tables.table import Row, Table
 from qtool.errors import InputError
 from qtool.limits import MAX_LINE_CHARACTERS
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qtool.data.decoding.lines import TextFile
-from qtool.data.decoding.table import Table
-from qtool.data.decoding.table_files import TABLE_SUFFIXES, open_table
 from qtool.data.options import DataOptions
+from qtool.data.readers.tables import TABLE_SUFFIXES, open_table
+from qtool.data.readers.tables.lines import TextFile
+from qtool.data.readers.tables.table import Table
 from qtool.errors import InputError, nearest
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from qtool.data.decoding.array_layout import Reading, choose_reading, read_as
 from qtool.data.items import Item, Items, counted, log
+from qtool.data.readers.arrays.layout import Reading, choose_reading, read_as
 from qtool.data.request import Request
 from qtool.data.shapes import Shape
 from qtool.errors import InputError, listed, nearest

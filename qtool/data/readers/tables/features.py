@@ -6,9 +6,9 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from qtool.data.decoding.column_roles import ColumnRoles
-from qtool.data.decoding.table import Table
 from qtool.data.items import counted, log
+from qtool.data.readers.tables.column_roles import ColumnRoles
+from qtool.data.readers.tables.table import Table
 from qtool.data.request import Request
 from qtool.data.shapes import batch_axis, show_inputs
 from qtool.errors import InputError, listed

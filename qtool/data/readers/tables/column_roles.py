@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import re
 
-from qtool.data.decoding.numbers import number_of
-from qtool.data.decoding.table import Table, name_key
+from qtool.data.readers.tables.numbers import number_of
+from qtool.data.readers.tables.table import Table, name_key
 
 LABEL_NAMES = ("label", "labels", "target", "class", "y")
 INDEX_NAMES = ("index", "id", "idx", "Unnamed: 0", "__index_level_0__")

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from qtool.data.decoding.geometry import Geometry
 from qtool.data.options import INTERPOLATIONS
+from qtool.data.readers.images.geometry import Geometry
 from qtool.errors import InputError
 from qtool.files import opened
 from qtool.limits import MAX_IMAGE_PIXELS

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from qtool.data.decoding.wav_mending import mended_wav
+from qtool.data.readers.audio.wav_repair import mended_wav
 from qtool.data.shapes import check_size
 from qtool.errors import InputError
 from qtool.files import opened

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from qtool.data.decoding.settings_file import read_settings
+from qtool.data.export import read_settings
 from qtool.errors import InputError
 
 _DEFAULT_MAX_LENGTH = 512

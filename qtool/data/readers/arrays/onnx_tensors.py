@@ -13,8 +13,8 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from qtool.data.decoding.bundles import Bundle, read_bundles
 from qtool.data.items import Items, Reader
+from qtool.data.readers.arrays.bundles import Bundle, read_bundles
 from qtool.data.request import Request
 from qtool.data.shapes import check_size
 from qtool.errors import InputError

@@ -7,9 +7,9 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from qtool.data.decoding.numbers import is_missing, is_number, number_of
-from qtool.data.decoding.table import Row, name_key
 from qtool.data.options import DataOptions
+from qtool.data.readers.tables.numbers import is_missing, is_number, number_of
+from qtool.data.readers.tables.table import Row, name_key
 
 MOST_TITLE_ROWS = 20
 

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
-from qtool.data.decoding.masks import at_padding, marks_padding, mask_row
-from qtool.data.decoding.sound import RATES, Recording, open_recording
-from qtool.data.decoding.speech_features import Extractor, LogMel, read_extractor
 from qtool.data.export import find_preprocessor
 from qtool.data.items import Item, Items, Reader, counted, log
 from qtool.data.options import DataOptions
+from qtool.data.readers.audio.features import Extractor, LogMel, read_extractor
+from qtool.data.readers.audio.recordings import RATES, Recording, open_recording
+from qtool.data.readers.masks import at_padding, marks_padding, mask_row
 from qtool.data.request import CUSTOM_READER, Request
 from qtool.data.shapes import check_size, fixed_size, show, show_inputs
 from qtool.errors import InputError

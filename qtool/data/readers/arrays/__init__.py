@@ -1,0 +1,1 @@
+"""Arrays as data: from numpy's files, from ONNX test data, or from Python."""

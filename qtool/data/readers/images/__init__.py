@@ -1,0 +1,1 @@
+"""Image files as data, and their preprocessing."""
