@@ -14,8 +14,8 @@ from qtool.graph.query import bodies, is_constant, name_of, op_of
 _EXACT = "qtool.exact"
 _FLOATS = {ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
 _LAYER_WEIGHTS = 256  # a matrix with fewer may be a transform of coordinates
-# Operators with float results that jump, and the inputs at which they do.
-_JUMPS = {
+# Operators whose float results can jump at the least change of an input, and those inputs.
+_DISCONTINUOUS = {
     **dict.fromkeys(("Ceil", "Floor", "Round", "Sign", "Mod", "Range", "Hardmax"), slice(None)),
     **dict.fromkeys(("ThresholdedRelu", "Shrink", "Unique", "TopK"), slice(1)),
     **dict.fromkeys(("Resize", "GridSample", "RoiAlign", "MaxRoiPool"), slice(1, None)),
@@ -27,8 +27,8 @@ _KEEP_ROUND_NUMBERS = {
     "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split", "Concat", "Gather", "Expand", "Tile",
     "ReduceMax", "ReduceMin", "MaxPool", "If", "Loop", "Scan",
 }  # fmt: skip
-# These jump where two values are nearly equal, which after a layer is chance. So is a Q's rounding.
-_BY_CHANCE = ("ArgMax", "ArgMin", "TopK", "Hardmax", "NonMaxSuppression", "MaxPool", "GridSample", "RoiAlign")
+# These jump only at near ties. After a layer, those fall by chance with any kernel, as a Q's rounding does.
+_BREAK_TIES = ("ArgMax", "ArgMin", "TopK", "Hardmax", "NonMaxSuppression", "MaxPool", "GridSample", "RoiAlign")
 
 
 def must_be_exact(node: ir.Node) -> bool:
@@ -40,7 +40,7 @@ def mark_exact(model: ir.Model) -> None:
     noisy: set[ir.Value | None] = set()
     _spread_noise(model.graph, noisy)
     owners = {body: node for node in model.graph.all_nodes() for body in bodies(node)}
-    pending = [value for node in model.graph.all_nodes() for value in _jumps_at(node, noisy)]
+    pending = [value for node in model.graph.all_nodes() for value in _discontinuous_inputs(node, noisy)]
     seen: set[ir.Value] = set()
     while pending:
         if (value := pending.pop()) is None or value in seen or not _may_be_float(value):
@@ -72,7 +72,7 @@ def _spread_noise(graph: ir.Graph, noisy: set[ir.Value | None]) -> None:
         for body in bodies(node):
             noisy.update(filter(_may_be_float, body.inputs) if noisy.intersection(node.inputs) else ())
             _spread_noise(body, noisy)
-        if _has_body(node):
+        if list(bodies(node)):
             tainted = any(value in noisy for body in bodies(node) for value in body.outputs)
         if tainted and op_of(node) not in ("Ceil", "Floor", "Round", "Sign"):
             noisy.update(filter(_may_be_float, node.outputs))
@@ -88,14 +88,14 @@ def _is_weight(value: ir.Value | None) -> bool:
     )
 
 
-def _jumps_at(node: ir.Node, noisy: set[ir.Value | None]) -> Iterator[ir.Value | None]:
+def _discontinuous_inputs(node: ir.Node, noisy: set[ir.Value | None]) -> Iterator[ir.Value | None]:
     op = op_of(node)
-    if op in ("Shape", "Size") or _has_body(node):
+    if op in ("Shape", "Size") or list(bodies(node)):
         return
     gives_floats = all(map(_may_be_float, node.outputs))
-    by_chance = op in _BY_CHANCE or "Quantize" in op
-    for value in node.inputs[_JUMPS.get(op, slice(0 if gives_floats else None))]:
-        if not (by_chance and value in noisy):
+    breaks_ties = op in _BREAK_TIES or "Quantize" in op
+    for value in node.inputs[_DISCONTINUOUS.get(op, slice(0 if gives_floats else None))]:
+        if not (breaks_ties and value in noisy):
             yield value
 
 
@@ -105,7 +105,3 @@ def _keeps_round_numbers(node: ir.Node) -> bool:
 
 def _may_be_float(value: ir.Value | None) -> bool:
     return value is not None and (value.dtype is None or value.dtype in _FLOATS)
-
-
-def _has_body(node: ir.Node) -> bool:
-    return next(bodies(node), None) is not None

@@ -7,18 +7,23 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from qtool.graph.edit import Editor
+from qtool.graph.edit import Editor, inherit_name
 from qtool.graph.query import (
     attribute,
     constant,
     input_at,
+    name_of,
     operand,
+    opset_of,
     other_operand,
     producer,
     rank_of,
     scalar,
     sole_reader,
 )
+
+OPEN_END = 2**31 - 1  # exporters write a Slice's open end as the largest int32 or int64
+_AXES_AS_INPUT = 18  # the opset at which the axes of most reductions moved from an attribute to an input
 
 # A rewrite looks at one node, and returns the edit to make there, if any.
 Edit = Callable[[Editor], None]
@@ -44,6 +49,16 @@ def apply_match(model: ir.Model, match: Match) -> bool:
             editor = editor or Editor(model)
             edit(editor.at(node))
     return editor is not None
+
+
+def replace_node(editor: Editor, node: ir.Node, result: ir.Value, heir: ir.Value | None = None) -> None:
+    """Replace the node's output with `result`. The node that computes `heir`, or else `result`, takes its name."""
+    editor.replace(node.outputs[0], result)
+    inherit_name(heir or result, name_of(node))
+
+
+def is_read(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
 
 
 def close(number: float | None, wanted: float) -> bool:
@@ -97,6 +112,13 @@ def axes_of(node: ir.Node) -> list[int] | None:
     given = constant(input_at(node, 1))
     axes = attribute(node, "axes") if given is None else given.ravel().tolist()
     return None if axes is None else list(axes)
+
+
+def reduce_along(editor: Editor, op: str, x: ir.Value, axis: int, name: str) -> ir.Value:
+    """Add a ReduceMax or ReduceMin over one axis, in the form that the model's opset takes."""
+    if opset_of(editor.model) >= _AXES_AS_INPUT:
+        return editor.op(op, [x, editor.integers(axis)], name)
+    return editor.op(op, [x], name, axes=[axis])
 
 
 def unscaled(value: ir.Value) -> tuple[ir.Value, float]:

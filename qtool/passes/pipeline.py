@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 import onnxruntime as ort
 
-from qtool.errors import InputError
+from qtool.errors import InputError, listed
 from qtool.feeds import Feed, Workload
 from qtool.graph.load import ModelFile
 from qtool.graph.query import RANDOM_OPS, opset_of
@@ -35,12 +35,10 @@ from qtool.passes.standard import (
 )
 from qtool.passes.standard.declarations import put_back, without_stale
 from qtool.passes.standard.opset import PER_CHANNEL_OPSET, OpsetError, convert_opset
-from qtool.passes.standard.standard_form import StandardForm, needs_stand_in, open_model, standard_form
+from qtool.passes.standard.standard_form import StandardForm, open_model, runs_only_in_standard_form, standard_form
 from qtool.runtime.session import Configure, RuntimeRefusal, for_few_runs, unoptimized
 
 logger = logging.getLogger(__name__)
-
-_NAMED_WEIGHTS = 3
 
 
 @dataclass(frozen=True)
@@ -144,18 +142,24 @@ def prepare(
     def agrees(skipped: Collection[str]) -> bool:
         return expected.is_met_by(attempt(skipped)[0].folded, threads)
 
-    reference = _stand_in(source, fed, skip) if needs_stand_in(source.model) else source.model
+    reference = _plain_reference(source, fed, skip) if runs_only_in_standard_form(source.model) else source.model
     # Rounded activations would turn any rewrite's last bit into whole steps.
-    expected = expect(_stand_in(source, fed, skip) if form.trained else reference)
-    _tell_of_frozen(form.frozen)
+    expected = expect(_plain_reference(source, fed, skip) if form.trained else reference)
+    if form.frozen:
+        logger.warning(
+            "weights that the model lists as inputs cannot be fed to the result (%d: %s); "
+            "to keep one as an input, give it in the data",
+            len(form.frozen),
+            listed(form.frozen),
+        )
     skipped = set(skip if expected.feeds else REWRITE_NAMES)
     prepared, applied = attempt(skipped, form)
     while not expected.is_met_by(prepared.folded, threads):
-        if culprit := _first_wrong(applied, agrees):
+        if culprit := _first_wrong_rewrite(applied, agrees):
             logger.warning("the float rewrite '%s' changes this model's outputs, so it is left out", culprit)
             skipped.add(culprit)
         elif reference is source.model and expect(reference, _as_written).is_met_by(
-            plain := _stand_in(source, fed, skip), threads
+            plain := _plain_reference(source, fed, skip), threads
         ):
             logger.warning(
                 "onnxruntime changes the float model's outputs as it optimizes it, as a stale declared shape can "
@@ -169,13 +173,13 @@ def prepare(
     return prepared
 
 
-def _first_wrong(applied: Sequence[str], agrees: Callable[[Collection[str]], bool]) -> str | None:
+def _first_wrong_rewrite(applied: Sequence[str], agrees: Callable[[Collection[str]], bool]) -> str | None:
     """The rewrite with which the outputs first change, found by halving. None if they change without any."""
     count = bisect.bisect(range(len(applied)), False, key=lambda n: not agrees(set(REWRITE_NAMES) - {*applied[:n]}))
     return applied[count - 1] if count else None
 
 
-def _stand_in(source: ModelFile, fed: Collection[str], skip: Collection[str]) -> ir.Model:
+def _plain_reference(source: ModelFile, fed: Collection[str], skip: Collection[str]) -> ir.Model:
     form = standard_form(source, fed, skip)
     put_back(form.model, without_stale(form.model, form.declared, {}))
     return form.model
@@ -184,17 +188,6 @@ def _stand_in(source: ModelFile, fed: Collection[str], skip: Collection[str]) ->
 def _as_written(options: ort.SessionOptions) -> None:
     unoptimized(options)
     options.enable_mem_reuse = False  # which goes by the declared shapes too
-
-
-def _tell_of_frozen(names: Sequence[str]) -> None:
-    if names:
-        some = ", ".join(f"'{name}'" for name in names[:_NAMED_WEIGHTS]) + (", ..." if names[_NAMED_WEIGHTS:] else "")
-        logger.warning(
-            "weights that the model lists as inputs cannot be fed to the result (%d: %s); "
-            "to keep one as an input, give it in the data",
-            len(names),
-            some,
-        )
 
 
 def _rewritten(form: StandardForm, skip: Collection[str], expected: Expected) -> tuple[ir.Model, ir.Model, list[str]]:

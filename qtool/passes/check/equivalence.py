@@ -17,7 +17,7 @@ from qtool.passes.standard.half_precision import uses_half
 from qtool.runtime.session import RuntimeRefusal, Session, for_few_runs
 
 # Two float models agree far better than this; a wrong rewrite, or even int8, far worse.
-_EQUAL_DB, _EQUAL_HALF_DB, _EQUAL_LABELS_DB = 60, 40, 20
+EQUAL_DB, _EQUAL_HALF_DB, _EQUAL_LABELS_DB = 60, 40, 20
 _RANKING = ("TopK", "NonMaxSuppression")
 
 
@@ -47,7 +47,7 @@ class Expected:
             except RuntimeRefusal:
                 if not whole:
                     raise
-        return cls(tuple(whole), tuple(sketches), _EQUAL_HALF_DB if uses_half(model) else _EQUAL_DB, ranks)
+        return cls(tuple(whole), tuple(sketches), _EQUAL_HALF_DB if uses_half(model) else EQUAL_DB, ranks)
 
     def shapes(self) -> dict[str, set[tuple[int, ...]]]:
         return {name: {each[name].shape for each in self.outputs} for first in self.outputs[:1] for name in first}

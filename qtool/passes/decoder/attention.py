@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor, prune
-from qtool.graph.query import attribute, operand, opset_of, producer, sole_reader
+from qtool.graph.query import attribute, operand, producer, sole_reader
 from qtool.graph.sizes import by_name, from_inputs, same, same_shape
 from qtool.passes.decoder.attention_pattern import Attention, find_attention
 from qtool.passes.decoder.heads import (
@@ -26,7 +26,7 @@ from qtool.passes.decoder.heads import (
     transpose,
     transposed,
 )
-from qtool.passes.pattern import Edit, unscaled, whole_graph
+from qtool.passes.pattern import Edit, reduce_along, unscaled, whole_graph
 from qtool.passes.shapes.symbolic import SymbolicShapes
 from qtool.passes.simplify.repeats import merge_repeats
 from qtool.passes.simplify.shape_arithmetic import vector_of
@@ -104,9 +104,7 @@ def _mask_and_visible(editor: Editor, found: Attention, shapes: SymbolicShapes) 
     if len(shape) < 4 or not same_shape(shape[2:], (found.tokens, found.positions)):
         mask = editor.op("Expand", [mask, vector_of(editor, [1, 1, found.tokens, found.positions])], "mask")
     if found.zeroes_hidden:
-        # The axes moved from an attribute to an input at opset 18.
-        inputs, axes = ([mask, editor.integers(3)], {}) if opset_of(editor.model) >= 18 else ([mask], {"axes": [3]})
-        peak = editor.op("ReduceMax", inputs, "mask_peak", **axes)
+        peak = reduce_along(editor, "ReduceMax", mask, 3, "mask_peak")
         sees = editor.op("Greater", [peak, editor.constant(np.float32(-np.inf), "hidden")], "mask_sees")
         mask = editor.op("Where", [sees, mask, editor.constant(np.float32(0), "shown")], "mask")
         visible = reshape(editor, editor.op("Cast", [sees], "mask_visible", to=ir.DataType.FLOAT), 0, -1, 1)

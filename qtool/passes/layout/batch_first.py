@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from qtool.graph.edit import Editor
 from qtool.graph.query import attribute, input_at, op_of
-from qtool.passes.pattern import Edit
+from qtool.passes.pattern import Edit, is_read
 
 _BATCHED_INPUTS = (0, 5, 6)  # the sequence and the two initial states
 
@@ -26,7 +26,7 @@ def match(node: ir.Node) -> Edit | None:
         turned = [
             (old, editor.op("Transpose", [value], f"{name}_batch", perm=[1, 0, 2] if index else [2, 0, 1, 3]))
             for index, (old, value) in enumerate(zip(outputs, new.outputs, strict=True))
-            if old.uses() or old.is_graph_output()
+            if is_read(old)
         ]
         for old, value in turned:
             editor.replace(old, value)

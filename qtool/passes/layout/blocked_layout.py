@@ -9,16 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
-from qtool.graph.query import (
-    attribute,
-    constant_at,
-    is_constant,
-    operand,
-    producer,
-    shape_of,
-)
-from qtool.passes.pattern import Edit, whole_graph
-from qtool.passes.standard.fused_layers import finish, unfuse_convolution
+from qtool.graph.query import attribute, constant_at, is_constant, operand, producer, shape_of
+from qtool.passes.pattern import Edit, replace_node, whole_graph
+from qtool.passes.standard.fused_layers import unfuse_convolution
 from qtool.targets.detect import channel_block
 
 _DOMAIN = "com.microsoft.nchwc"
@@ -55,22 +48,18 @@ def _blocked_tensors(nodes: list[ir.Node]) -> dict[ir.Value, None]:
     return found
 
 
-def _replace(editor: Editor, node: ir.Node, result: ir.Value) -> None:
-    finish(editor, node, result, result)
-
-
 def _enter(editor: Editor, node: ir.Node) -> None:
     x, name, block = operand(node, 0), f"{node.name}_plain", channel_block()
     if attribute(node, "channels_last", 0):
         x = editor.op("Transpose", [x], name, perm=[0, 3, 1, 2])
     channels = (shape_of(node.inputs[0]) or (None,) * 4)[3 if attribute(node, "channels_last", 0) else 1]
     if channels and not channels % block:
-        _replace(editor, node, editor.op("Identity", [x], name))
+        replace_node(editor, node, editor.op("Identity", [x], name))
         return
     count = editor.op("Gather", [editor.op("Shape", [x], name), editor.integers(1)], name)
     extra = editor.op("Mod", [editor.op("Neg", [count], name), editor.integers(block)], name)
     widths = editor.op("Concat", [editor.integers(0, 0, 0, 0, 0), extra, editor.integers(0, 0)], name, axis=0)
-    _replace(editor, node, editor.op("Pad", [x, widths], name))
+    replace_node(editor, node, editor.op("Pad", [x, widths], name))
 
 
 def _leave(editor: Editor, node: ir.Node) -> None:
@@ -78,9 +67,9 @@ def _leave(editor: Editor, node: ir.Node) -> None:
     if channels % channel_block():
         x = editor.op("Slice", [x, *(editor.integers(number) for number in (0, channels, 1))], name)
     if attribute(node, "channels_last", 0):
-        _replace(editor, node, editor.op("Transpose", [x], name, perm=[0, 2, 3, 1]))
+        replace_node(editor, node, editor.op("Transpose", [x], name, perm=[0, 2, 3, 1]))
     else:
-        _replace(editor, node, editor.op("Identity", [x], name))
+        replace_node(editor, node, editor.op("Identity", [x], name))
 
 
 def _convolution(editor: Editor, node: ir.Node) -> None:
@@ -94,7 +83,7 @@ def _convolution(editor: Editor, node: ir.Node) -> None:
 
 
 def _pool(editor: Editor, node: ir.Node) -> None:
-    _replace(editor, node, editor.op(node.op_type, node.inputs, f"{node.name}_plain", **node.attributes))
+    replace_node(editor, node, editor.op(node.op_type, node.inputs, f"{node.name}_plain", **node.attributes))
 
 
 def _upsample(editor: Editor, node: ir.Node) -> None:
@@ -104,7 +93,7 @@ def _upsample(editor: Editor, node: ir.Node) -> None:
         "coordinate_transformation_mode": attribute(node, "coordinate_transformation_mode", "asymmetric"),
         "nearest_mode": "floor",
     }
-    _replace(editor, node, editor.op("Resize", [node.inputs[0], None, scales], f"{node.name}_plain", **modes))
+    replace_node(editor, node, editor.op("Resize", [node.inputs[0], None, scales], f"{node.name}_plain", **modes))
 
 
 _PLAIN = {

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor, inherit_name
-from qtool.graph.query import attribute, is_float, name_of, op_of, operand, opset_of, producer, shape_of, sole_reader
+from qtool.graph.query import attribute, is_float, name_of, op_of, operand, producer, shape_of, sole_reader
 from qtool.passes.exactness import must_be_exact
+from qtool.passes.pattern import reduce_along
 
 _LEAST_RUN = 64  # of elements after the axis; over shorter runs the reductions are the slower way
-_AXES_AS_INPUT = 18  # the opset from which ReduceMax takes them so
 
 
 class _Softmax(NamedTuple):
@@ -38,8 +38,7 @@ def spell_out_softmaxes(model: ir.Model) -> bool:
     for node in nodes:
         (x, axis, y), name = _as_it_runs(node), name_of(node)
         axes = editor.at(node).integers(axis)
-        inputs, attributes = ([x, axes], {}) if opset_of(model) >= _AXES_AS_INPUT else ([x], {"axes": [axis]})
-        peak = editor.op("ReduceMax", inputs, f"{name}_peak", **attributes)
+        peak = reduce_along(editor, "ReduceMax", x, axis, f"{name}_peak")
         powers = editor.op("Exp", [editor.op("Sub", [x, peak], f"{name}_shifted")], f"{name}_powers")
         shares = editor.op("Div", [powers, editor.op("ReduceSum", [powers, axes], f"{name}_sum")], f"{name}_shares")
         editor.replace(y, shares)

@@ -11,9 +11,9 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from qtool.graph.edit import Editor, inherit_name
+from qtool.graph.edit import Editor
 from qtool.graph.query import attribute, constant_at, input_at, is_constant, is_float, name_of, op_of, shape_of
-from qtool.passes.pattern import Edit
+from qtool.passes.pattern import Edit, replace_node
 
 MAX_POSITIONS = 8
 
@@ -45,8 +45,7 @@ def match(conv: ir.Node) -> Edit | None:
         y = product = editor.op("MatMul", [x, matrix], f"{name}_product")
         if (bias := input_at(conv, 2)) is not None:
             y = editor.op("Add", [y, bias], f"{name}_bias")
-        editor.replace(conv.outputs[0], editor.op("Transpose", [y], f"{name}_channels", perm=[0, 2, 1]))
-        inherit_name(product, name)
+        replace_node(editor, conv, editor.op("Transpose", [y], f"{name}_channels", perm=[0, 2, 1]), product)
 
     return edit
 

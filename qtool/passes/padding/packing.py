@@ -12,13 +12,13 @@ from qtool.graph.edit import Editor, prune_all
 from qtool.graph.query import attribute, bodies, is_constant, is_float, name_of, op_of, operand, producer, sole_reader
 from qtool.graph.shapes import infer_shapes
 from qtool.ops.patterns.masks import computed_from
+from qtool.passes.decoder.heads import HEADS_THEN_LAST, SWAP_HEADS, SWAP_LAST
 from qtool.passes.padding.masks import Mask
 from qtool.passes.padding.region import TokenShapes, token_wise_nodes
 from qtool.passes.padding.tokens import head_slots, index_tokens, kept_heads
 
 # The endings of the names of tensors without their padded positions, and with other values there.
 PACKED, BORROWED = "_packed", "_borrowed"
-_SWAP_HEADS, _HEADS_THEN_LAST = (0, 2, 1, 3), (0, 2, 3, 1)
 
 
 def packed(original: ir.Model, mask: Mask, shapes: TokenShapes, zeroed: Collection[str]) -> ir.Model:
@@ -76,7 +76,7 @@ class _Packer:
         width, name = self._shapes.width(value), f"{value.name}_kept"
         merge = producer(value, "Reshape")
         swap = producer(merge.inputs[0], "Transpose") if merge else None
-        if swap and _order(swap) == _SWAP_HEADS and (split := self._shapes.of(swap.outputs[0])):
+        if swap and _order(swap) == SWAP_HEADS and (split := self._shapes.of(swap.outputs[0])):
             heads = self._rows(editor, operand(swap, 0), split[1], self._kept_heads(split[0]), f"{name}_heads")
             return editor.op("Reshape", [heads, self._integers(1, -1, width)], name)
         return self._rows(editor, value, width, self._index.kept, name)
@@ -100,16 +100,16 @@ class _Packer:
         if op_of(reader) != "Reshape" or len(self._shapes.of(reader.outputs[0]) or ()) != 2:
             return None
         swap = sole_reader(reader.outputs[0], "Transpose")
-        fits = swap and _order(swap) in (_SWAP_HEADS, _HEADS_THEN_LAST) and not swap.outputs[0].is_graph_output()
+        fits = swap and _order(swap) in (SWAP_HEADS, HEADS_THEN_LAST) and not swap.outputs[0].is_graph_output()
         return swap if fits else None
 
     def _heads(self, editor: Editor, value: ir.Value, swap: ir.Node) -> ir.Value:
         count, width = self._shapes.of(swap.inputs[0]) or ()
         heads = self._rows(editor, value, width, self._head_slots(count), f"{value.name}_heads")
-        if _order(swap) == _SWAP_HEADS:
+        if _order(swap) == SWAP_HEADS:
             return heads
         # onnxruntime leaves this Transpose to the product that follows.
-        return editor.op("Transpose", [heads], f"{value.name}_flipped", perm=[0, 1, 3, 2])
+        return editor.op("Transpose", [heads], f"{value.name}_flipped", perm=list(SWAP_LAST))
 
     def zero_padding(self, output: ir.Value) -> None:
         editor = self.editor.after(self.editor.model.graph[-1])

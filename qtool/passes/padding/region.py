@@ -10,7 +10,7 @@ import onnx_ir as ir
 from qtool.graph.query import attribute, is_constant, name_of, op_of, rank_of, shape_of
 from qtool.ops.patterns.masks import computed_from
 from qtool.passes.padding.masks import Mask, token_bounds
-from qtool.passes.pattern import axes_of
+from qtool.passes.pattern import OPEN_END, axes_of
 
 Shape = tuple[int, ...]
 
@@ -25,7 +25,6 @@ _NORMALIZATIONS = {
     "com.microsoft.SkipSimplifiedLayerNormalization",
 }  # fmt: skip
 _LAST_AXIS = (-1, 2)
-_NO_END = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ def truncates(graph: ir.Graph, shapes: TokenShapes) -> bool:
     lengths = {run[shapes.mask][1] for run in shapes.runs}
     whole = (node for node in graph if op_of(node) == "Slice" and shapes.of(node.outputs[0]) is not None)
     bounds = filter(None, map(token_bounds, whole))
-    return len(lengths) > 1 and any(0 < end < _NO_END or -_NO_END < start < 0 for start, end in bounds)
+    return len(lengths) > 1 and any(0 < end < OPEN_END or -OPEN_END < start < 0 for start, end in bounds)
 
 
 def _is_token_wise(node: ir.Node, shapes: TokenShapes) -> bool:

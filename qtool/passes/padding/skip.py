@@ -13,6 +13,7 @@ from qtool.feeds import Feed, Outputs
 from qtool.graph.edit import Editor
 from qtool.graph.query import defined_in, is_float, name_of, output_names
 from qtool.numerics.fidelity import ErrorMeter, as_array
+from qtool.passes.check.equivalence import EQUAL_DB
 from qtool.passes.padding.masks import Mask, has_cache, padded_feeds, possible_masks
 from qtool.passes.padding.packing import packed
 from qtool.passes.padding.region import TokenShapes, token_wise_nodes, truncates
@@ -20,8 +21,6 @@ from qtool.passes.pipeline import FloatModels
 from qtool.runtime.session import RuntimeRefusal, Session, unoptimized
 
 logger = logging.getLogger(__name__)
-
-_EQUAL_DB = 60  # products over fewer rows may round differently
 
 
 class _PaddingNeeded(Exception):
@@ -145,5 +144,5 @@ def _check(model: ir.Model, mask: Mask, reference: _Reference, zeroed: Collectio
         for name, got in session.run(feed).items():
             meter = ErrorMeter()
             meter.add(*(side[real] if name in zeroed else side for side in (wanted[name], got)))
-            if meter.sqnr_db < _EQUAL_DB:
+            if meter.sqnr_db < EQUAL_DB:  # products over fewer rows may round differently
                 raise _PaddingNeeded(f"the output '{name}' would change")

@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
-from qtool.graph.query import opset_of
 from qtool.passes.padding.masks import Mask
+from qtool.passes.pattern import reduce_along
 
 KEPT_TOKENS = "kept_tokens"
 
@@ -34,7 +34,7 @@ def index_tokens(editor: Editor, mask: Mask, like: ir.Value) -> TokenIndex:
         return editor.op(kind, inputs, f"{mask.name}_{kind}", **attributes)
 
     def along_rows(kind: str, x: ir.Value) -> ir.Value:
-        return op(kind, x, editor.integers(1)) if opset_of(editor.model) >= 18 else op(kind, x, axes=[1])
+        return reduce_along(editor, kind, x, 1, f"{mask.name}_{kind}")
 
     given = mask.input_of(editor.model.graph)
     size = op("Slice", op("Shape", like), editor.integers(0), editor.integers(2))

@@ -16,10 +16,9 @@ import onnx_ir as ir
 from qtool.graph.query import attribute, input_at, producer, sole_reader
 from qtool.graph.sizes import Size, Sum, add, multiply, never_negative, same
 from qtool.ops.spec import RUNTIME_DOMAIN
-from qtool.passes.pattern import axes_of, unscaled
+from qtool.passes.pattern import OPEN_END, axes_of, unscaled
 
 Partial = tuple[Size | None, ...]
-_FAR = 2**31 - 1  # exporters write an open end as the largest int32 or int64
 
 
 @dataclass
@@ -168,7 +167,7 @@ def _sliced(size: Size | None, start: Size | None, end: Size | None) -> Size | N
     if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
         return len(range(size)[start:end])
     # Hand-made exports give the mask's axis the name of the tokens' axis, so a name alone does not prove this.
-    to_end = end == size or (isinstance(end, int) and end >= _FAR) or (same(end, size) and _is_compound(end))
+    to_end = end == size or (isinstance(end, int) and end >= OPEN_END) or (same(end, size) and _is_compound(end))
     return size if to_end and (start == 0 or add(start, size) == 0) else None
 
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from qtool.graph.edit import Editor
 from qtool.graph.query import attribute, constant, input_at, is_float, op_of, operand, scalar, shape_of
-from qtool.passes.pattern import Edit
+from qtool.passes.pattern import Edit, is_read
 from qtool.passes.standard.default_inputs import reads_default
 
 _NEUTRAL = {"Add": 0.0, "Sub": 0.0, "Mul": 1.0, "Div": 1.0}
@@ -26,7 +26,7 @@ def match(node: ir.Node) -> Edit | None:
 
 def _unchanged_input(node: ir.Node) -> ir.Value | None:
     op, first = op_of(node), input_at(node, 0)
-    if first is None or any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
+    if first is None or any(map(is_read, node.outputs[1:])):
         return None
     if op == "Identity" or (op == "Concat" and len(node.inputs) == 1):
         return first

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
-from qtool.graph.query import input_at, is_constant, op_of, operand, producer
+from qtool.graph.query import is_constant, op_of, operand, producer
 from qtool.graph.sizes import Size, from_inputs, same, same_shape
 from qtool.passes.decoder.heads import keeps_cache
 from qtool.passes.pattern import Edit, whole_graph
@@ -33,7 +33,7 @@ def _simplify(editor: Editor) -> None:
         if node.graph is not None and _changes_nothing(node, shapes) and not node.outputs[0].is_graph_output():
             editor.bypass(node, operand(node, 0))
     for node in list(model.graph.all_nodes()):
-        if node.graph is not None and node.outputs and not _follows_from_inputs(node.outputs[0], shapes):
+        if node.graph is not None and node.outputs and not _known_from_inputs(node.outputs[0], shapes):
             _simplify_inputs(editor.at(node), node, shapes)
     fold_constants(model)
     merge_repeats(model)
@@ -61,11 +61,10 @@ def _entry(editor: Editor, size: Size) -> ir.Value:
 def _changes_nothing(node: ir.Node, shapes: SymbolicShapes) -> bool:
     if op_of(node) not in ("Reshape", "Slice", "Expand"):
         return False
-    before, after = shapes.shape(node.inputs[0]), shapes.shape(node.outputs[0])
-    return same_shape(before, after)
+    return same_shape(shapes.shape(node.inputs[0]), shapes.shape(node.outputs[0]))
 
 
-def _follows_from_inputs(value: ir.Value | None, shapes: SymbolicShapes) -> bool:
+def _known_from_inputs(value: ir.Value | None, shapes: SymbolicShapes) -> bool:
     content = shapes.content(value)
     return content is not None and all(map(from_inputs, content)) and not producer(value, "Equal")
 
@@ -74,14 +73,8 @@ def _simplify_inputs(editor: Editor, node: ir.Node, shapes: SymbolicShapes) -> N
     if op_of(node) == "Reshape" and not is_constant(node.inputs[1]) and (target := _fixed_target(node, shapes)):
         editor.set_input(node, 1, editor.integers(*target))
         node.attributes.pop("allowzero", None)
-    for index in range(len(node.inputs)):
-        value = input_at(node, index)
-        if (
-            not is_constant(value)
-            and _follows_from_inputs(value, shapes)
-            and value
-            and value.dtype == ir.DataType.INT64
-        ):
+    for index, value in enumerate(node.inputs):
+        if value and value.dtype == ir.DataType.INT64 and not is_constant(value) and _known_from_inputs(value, shapes):
             sizes = [size for size in shapes.content(value) or () if size is not None]
             if shapes.shape(value):
                 rebuilt = vector_of(editor, sizes)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from qtool.graph.edit import Editor, inherit_name
+from qtool.graph.edit import Editor
 from qtool.graph.query import (
     attribute,
     constant,
     input_at,
     is_float,
-    name_of,
     op_of,
     operand,
     rank_of,
@@ -19,7 +18,7 @@ from qtool.graph.query import (
     shape_of,
 )
 from qtool.passes.exactness import must_be_exact
-from qtool.passes.pattern import Edit, axes_of
+from qtool.passes.pattern import Edit, axes_of, replace_node
 from qtool.passes.standard import all_axes
 
 _INEXACT = ("ReduceMean", "Div", "Pow", "MatMul", "Gemm")  # their other spelling may round differently
@@ -32,12 +31,6 @@ def match(node: ir.Node) -> Edit | None:
     return respell(node) if respell and is_float(node.outputs[0]) else None
 
 
-def _swap(editor: Editor, node: ir.Node, value: ir.Value) -> None:
-    name = name_of(node)
-    editor.replace(node.outputs[0], value)
-    inherit_name(value, name)
-
-
 def _spatial_mean(node: ir.Node) -> Edit | None:
     """A mean over height and width is a GlobalAveragePool, which has int8 and blocked-layout kernels."""
     axes = axes_of(node)
@@ -47,7 +40,7 @@ def _spatial_mean(node: ir.Node) -> Edit | None:
     def edit(editor: Editor) -> None:
         pooled = editor.op("GlobalAveragePool", node.inputs[:1], f"{node.name}_pool")
         keep = attribute(node, "keepdims", 1)
-        _swap(editor, node, pooled if keep else editor.op("Flatten", [pooled], f"{node.name}_flat"))
+        replace_node(editor, node, pooled if keep else editor.op("Flatten", [pooled], f"{node.name}_flat"))
 
     return edit
 
@@ -67,7 +60,7 @@ def _expanded_scalar(node: ir.Node) -> Edit | None:
     if fill is None or rank_of(node.inputs[0]) != 0:
         return None
     tensor = ir.Tensor(np.array([fill], np.float32))
-    return lambda e: _swap(e, node, e.op("ConstantOfShape", node.inputs[1:], f"{node.name}_fill", value=tensor))
+    return lambda e: replace_node(e, node, e.op("ConstantOfShape", node.inputs[1:], f"{node.name}_fill", value=tensor))
 
 
 def _inverse_of_constant(node: ir.Node) -> Edit | None:
@@ -79,7 +72,7 @@ def _inverse_of_constant(node: ir.Node) -> Edit | None:
 
     def edit(editor: Editor) -> None:
         inputs = [node.inputs[0], editor.constant(inverse, f"{operand(node, 1).name}_inverse")]
-        _swap(editor, node, editor.op(op, inputs, f"{node.name}_{op}"))
+        replace_node(editor, node, editor.op(op, inputs, f"{node.name}_{op}"))
 
     return edit
 
@@ -90,18 +83,20 @@ def _square(node: ir.Node) -> Edit | None:
         return None
     if any(reader.op_type == "ReduceMean" for reader in node.successors()):
         return None
-    return lambda e: _swap(e, node, e.op("Mul", [node.inputs[0], node.inputs[0]], f"{node.name}_square"))
+    return lambda e: replace_node(e, node, e.op("Mul", [node.inputs[0], node.inputs[0]], f"{node.name}_square"))
 
 
 def _sum_of_two(node: ir.Node) -> Edit | None:
-    return (lambda e: _swap(e, node, e.op("Add", node.inputs, f"{node.name}_add"))) if len(node.inputs) == 2 else None
+    if len(node.inputs) != 2:
+        return None
+    return lambda e: replace_node(e, node, e.op("Add", node.inputs, f"{node.name}_add"))
 
 
 def _matrix_product(node: ir.Node) -> Edit | None:
     """onnxruntime would turn a MatMul of matrices and any Add after it into a float Gemm; a Gemm it leaves be."""
     if rank_of(node.inputs[0]) != 2 or rank_of(node.inputs[1]) != 2:
         return None
-    return lambda e: _swap(e, node, e.op("Gemm", node.inputs, f"{node.name}_gemm"))
+    return lambda e: replace_node(e, node, e.op("Gemm", node.inputs, f"{node.name}_gemm"))
 
 
 def _plain_gemm(node: ir.Node) -> Edit | None:
@@ -130,10 +125,8 @@ def _plain_gemm(node: ir.Node) -> Edit | None:
         product = editor.op("Gemm", [x, scaled, *inside], f"{node.name}_plain", transB=attribute(node, "transB", 0))
         if addend is not None and beta != 1:
             addend = editor.op("Mul", [addend, editor.constant(np.float32(beta), "beta")], f"{node.name}_beta")
-        name = name_of(node)
-        total = product if addend is None else editor.op("Add", [product, addend], f"{name}_add")
-        editor.replace(node.outputs[0], total)
-        inherit_name(product, name)
+        total = product if addend is None else editor.op("Add", [product, addend], f"{node.name}_add")
+        replace_node(editor, node, total, product)
 
     return edit
 

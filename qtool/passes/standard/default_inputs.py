@@ -41,9 +41,10 @@ def freeze_weights(model: ir.Model, fed: Collection[str]) -> list[str]:
 def shield_defaults(model: ir.Model) -> None:
     """Nodes read each default through an Identity, so that nothing takes it for a constant."""
     defaults = [value for value in model.graph.inputs if is_constant(value) and value.uses()]
-    editor = Editor(model) if defaults else None
+    if not defaults:
+        return
+    editor = Editor(model)
     for value in defaults:
-        assert editor
         readers = value.uses()
         fed = editor.at(model.graph[0]).op("Identity", [value], f"{value.name}_fed")
         for reader, index in readers:
@@ -64,7 +65,7 @@ def _weights(model: ir.Model) -> set[ir.Value]:
         return set().union(*(sources.get(value, ()) for value in values))
 
     for node in model.graph.all_nodes():
-        if op_of(node) == "Loop" or op_of(node) == "Scan":
+        if op_of(node) in ("Loop", "Scan"):
             carried = zip(next(bodies(node)).inputs, node.inputs, strict=False)
             sources |= {
                 inner: sources[outer] for inner, outer in carried if outer in sources and _is_weight_like(outer)

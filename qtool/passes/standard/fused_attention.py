@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from qtool.graph.edit import Editor, inherit_name
+from qtool.graph.edit import Editor
 from qtool.graph.query import attribute, input_at, is_constant, is_float, name_of, op_of, rank_of, shape_of
 from qtool.ops.spec import RUNTIME_DOMAIN
-from qtool.passes.pattern import Edit
+from qtool.passes.pattern import Edit, is_read, replace_node
 
 _WEIGHT, _BIAS, _MASK, _PAST, _SCORE_BIAS = range(1, 6)
 _KEPT = ("num_heads", "scale", "mask_filter_value", "unidirectional")
@@ -36,7 +36,7 @@ def match(node: ir.Node) -> Edit | None:
             ]
         while inputs[-1] is None:
             inputs.pop()
-        present = next((value for value in node.outputs[1:] if value.uses() or value.is_graph_output()), None)
+        present = next(filter(is_read, node.outputs[1:]), None)
         kept = {key: found for key, found in node.attributes.items() if key in _KEPT}
         count = 1 if past is None and present is None else 3
         mixed, *cache = editor.node(
@@ -45,8 +45,7 @@ def match(node: ir.Node) -> Edit | None:
         if present is not None:
             halves = [editor.op("Unsqueeze", [half, editor.integers(0)], f"{name}_present") for half in cache]
             editor.replace(present, editor.op("Concat", halves, f"{name}_present", axis=0))
-        editor.replace(node.outputs[0], mixed)
-        inherit_name(product, name)
+        replace_node(editor, node, mixed, product)
 
     return edit
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from qtool.graph.edit import Editor, inherit_name
 from qtool.graph.query import attribute, input_at, is_constant, is_float, name_of, op_of
 from qtool.ops.spec import RUNTIME_DOMAIN
-from qtool.passes.pattern import Edit
+from qtool.passes.pattern import Edit, is_read
 
 OPSET = 17
 _IDS, _SEGMENT_IDS, _WORDS, _POSITIONS, _SEGMENTS, _GAIN, _SHIFT, _MASK, _POSITION_IDS = range(9)
@@ -34,20 +34,16 @@ def match(node: ir.Node) -> Edit | None:
         normalized = editor.op("LayerNormalization", inputs, f"{name}_norm", epsilon=attribute(node, "epsilon", 1e-12))
         results = normalized, _lengths(editor, node), total
         for old, new in reversed(list(zip(node.outputs, results, strict=False))):
-            if new is not None and _is_read(old):
+            if new is not None and is_read(old):
                 editor.replace(old, new)
         inherit_name(looked_up, name)
 
     return edit
 
 
-def _is_read(value: ir.Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()
-
-
 def _lengths(editor: Editor, node: ir.Node) -> ir.Value | None:
     """The ones in each row of the mask, or zeros without a mask."""
-    if len(node.outputs) < 2 or not _is_read(node.outputs[1]):
+    if len(node.outputs) < 2 or not is_read(node.outputs[1]):
         return None
     name, mask = f"{node.name}_lengths", input_at(node, _MASK)
     if mask is None:

@@ -8,10 +8,10 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from qtool.graph.edit import Editor, inherit_name
-from qtool.graph.query import attribute, constant_at, input_at, is_constant, is_float, name_of, op_of, operand, rank_of
+from qtool.graph.edit import Editor
+from qtool.graph.query import attribute, constant_at, input_at, is_constant, is_float, op_of, operand, rank_of
 from qtool.ops.spec import RUNTIME_DOMAIN
-from qtool.passes.pattern import Edit
+from qtool.passes.pattern import Edit, replace_node
 
 _ADDEND = 3
 _GEMM_ATTRIBUTES = ("alpha", "beta", "transA", "transB")
@@ -43,13 +43,6 @@ def _activated(editor: Editor, node: ir.Node, x: ir.Value) -> ir.Value:
     return editor.op(op, [x], name, **named | dict(zip(named, listed, strict=False))) if op else x
 
 
-def finish(editor: Editor, fused: ir.Node, layer: ir.Value, result: ir.Value) -> None:
-    """The layer takes the fused node's name, by which users know it."""
-    name = name_of(fused)
-    editor.replace(fused.outputs[0], result)
-    inherit_name(layer, name)
-
-
 def unfuse_convolution(node: ir.Node) -> Edit:
     def edit(editor: Editor) -> None:
         kept = {name: found for name, found in node.attributes.items() if not name.startswith("activation")}
@@ -57,7 +50,7 @@ def unfuse_convolution(node: ir.Node) -> Edit:
         total = layer = editor.op("Conv", inputs, f"{node.name}_conv", **kept)
         if (addend := input_at(node, _ADDEND)) is not None:
             total = editor.op("Add", [layer, addend], f"{node.name}_add")
-        finish(editor, node, layer, _activated(editor, node, total))
+        replace_node(editor, node, _activated(editor, node, total), layer)
 
     return edit
 
@@ -66,7 +59,7 @@ def _gemm(node: ir.Node) -> Edit:
     def edit(editor: Editor) -> None:
         kept = {name: found for name, found in node.attributes.items() if name in _GEMM_ATTRIBUTES}
         layer = editor.op("Gemm", node.inputs, f"{node.name}_gemm", **kept)
-        finish(editor, node, layer, _activated(editor, node, layer))
+        replace_node(editor, node, _activated(editor, node, layer), layer)
 
     return edit
 
@@ -86,8 +79,7 @@ def _product(node: ir.Node) -> Edit | None:
         if alpha != 1 or attribute(node, "transB", 0):
             array = constant_at(node, 1).T if attribute(node, "transB", 0) else constant_at(node, 1)
             weight = editor.constant(np.float32(alpha) * array, f"{weight.name}_plain")
-        layer = editor.op("MatMul", [x, weight], f"{node.name}_product")
-        finish(editor, node, layer, layer)
+        replace_node(editor, node, editor.op("MatMul", [x, weight], f"{node.name}_product"))
 
     return edit
 

@@ -74,10 +74,7 @@ def _gather_constants(model: ir.Model) -> None:
     for node in model.graph.all_nodes():
         if op_of(node) == "Constant" and (tensor := ir.convenience.get_const_tensor(node.outputs[0])) is not None:
             replace_with_constant(editor, node.outputs[0], tensor)
-    for body in model.graph.subgraphs():
-        for value in list(body.initializers.values()):
-            if not value.is_graph_output() and not value.is_graph_input():
-                model.graph.register_initializer(body.initializers.pop(name_of(value)))
+    passes.LiftSubgraphInitializersToMainGraphPass()(model)
 
 
 def replace_with_constant(editor: Editor, value: ir.Value, tensor: ir.TensorProtocol) -> None:

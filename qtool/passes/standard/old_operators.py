@@ -8,8 +8,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from qtool.graph.edit import Editor, inherit_name
+from qtool.graph.edit import Editor
 from qtool.graph.query import attribute, constant, input_at, name_of, op_of, operand, shape_of
+from qtool.passes.pattern import replace_node
 
 HIDDEN_DOMAIN = "qtool.unconverted"
 # onnxruntime runs these at opsets where onnx has none of that name, and they mean the same at every one.
@@ -28,7 +29,7 @@ def is_hidden(node: onnx.NodeProto, old: int) -> bool:
     return old < _RUNTIME_ONLY.get(node.op_type, 0) or node.op_type in ("ImageScaler", "Affine", "GroupNormalization")
 
 
-def keep_meaning(model: ir.Model, old: int, new: int) -> None:
+def repair_converted(model: ir.Model, old: int, new: int) -> None:
     """Repair a model that the converter has just moved between these opsets."""
     nodes = [n for n in model.graph.all_nodes() if op_of(n) in _REPAIRS and old < _REPAIRS[op_of(n)][0] <= new]
     if nodes:
@@ -65,10 +66,8 @@ def _pad(editor: Editor, node: ir.Node) -> None:
 
 
 def _as_gain_and_shift(editor: Editor, node: ir.Node, gain: ir.Value, shift: ir.Value) -> None:
-    name = name_of(node)
-    total = editor.op("Add", [editor.op("Mul", [node.inputs[0], gain], f"{name}_gain"), shift], f"{name}_shift")
-    editor.replace(node.outputs[0], total)
-    inherit_name(total, name)
+    scaled = editor.op("Mul", [node.inputs[0], gain], f"{node.name}_gain")
+    replace_node(editor, node, editor.op("Add", [scaled, shift], f"{node.name}_shift"))
 
 
 def _scaler(editor: Editor, node: ir.Node) -> None:
@@ -95,8 +94,7 @@ def _hardmax(editor: Editor, node: ir.Node) -> None:
     name, x = name_of(node), node.inputs[0]
     flat = editor.op("Flatten", [x], f"{name}_flat", axis=attribute(node, "axis", 1))
     chosen = editor.op("Hardmax", [flat], f"{name}_rows")
-    editor.replace(node.outputs[0], editor.op("Reshape", [chosen, editor.op("Shape", [x], f"{name}_shape")], name))
-    inherit_name(chosen, name)
+    replace_node(editor, node, editor.op("Reshape", [chosen, editor.op("Shape", [x], f"{name}_shape")], name), chosen)
 
 
 def _group_norm(editor: Editor, node: ir.Node) -> None:

@@ -11,7 +11,7 @@ from qtool.graph.query import defined_in, initializers, name_of, opset_of
 from qtool.graph.shapes import infer_new_nodes, shapes_forgotten, skeleton
 from qtool.graph.stand_ins import graphs_in
 from qtool.passes.standard.normalize import tidy
-from qtool.passes.standard.old_operators import HIDDEN_DOMAIN, is_hidden, keep_meaning
+from qtool.passes.standard.old_operators import HIDDEN_DOMAIN, is_hidden, repair_converted
 
 PER_CHANNEL_OPSET = 13
 HIGHEST_QDQ_OPSET = 27  # onnxruntime loads 28, but has no QuantizeLinear for it
@@ -35,6 +35,7 @@ def convert_opset(model: ir.Model, version: int) -> None:
         converted = ir.serde.deserialize_model(hide_maps(_converted(proto, version)))
     except Exception as error:  # the converter's errors share no narrower base class
         raise OpsetError(str(error).rpartition("failed: ")[2].strip().rstrip(".")[:200]) from error
+    converted.opset_imports.pop(HIDDEN_DOMAIN, None)
     _restore(model, converted)
     model.graph = converted.graph
     model.ir_version = max(
@@ -43,15 +44,12 @@ def convert_opset(model: ir.Model, version: int) -> None:
     for value in (value for graph in model.graphs() for value in defined_in(graph) if value.name in known):
         value.type, value.shape = known[name_of(value)][0] or value.type, known[name_of(value)][1]
     tidy(model)
-    keep_meaning(model, old, version)
+    repair_converted(model, old, version)
     infer_new_nodes(model, {node for node in model.graph.all_nodes() if all(v.name in known for v in node.outputs)})
 
 
 def _converted(proto: onnx.ModelProto, version: int) -> onnx.ModelProto:
     converted = onnx.version_converter.convert_version(proto, version)
-    kept = [opset for opset in converted.opset_import if opset.domain != HIDDEN_DOMAIN]
-    converted.ClearField("opset_import")
-    converted.opset_import.extend(kept)
     for graph in graphs_in(converted.graph):
         # The converter's own inference believes what onnxruntime does not compute.
         for value in graph.value_info:

@@ -90,7 +90,7 @@ def open_model(model: ir.Model, source: ModelFile, threads: int, configure: Conf
         raise InputError(source.path, f"onnxruntime cannot load it ({error})", remedy) from error
 
 
-def needs_stand_in(model: ir.Model) -> bool:
+def runs_only_in_standard_form(model: ir.Model) -> bool:
     """Whether only the standard form can run, because of the layout of a recurrent node."""
     return any(batch_first.is_batch_first(node) for graph in top_graphs(model) for node in graph.all_nodes())
 
