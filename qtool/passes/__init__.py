@@ -1,1 +1,1 @@
-"""Exact float rewrites, one per file, for before and after quantization."""
+"""This package rewrites a model into an equal one, before and after quantization. `pipeline.py` gives the order."""

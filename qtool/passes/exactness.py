@@ -1,4 +1,4 @@
-"""Finding the nodes whose last bit matters, because a rounding or a comparison follows.
+"""Marks the nodes whose last bit matters, because a rounding or a comparison follows.
 
 In float32, ceil(21 / 7) is 3 and ceil(21 * (1 / 7)) is 4. No check on data finds every such value.
 """
@@ -36,7 +36,7 @@ def must_be_exact(node: ir.Node) -> bool:
 
 
 def mark_exact(model: ir.Model) -> None:
-    """Takes a model with inferred types."""
+    """Mark the nodes for which `must_be_exact` is to hold. The model's types must be inferred."""
     noisy: set[ir.Value | None] = set()
     _spread_noise(model.graph, noisy)
     owners = {body: node for node in model.graph.all_nodes() for body in bodies(node)}
@@ -53,7 +53,7 @@ def mark_exact(model: ir.Model) -> None:
 
 
 def before_roundings(model: ir.Model) -> set[str]:
-    """The names of the nodes whose floats end in a Ceil, Floor or Round, as a speech model's durations do."""
+    """Return the names of the nodes whose floats reach a Ceil, Floor or Round, as a speech model's durations do."""
     pending = [node for node in model.graph.all_nodes() if op_of(node) in ("Ceil", "Floor", "Round")]
     found: set[ir.Node] = set()
     while pending:
@@ -66,7 +66,7 @@ def before_roundings(model: ir.Model) -> set[str]:
 
 
 def _spread_noise(graph: ir.Graph, noisy: set[ir.Value | None]) -> None:
-    """Add the floats that come from a layer, whose last bits depend on the kernel in any case."""
+    """Add to `noisy` the floats that come from a layer, whose last bits depend on the kernel in any case."""
     for node in graph:
         tainted = any(value in noisy or _is_weight(value) for value in node.inputs)
         for body in bodies(node):

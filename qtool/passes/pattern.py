@@ -1,4 +1,4 @@
-"""What a rewrite is, and the small matchers that rewrites share."""
+"""Defines what a rewrite is, and holds the small matchers and edits that rewrites share."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ Match = Callable[[ir.Node], Edit | None]
 
 
 def whole_graph(plan: Callable[[ir.Graph], Edit | None]) -> Match:
-    """For a rewrite that needs all the model in view: it is asked once, at the last node of the main graph."""
+    """Make a rewrite of a function that needs the whole model. It is called once, at the main graph's last node."""
 
     def match(node: ir.Node) -> Edit | None:
         graph = node.graph
@@ -42,7 +42,7 @@ def whole_graph(plan: Callable[[ir.Graph], Edit | None]) -> Match:
 
 
 def apply_match(model: ir.Model, match: Match) -> bool:
-    """Make the edit at every node that matches. Returns whether there was one."""
+    """Make the edit at every node that matches, and return whether any did."""
     editor = None
     for node in list(model.graph.all_nodes()):
         if node.graph is not None and (edit := match(node)):
@@ -66,7 +66,7 @@ def close(number: float | None, wanted: float) -> bool:
 
 
 def with_scalar(value: ir.Value | None, op: str) -> tuple[ir.Value, float] | None:
-    """`x` and `c`, if the value is `x op c`. A division by a scalar counts as a Mul."""
+    """Return `x` and `c`, if the value is `x op c` for a scalar `c`. A division by a scalar counts as a Mul."""
     if op == "Mul" and (node := producer(value, "Div")) and (divisor := _scalar_operand(node, 1)):
         return operand(node, 0), 1 / divisor
     if node := producer(value, op):
@@ -77,19 +77,19 @@ def with_scalar(value: ir.Value | None, op: str) -> tuple[ir.Value, float] | Non
 
 
 def _scalar_operand(node: ir.Node, index: int) -> float | None:
-    """The one number in an operand, unless its axes would raise the rank of the other."""
+    """Return the operand's single number, unless broadcasting it would raise the rank of the other operand."""
     rank, other = rank_of(node.inputs[index]), rank_of(node.inputs[1 - index])
     return None if rank and other is not None and rank > other else scalar(node.inputs[index])
 
 
 def undo(value: ir.Value | None, op: str, number: float) -> ir.Value | None:
-    """`x`, if the value is `x op number`."""
+    """Return `x`, if the value is `x op number`."""
     found = with_scalar(value, op)
     return found[0] if found and close(found[1], number) else None
 
 
 def gated_product(gate: ir.Value, x: ir.Value | None, coefficient: float) -> ir.Value | None:
-    """The value `coefficient * x * gate`, in whatever order the graph multiplies. With no `x`, `coefficient * gate`."""
+    """Return the value `coefficient * x * gate`, multiplied in any order. With no `x`, that factor is left out."""
     value, so_far, lacks_x = gate, 1.0, x is not None
     while lacks_x or not close(so_far, coefficient):
         node = sole_reader(value, "Mul", "Div")
@@ -108,7 +108,7 @@ def gated_product(gate: ir.Value, x: ir.Value | None, coefficient: float) -> ir.
 
 
 def axes_of(node: ir.Node) -> list[int] | None:
-    """A reduction's axes, which moved from an attribute to an input at opset 18."""
+    """Return a reduction's axes, whether they are an attribute or an input."""
     given = constant(input_at(node, 1))
     axes = attribute(node, "axes") if given is None else given.ravel().tolist()
     return None if axes is None else list(axes)
@@ -122,7 +122,7 @@ def reduce_along(editor: Editor, op: str, x: ir.Value, axis: int, name: str) -> 
 
 
 def unscaled(value: ir.Value) -> tuple[ir.Value, float]:
-    """`x` and `c`, such that the value is `x * c`, through any number of scalar factors."""
+    """Return `x` and `c` such that the value is `x * c`, looking through any number of scalar factors."""
     factor = 1.0
     while step := with_scalar(value, "Mul"):
         value, factor = step[0], factor * step[1]

@@ -1,4 +1,4 @@
-"""The order of the rewrites, and the check that they changed nothing."""
+"""Applies the float rewrites in order, and leaves out any that changes the model's outputs."""
 
 from __future__ import annotations
 
@@ -43,12 +43,12 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Rewrite:
-    """A rewrite that changes what a tensor holds must rename it: calibration files know tensors by name."""
+    """A named rewrite. One that changes a tensor's values must rename it, since calibration files go by name."""
 
     name: str
     match: Match
     opset: int = PER_CHANNEL_OPSET
-    exact: bool = False  # it is asked at any node, since it changes no bit where `must_be_exact` holds
+    exact: bool = False  # it changes no bit, so it also applies where `must_be_exact` holds
     keeps_shapes: bool = False  # only the tensors that it adds need their shapes inferred
     finds_constants: bool = False  # more can be folded after it
 
@@ -92,11 +92,11 @@ REWRITE_NAMES = (trained_scales.NAME, *_CHECKED_HERE, PADDING, ALIGN_CHANNELS, R
 
 @dataclass(frozen=True)
 class FloatModels:
-    """`model` is for the rule table as written. `folded` also has scalar Adds and Muls folded into their layers;
-    it computes no tensor that `model` does not, so one calibration serves both.
+    """The prepared float model, in two forms that share one calibration.
 
-    `reference` is the user's own model, or its equal where onnxruntime cannot run that or runs it wrongly.
-    `feeds` has one whole feed, from the data or made up, unless there is none.
+    `model` is for the rule table as written. `folded` also has scalar Adds and Muls folded into their layers, and
+    computes no tensor that `model` lacks. `reference` is the user's model, or its standard form if onnxruntime cannot
+    run it or runs it wrongly. `feeds` holds one complete feed, real or synthetic, if there is any.
     """
 
     model: ir.Model
@@ -113,9 +113,9 @@ def prepare(
     threads: int = 0,
     workload: Workload = Workload(),  # noqa: B008 (it is frozen)
 ) -> FloatModels:
-    """The model with every rewrite that leaves its outputs as they were, on each shape among the feeds.
+    """Return the model with every rewrite that keeps its outputs, checked on the shapes among the feeds.
 
-    Without feeds, the rewrites are checked on a made-up one, and left out if the model takes none.
+    Without feeds, the rewrites are checked on a synthetic one, and left out if the model runs on none.
     """
     chosen = None if feeds is None else choose_check_feeds(source.model, feeds, workload)
     fed = {*workload.state.values(), *(name for feed in chosen or () for name in feed)}
@@ -174,7 +174,7 @@ def prepare(
 
 
 def _first_wrong_rewrite(applied: Sequence[str], agrees: Callable[[Collection[str]], bool]) -> str | None:
-    """The rewrite with which the outputs first change, found by halving. None if they change without any."""
+    """Return the first rewrite that changes the outputs, found by bisection, or None if they change without any."""
     count = bisect.bisect(range(len(applied)), False, key=lambda n: not agrees(set(REWRITE_NAMES) - {*applied[:n]}))
     return applied[count - 1] if count else None
 
@@ -191,7 +191,7 @@ def _as_written(options: ort.SessionOptions) -> None:
 
 
 def _rewritten(form: StandardForm, skip: Collection[str], expected: Expected) -> tuple[ir.Model, ir.Model, list[str]]:
-    """Uses the form up. Gives the model without and with the scalars folded, and the rewrites that applied."""
+    """Rewrite `form.model` in place. Return it, its form with scalars folded, and the rewrites that applied."""
     model = folded = form.model
     declared = without_stale(model, form.declared, expected.shapes())
     applied = [rewrite.name for rewrite in REWRITES if rewrite.name not in skip and _apply(model, rewrite)]

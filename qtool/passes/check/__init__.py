@@ -1,1 +1,1 @@
-"""Checking that the rewrites left a model's outputs as they were."""
+"""This package checks that the rewrites left a model's outputs as they were."""

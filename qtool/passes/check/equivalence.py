@@ -1,4 +1,4 @@
-"""Whether two float models give the same outputs. One session is open at a time, and outputs are kept as sketches."""
+"""Checks that two float models give the same outputs. To save memory, outputs are kept as sketches."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _RANKING = ("TopK", "NonMaxSuppression")
 
 @dataclass(frozen=True)
 class Expected:
-    """A model's outputs on whole feeds. Where it ranks, the order is left aside: near ties change places."""
+    """A model's outputs on complete feeds. If the model ranks, they are sorted first, since near ties can swap."""
 
     feeds: tuple[Feed, ...]
     outputs: tuple[Mapping[str, Sketch], ...]
@@ -32,7 +32,7 @@ class Expected:
 
     @classmethod
     def of(cls, model: ir.Model, session: Session, feeds: Sequence[Feed], workload: Workload) -> Expected:
-        """Raises RuntimeRefusal for the first feed only. Whoever reads all the data reports other bad feeds."""
+        """Run the model. Only a failure on the first feed raises RuntimeRefusal: later stages report the others."""
         ranks = any(op_of(node) in _RANKING for node in model.graph.all_nodes())
         whole: list[Feed] = []
         sketches = []

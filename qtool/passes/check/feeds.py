@@ -1,4 +1,4 @@
-"""Choosing the feeds on which the rewrites are checked: one for each shape in the data, as far as that is cheap."""
+"""Chooses the feeds on which the rewrites are checked: one for each shape in the data, as far as that is cheap."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _ALWAYS_CHECKED = 4
 _FREE_WORK, _WORK_OF_A_NUMBER = 5e10, 1e3
 _MAX_FEEDS, _MAX_BYTES = 256, 128 << 20
 _MODULI = (2, 3, 4, 5, 7, 8, 16, 32)  # of strides, windows and patches
-_STEERING_SIZE = 4
+_MAX_CONTROL_SIZE = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,31 +31,31 @@ class _Candidate:
 
 
 def choose_check_feeds(model: ir.Model, feeds: Iterable[Feed], workload: Workload) -> list[Feed]:
-    """The first feed, the second if it continues a stream, and feeds of other shapes."""
+    """Return the first feed, the second if it continues a stream, and a choice of feeds with other shapes."""
     stream, carried = iter(feeds), set(workload.state.values())
     head = [_copy(feed) for feed in itertools.islice(stream, 2 if workload.ordered else 1)]
     if not head or not _can_vary(model):
         return head
     state = {name: array for name, array in head[0].items() if name in carried}
-    seen, total = {_kind(head[0])}, 0
+    seen, total = {_signature(head[0])}, 0
     kept = [_candidate(head[0])]
     for feed in stream:
         state |= {name: array for name, array in feed.items() if name in carried}
         total += _size(whole := state | feed)
-        if (kind := _kind(whole)) not in seen:
-            seen.add(kind)
+        if (signature := _signature(whole)) not in seen:
+            seen.add(signature)
             kept.append(_candidate(_copy(whole)))
             if len(kept) > _MAX_FEEDS or (
                 len(kept) > 2 * _ALWAYS_CHECKED and 4 * sum(c.size for c in kept) > _MAX_BYTES
             ):
-                kept = _most_telling(kept, len(kept) // 2, float("inf"))
+                kept = _most_diverse(kept, len(kept) // 2, float("inf"))
     weights = sum(tensor.size for _, tensor in initializers(model)) + _WORK_OF_A_NUMBER
     budget = max(_SHARE * (total + kept[0].size), _FREE_WORK / weights)
-    return [*head, *(candidate.feed for candidate in _most_telling(kept, len(kept), budget)[1:])]
+    return [*head, *(candidate.feed for candidate in _most_diverse(kept, len(kept), budget)[1:])]
 
 
 def made_up_feeds(model: ir.Model, session: Session) -> list[Feed]:
-    """A feed on which the model runs, if one can be guessed."""
+    """Return one synthetic feed on which the model runs, or none if no tried length works."""
     sized = {spec.name: spec for spec in inputs_with_head_sizes(model) if spec.is_cache}
     specs = tuple(sized.get(spec.name, spec) for spec in input_specs(model))
     for length in (32, 224, 1):
@@ -70,30 +70,31 @@ def made_up_feeds(model: ir.Model, session: Session) -> list[Feed]:
 
 
 def _can_vary(model: ir.Model) -> bool:
-    """If not, the data need not be read."""
+    """Return whether feeds can differ in their signature. If not, the rest of the data need not be read."""
     shapes = [shape_of(value) for value in model.graph.inputs]
     if any(shape is None or None in shape for shape in shapes) or any(map(is_constant, model.graph.inputs)):
         return True
-    return any(_steers(spec.dtype.kind, spec.shape or ()) for spec in input_specs(model))
+    return any(_is_control_input(spec.dtype.kind, spec.shape or ()) for spec in input_specs(model))
 
 
-def _steers(kind: str, shape: tuple[int | str | None, ...]) -> bool:
-    """A few integers or a flag give a size or choose a branch, so their values count as a shape."""
-    return kind in "biu" and len(shape) <= 1 and all(isinstance(n, int) and n <= _STEERING_SIZE for n in shape)
+def _is_control_input(kind: str, shape: tuple[int | str | None, ...]) -> bool:
+    """Return whether an input is a flag or a few integers, which may give a size or choose a branch."""
+    return kind in "biu" and len(shape) <= 1 and all(isinstance(n, int) and n <= _MAX_CONTROL_SIZE for n in shape)
 
 
-def _kind(feed: Feed) -> tuple[tuple[str, tuple[int, ...]], ...]:
+def _signature(feed: Feed) -> tuple[tuple[str, tuple[int, ...]], ...]:
+    """Return each input's name and shape. The values of a control input are appended to its shape."""
     return tuple(
-        (name, (*array.shape, *(array.ravel().tolist() if _steers(array.dtype.kind, array.shape) else ())))
+        (name, (*array.shape, *(array.ravel().tolist() if _is_control_input(array.dtype.kind, array.shape) else ())))
         for name, array in sorted(feed.items())
     )
 
 
 def _candidate(feed: Feed) -> _Candidate:
-    """Shapes go wrong at remainders, at sizes of 0 and 1, at another magnitude, and where two axes differ."""
+    """Describe a feed by what makes rewrites fail: remainders, sizes of 0 and 1, magnitudes, and unequal axes."""
     traits: set[Hashable] = set()
     # Inputs of one shape, such as a decoder's caches, count once.
-    for sizes, name in {sizes: name for name, sizes in reversed(_kind(feed))}.items():
+    for sizes, name in {sizes: name for name, sizes in reversed(_signature(feed))}.items():
         for axis, size in enumerate(sizes):
             traits.update((name, axis, modulus, size % modulus) for modulus in _MODULI)
             traits.update((name, axis, "magnitude", size.bit_length(), weight) for weight in _MODULI[:4])
@@ -101,8 +102,8 @@ def _candidate(feed: Feed) -> _Candidate:
     return _Candidate(feed, frozenset(traits), _size(feed))
 
 
-def _most_telling(candidates: list[_Candidate], count: int, budget: float) -> list[_Candidate]:
-    """The first, any that feed another input, the smallest and the largest; then those with most new traits."""
+def _most_diverse(candidates: list[_Candidate], count: int, budget: float) -> list[_Candidate]:
+    """Choose the first feed, any that sets another input, the smallest, the largest, then those with new traits."""
     chosen, names = candidates[:1], set(candidates[0].feed)
     for candidate in candidates:
         if not names.issuperset(candidate.feed):
@@ -125,5 +126,5 @@ def _size(feed: Feed) -> int:
 
 
 def _copy(feed: Feed) -> Feed:
-    """A generator may fill the same buffer again."""
+    """Copy a feed, since a generator may fill the same buffer again."""
     return {name: array.copy() for name, array in feed.items()}

@@ -1,1 +1,1 @@
-"""Rewrites for decoders: attention, rotary embeddings, the cache and a tied table."""
+"""This package holds the rewrites for decoders: attention, rotary embeddings, the KV cache and tied embeddings."""

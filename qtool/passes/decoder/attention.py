@@ -1,4 +1,4 @@
-"""A decoder's attention, with the growth of its cache, as onnxruntime's MultiHeadAttention.
+"""Fuses a decoder's attention, and the appending to its KV cache, into onnxruntime's MultiHeadAttention.
 
 The kernel adds whatever mask the model computed, so padding, holes and windows give what they gave. It knows no
 grouped heads. A group's queries go in as further tokens of their kv head, so the cache is never repeated.
@@ -92,11 +92,11 @@ def _fuse(
         editor.replace(merged, result)
     else:
         editor.replace(found.result, as_heads(editor, result, found.size))
-    _take_in_cache(editor.at(node), node, found, shapes)
+    _fuse_cache(editor.at(node), node, found, shapes)
 
 
 def _mask_and_visible(editor: Editor, found: Attention, shapes: SymbolicShapes) -> tuple[ir.Value | None, ...]:
-    """The mask as the kernel takes it and, where hidden tokens get zeros, a factor [batch or 1, token, 1] for that."""
+    """Return the mask as the kernel takes it, and any factor [batch or 1, token, 1] that zeroes fully masked tokens."""
     mask, visible = found.mask, None
     if mask is None:
         return None, None
@@ -117,7 +117,7 @@ def _mask_and_visible(editor: Editor, found: Attention, shapes: SymbolicShapes) 
 
 
 def _for_each_head_in_a_batch(editor: Editor, mask: ir.Value, heads: int) -> ir.Value:
-    """onnxruntime 1.20 misreads a mask that has several rows of a batch and only one head."""
+    """Expand the mask to all heads if the batch has several rows. onnxruntime 1.20 misreads it otherwise."""
     batch = editor.op("Gather", [editor.op("Shape", [mask], "mask_shape"), editor.integers(0)], "mask_batch")
     several = editor.op("Greater", [batch, editor.integers(1)], "mask_several")
     shape = editor.op("Where", [several, editor.integers(heads, 1, 1), editor.integers(1)], "mask_heads")
@@ -125,7 +125,7 @@ def _for_each_head_in_a_batch(editor: Editor, mask: ir.Value, heads: int) -> ir.
 
 
 def _merged_heads(found: Attention, shapes: SymbolicShapes) -> ir.Value | None:
-    """The result as tokens, if that is all that the model wants of it."""
+    """Return the result as tokens, if merging the heads is all that the model does with it."""
     swap = sole_reader(found.result, "Transpose")
     merge = sole_reader(swap.outputs[0], "Reshape") if swap and transposed(swap.outputs[0], SWAP_HEADS) else None
     batch, width = (shapes.shape(found.query) or (None,))[0], found.kv_heads * found.group * found.size
@@ -133,7 +133,7 @@ def _merged_heads(found: Attention, shapes: SymbolicShapes) -> ir.Value | None:
     return merged if same_shape(shapes.shape(merged), (batch, found.tokens, width)) else None
 
 
-def _take_in_cache(editor: Editor, node: ir.Node, found: Attention, shapes: SymbolicShapes) -> None:
+def _fuse_cache(editor: Editor, node: ir.Node, found: Attention, shapes: SymbolicShapes) -> None:
     """Let the kernel append the new keys and values itself, if nothing else reads the result."""
     caches = found.keys, found.values
     joins = [join for cache in caches if (join := producer(cache, "Concat")) and join.graph is node.graph]

@@ -1,4 +1,4 @@
-"""Recognizing `softmax(scale * Q K' + mask) V` in a decoder, with its cache and its grouped heads."""
+"""Recognizes `softmax(scale * Q K' + mask) V` in a decoder, with its KV cache and its grouped heads."""
 
 from __future__ import annotations
 
@@ -33,10 +33,10 @@ class Attention:
 
 
 def find_attention(mix: ir.Node, shapes: SymbolicShapes) -> Attention | None:
-    """The attention that ends in this product with the values."""
+    """Return the attention that ends in `mix`, the product of its weights and its values, if there is one."""
     if op_of(mix) != "MatMul" or not is_float(mix.outputs[0]):
         return None
-    guarded = unguarded(operand(mix, 0))
+    guarded = before_nan_guard(operand(mix, 0))
     softmax = producer(guarded or mix.inputs[0], "Softmax")
     if softmax is None or attribute(softmax, "axis", -1) not in (-1, 3) or not sole_reader(operand(mix, 0)):
         return None
@@ -45,7 +45,7 @@ def find_attention(mix: ir.Node, shapes: SymbolicShapes) -> Attention | None:
     if (product := producer(scores, "MatMul")) is None:
         return None
     (query, query_scale), (flipped, key_scale) = unscaled(operand(product, 0)), unscaled(operand(product, 1))
-    if (upright := unflipped(flipped, shapes)) is None:
+    if (upright := untransposed_keys(flipped, shapes)) is None:
         return None
     keys, more_scale = unscaled(upright)
     scale *= query_scale * key_scale * more_scale
@@ -62,8 +62,8 @@ def find_attention(mix: ir.Node, shapes: SymbolicShapes) -> Attention | None:
     return Attention(query, keys, values, mask, scale, guard, mix.outputs[0], q[2], k[2], kv_heads, group, size)
 
 
-def unguarded(weights: ir.Value) -> ir.Value | None:
-    """`x`, if the weights are `x` with zeros for its NaNs."""
+def before_nan_guard(weights: ir.Value) -> ir.Value | None:
+    """Return `x`, if the weights are `Where(IsNaN(x), 0, x)`."""
     choice = producer(weights, "Where")
     test = producer(choice.inputs[0], "IsNaN") if choice else None
     if choice and test and scalar(choice.inputs[1]) == 0 and test.inputs[0] is choice.inputs[2]:
@@ -79,8 +79,8 @@ def _unmasked(scores: ir.Value) -> tuple[ir.Value, ir.Value | None]:
     return scores, None
 
 
-def unflipped(flipped: ir.Value, shapes: SymbolicShapes) -> ir.Value | None:
-    """The keys, if this is them with the last two axes swapped."""
+def untransposed_keys(flipped: ir.Value, shapes: SymbolicShapes) -> ir.Value | None:
+    """Return the keys, if `flipped` is the keys with their last two axes swapped."""
     if split := transposed(flipped, HEADS_THEN_LAST):
         heads = (reader.outputs[0] for reader in split.consumers() if reader.graph is flipped.graph)
         return next((value for value in heads if transposed(value, SWAP_HEADS) is split), None)
@@ -94,7 +94,7 @@ def unflipped(flipped: ir.Value, shapes: SymbolicShapes) -> ir.Value | None:
 
 
 def _unrepeated(heads: ir.Value, shapes: SymbolicShapes) -> ir.Value:
-    """The kv heads, if each was repeated in place for its group of query heads."""
+    """Return the kv heads, if each was repeated for its group of query heads, and otherwise `heads`."""
     merge = producer(heads, "Reshape")
     repeat = producer(merge.inputs[0], "Expand") if merge else None
     spread = producer(repeat.inputs[0], "Unsqueeze", "Reshape") if repeat else None

@@ -1,6 +1,6 @@
-"""Scores against keys that the caller supplies, as `(K Q')'`.
+"""Computes the scores against keys that the caller supplies as `(K Q')'`.
 
-For `Q K'` the runtime repacks all of K at each step. With K on the left it is read once, as it lies.
+For `Q K'` the runtime repacks all of K at each step. With K on the left it is read once, without repacking.
 """
 
 from __future__ import annotations

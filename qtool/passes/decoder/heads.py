@@ -1,4 +1,4 @@
-"""The layouts of attention: tokens [batch, token, heads * size] and heads [batch, head, token, size]."""
+"""Converts between attention's layouts: tokens [batch, token, heads * size] and heads [batch, head, token, size]."""
 
 from __future__ import annotations
 
@@ -33,13 +33,13 @@ def _is_attended(value: ir.Value) -> bool:
 
 
 def transposed(value: ir.Value | None, order: Sequence[int]) -> ir.Value | None:
-    """`x`, if the value is `x` with its axes in this order."""
+    """Return `x`, if the value is `x` with its axes in this order."""
     node = producer(value, "Transpose")
     return node.inputs[0] if node and tuple(attribute(node, "perm", ())) == tuple(order) else None
 
 
-def tokens_behind(heads: ir.Value, shapes: SymbolicShapes, order: Sequence[int] = SWAP_HEADS) -> ir.Value | None:
-    """The tokens that were split into these heads."""
+def tokens_before_split(heads: ir.Value, shapes: SymbolicShapes, order: Sequence[int] = SWAP_HEADS) -> ir.Value | None:
+    """Return the tokens that were split into these heads."""
     split = producer(transposed(heads, order), "Reshape")
     before, after = (shapes.shape(split.inputs[0]), shapes.shape(split.outputs[0])) if split else (None, None)
     if split and before and after and len(before) == 3 and same_shape(before[:2], after[:2]):
@@ -48,7 +48,7 @@ def tokens_behind(heads: ir.Value, shapes: SymbolicShapes, order: Sequence[int] 
 
 
 def as_tokens(editor: Editor, heads: ir.Value, shapes: SymbolicShapes) -> ir.Value:
-    if tokens := tokens_behind(heads, shapes):
+    if tokens := tokens_before_split(heads, shapes):
         return tokens
     split = transposed(heads, SWAP_HEADS) or transpose(editor, heads, SWAP_HEADS)
     return reshape(editor, split, 0, 0, -1)
@@ -69,7 +69,7 @@ def transpose(editor: Editor, value: ir.Value, order: Sequence[int]) -> ir.Value
 def runtime_node(
     editor: Editor, op: str, inputs: Sequence[ir.Value | None], name: str, outputs: int = 1, **attributes: Any
 ) -> ir.Node:
-    """One of onnxruntime's own operators, whose types onnx cannot infer."""
+    """Add one of onnxruntime's own operators, and set its output types, which onnx cannot infer."""
     editor.model.opset_imports[RUNTIME_DOMAIN] = 1
     node = editor.node(f"{RUNTIME_DOMAIN}.{op}", inputs, name, outputs, **attributes)
     for value in node.outputs:

@@ -1,4 +1,4 @@
-"""The three products before a decoder's fused attention as one, which quantizes its input once."""
+"""Merges the three projections before a decoder's fused attention into one, which quantizes its input once."""
 
 from __future__ import annotations
 

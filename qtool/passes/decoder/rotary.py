@@ -1,4 +1,4 @@
-"""A spelled-out rotary embedding, `x * cos + half_turn(x) * sin`, as onnxruntime's RotaryEmbedding.
+"""Fuses a rotary embedding, `x * cos + rotate_half(x) * sin`, into onnxruntime's RotaryEmbedding.
 
 The kernel wants a table of all positions. It gets the rows that the model computes for this run instead, so any
 positions and any scheme of frequencies give what they gave.
@@ -57,7 +57,7 @@ def _find(total: ir.Node, shapes: SymbolicShapes) -> Rotation | None:
         for x, cos in permutations(straight.inputs):
             for turned, sin in permutations(crossed.inputs):
                 batch, _, tokens, size = shape if len(shape := shapes.shape(x) or ()) == 4 else (0, 0, 0, None)
-                if not (x and cos and sin and isinstance(size, int) and _is_half_turn(turned, x, size, shapes)):
+                if not (x and cos and sin and isinstance(size, int) and _is_rotate_half(turned, x, size, shapes)):
                     continue
                 tables = all(_fits(table, batch, tokens, size, shapes) for table in (cos, sin))
                 if tables and shapes.shape(cos) == shapes.shape(sin) and from_inputs(batch) and from_inputs(tokens):
@@ -65,8 +65,8 @@ def _find(total: ir.Node, shapes: SymbolicShapes) -> Rotation | None:
     return None
 
 
-def _is_half_turn(value: ir.Value | None, x: ir.Value, size: int, shapes: SymbolicShapes) -> bool:
-    """Whether the value is the second half of `x`, negated, and then the first."""
+def _is_rotate_half(value: ir.Value | None, x: ir.Value, size: int, shapes: SymbolicShapes) -> bool:
+    """Return whether the value is the second half of `x`, negated, and then the first."""
 
     def taken(part: ir.Value | None) -> range | None:
         cut = producer(part, "Slice")
@@ -94,7 +94,7 @@ def _fits(table: ir.Value, batch: Size, tokens: Size, size: int, shapes: Symboli
 
 
 def _has_equal_halves(value: ir.Value, shapes: SymbolicShapes) -> bool:
-    """Whether the last axis holds the same angles twice. The kernel reads only the first half."""
+    """Return whether the last axis holds the same angles twice. The kernel reads only the first half."""
     value = unscaled(value)[0]
     if (array := constant(value)) is not None:
         half = array.shape[-1] // 2 if array.ndim else 0

@@ -1,4 +1,4 @@
-"""A head whose weight is an embedding table transposed, as a Gemm that reads the table itself."""
+"""Ties embeddings: a head whose weight is an embedding table transposed becomes a Gemm that reads the table."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from qtool.graph.query import (
 )
 from qtool.passes.pattern import Edit, whole_graph
 
-_ROWS_AT_ONCE = 256  # a comparison across the grain is quick only while both sides stay in the cache
+_ROWS_AT_ONCE = 256  # comparing with a transposed matrix is quick only while both sides stay in the cache
 
 
 @whole_graph

@@ -1,1 +1,1 @@
-"""Turning spelled-out functions into single nodes, and folding constants into layers."""
+"""This package fuses functions that are written as several nodes, and folds constants into layers."""

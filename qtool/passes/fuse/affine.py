@@ -1,4 +1,4 @@
-"""Folding BatchNormalization, and Adds and Muls of constants, into the weights of the layer before them."""
+"""Folds BatchNormalization, and Adds and Muls of constants, into the weights of the layer before them."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ Affine = tuple[np.ndarray, np.ndarray]  # a gain and a shift per output channel
 
 
 def match(layer: ir.Node, *, scalars: bool = False) -> Edit | None:
-    """An Add or Mul with a scalar has a rule of its own, so it is folded only on request."""
+    """Fold what follows the layer. A scalar Add or Mul has a rule of its own, so it is folded only with `scalars`."""
     axis = _output_axis(layer)
     weight, bias = input_at(layer, 1), input_at(layer, 2)
     if axis is None or weight is None or weight.const_value is None or not is_float(weight):

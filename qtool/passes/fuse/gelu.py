@@ -1,4 +1,4 @@
-"""A spelled-out Gelu as one node. onnxruntime fuses it itself, but not once a DequantizeLinear stands before it."""
+"""Fuses the nodes of a Gelu into one. onnxruntime does so itself, but not after a DequantizeLinear."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def match(node: ir.Node) -> Edit | None:
 
 
 def _base_of_cubic(value: ir.Value | None) -> ir.Value | None:
-    """`x`, if the value is `x + 0.044715 * x ** 3`."""
+    """Return `x`, if the value is `x + 0.044715 * x ** 3`."""
     if total := producer(value, "Add"):
         for x, term in (total.inputs, total.inputs[::-1]):
             cube = undo(term, "Mul", _CUBIC)

@@ -1,4 +1,4 @@
-"""`Clip(x + 3, 0, 6) / 6` as a HardSigmoid, which onnxruntime fuses into the convolution before it."""
+"""Fuses `Clip(x + 3, 0, 6) / 6` into a HardSigmoid, which onnxruntime fuses into the convolution before it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A spelled-out layer normalization as one node, which survives a DequantizeLinear and can absorb smoothing."""
+"""Fuses the nodes of a layer normalization into one, which survives a DequantizeLinear and can absorb smoothing."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def match(divide: ir.Node) -> Edit | None:
 
 
 def _averaged(value: ir.Value | None) -> ir.Value | None:
-    """`x`, if the value is its mean over the last axis."""
+    """Return `x`, if the value is its mean over the last axis."""
     mean = producer(value, "ReduceMean")
     if mean is None or not attribute(mean, "keepdims", 1):
         return None
@@ -56,7 +56,7 @@ def _averaged(value: ir.Value | None) -> ir.Value | None:
 
 
 def _uncentred(value: ir.Value | None) -> ir.Value | None:
-    """`x`, if the value is `x - mean(x)`."""
+    """Return `x`, if the value is `x - mean(x)`."""
     subtract = producer(value, "Sub")
     return subtract.inputs[0] if subtract and _averaged(subtract.inputs[1]) is subtract.inputs[0] else None
 
@@ -67,7 +67,7 @@ def _base_of_square(value: ir.Value | None) -> ir.Value | None:
 
 
 def _then(value: ir.Value, op: str) -> tuple[ir.Value, np.ndarray | None]:
-    """Step over `value op vector`, if that is all that happens to the value."""
+    """Return the result and vector of `value op vector` if only that reads the value, or else the value and None."""
     reader = sole_reader(value, op)
     vector = constant(other_operand(reader, value)) if reader else None
     if reader is None or vector is None or vector.ndim != 1 or vector.size == 1:

@@ -1,4 +1,4 @@
-"""Unwrapping a Softmax that the opset converter put between Flatten and Reshape for want of a rank."""
+"""Removes the Flatten and Reshape that the opset converter puts around a Softmax whose rank it does not know."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""An attention without a mask as onnxruntime's MultiHeadAttention, which never holds all the scores at once.
+"""Fuses an attention without a mask into onnxruntime's MultiHeadAttention, which never holds all scores at once.
 
 With a mask that kernel takes another path, which is slower than the separate nodes.
 """
@@ -12,15 +12,22 @@ import onnx_ir as ir
 from qtool.graph.edit import Editor, inherit_name
 from qtool.graph.query import attribute, constant, is_float, name_of, op_of, operand, producer, scalar, sole_reader
 from qtool.graph.sizes import same, same_shape
-from qtool.passes.decoder.attention_pattern import unflipped, unguarded
-from qtool.passes.decoder.heads import HEADS_THEN_LAST, SWAP_HEADS, keeps_cache, runtime_node, tokens_behind, transposed
+from qtool.passes.decoder.attention_pattern import before_nan_guard, untransposed_keys
+from qtool.passes.decoder.heads import (
+    HEADS_THEN_LAST,
+    SWAP_HEADS,
+    keeps_cache,
+    runtime_node,
+    tokens_before_split,
+    transposed,
+)
 from qtool.passes.pattern import Edit, unscaled, whole_graph
 from qtool.passes.shapes.symbolic import SymbolicShapes
 
 
 @dataclass(frozen=True)
 class _Unmasked:
-    """The queries, keys, values and result are [batch, token, heads * size]."""
+    """An attention whose `inputs` (queries, keys and values) and `result` are [batch, token, heads * size]."""
 
     inputs: list[ir.Value]
     result: ir.Value
@@ -51,21 +58,22 @@ def match(graph: ir.Graph) -> Edit | None:
 def _find(mix: ir.Node, shapes: SymbolicShapes) -> _Unmasked | None:
     if op_of(mix) != "MatMul" or not is_float(mix.outputs[0]):
         return None
-    softmax = producer(unguarded(operand(mix, 0)) or mix.inputs[0], "Softmax")
+    softmax = producer(before_nan_guard(operand(mix, 0)) or mix.inputs[0], "Softmax")
     if softmax is None or attribute(softmax, "axis", -1) not in (-1, 3):
         return None
     # Weights that the model gives out would have to be computed twice.
     if not sole_reader(operand(mix, 0)) or softmax.outputs[0].is_graph_output():
         return None
-    scores, scale = unscaled(_without_idle_mask(operand(softmax, 0), shapes))
+    scores, scale = unscaled(_without_constant_mask(operand(softmax, 0), shapes))
     if (product := producer(scores, "MatMul")) is None:
         return None
     (query, query_scale), (flipped, key_scale) = unscaled(operand(product, 0)), unscaled(operand(product, 1))
     q, k, v = (shapes.shape(value) or () for value in (query, flipped, mix.inputs[1]))
     if len(q) != 4 or len(k) != 4 or not same_shape((*k[:2], k[3], k[2]), v) or not same_shape(q[:2], k[:2]):
         return None
-    behind = tokens_behind(query, shapes), _keys_behind(flipped, shapes), tokens_behind(operand(mix, 1), shapes)
-    inputs, result = [tokens for tokens in behind if tokens], _side_by_side(mix.outputs[0], shapes)
+    queries, values = tokens_before_split(query, shapes), tokens_before_split(operand(mix, 1), shapes)
+    inputs = [tokens for tokens in (queries, _keys_before_split(flipped, shapes), values) if tokens]
+    result = _merged_heads(mix.outputs[0], shapes)
     if len(inputs) < 3 or result is None or not isinstance(q[1], int):
         return None
     for position in (0, 1):
@@ -75,8 +83,8 @@ def _find(mix: ir.Node, shapes: SymbolicShapes) -> _Unmasked | None:
     return _Unmasked(inputs, result, q[1], scale) if scale > 0 else None
 
 
-def _without_idle_mask(scores: ir.Value, shapes: SymbolicShapes) -> ir.Value:
-    """A model that was exported without a mask may still add one, chosen by a constant that is true throughout."""
+def _without_constant_mask(scores: ir.Value, shapes: SymbolicShapes) -> ir.Value:
+    """Return the scores before the Add of a mask that hides nothing, which exports without a mask can still have."""
     total = producer(scores, "Add")
     choice = producer(total.inputs[1], "Where") if total else None
     spread = producer(choice.inputs[0], "Expand") if choice and scalar(choice.inputs[1]) == 0 else None
@@ -85,20 +93,20 @@ def _without_idle_mask(scores: ir.Value, shapes: SymbolicShapes) -> ir.Value:
     return scores
 
 
-def _keys_behind(flipped: ir.Value, shapes: SymbolicShapes) -> ir.Value | None:
+def _keys_before_split(flipped: ir.Value, shapes: SymbolicShapes) -> ir.Value | None:
     if transposed(flipped, HEADS_THEN_LAST):
-        return tokens_behind(flipped, shapes, HEADS_THEN_LAST)
-    heads = unflipped(flipped, shapes)
-    return heads and tokens_behind(heads, shapes)
+        return tokens_before_split(flipped, shapes, HEADS_THEN_LAST)
+    heads = untransposed_keys(flipped, shapes)
+    return heads and tokens_before_split(heads, shapes)
 
 
-def _side_by_side(heads: ir.Value, shapes: SymbolicShapes) -> ir.Value | None:
-    """The tokens that the heads are merged into. The TorchScript exporter first gives them the shape they have."""
+def _merged_heads(heads: ir.Value, shapes: SymbolicShapes) -> ir.Value | None:
+    """Return the tokens that the heads are merged into, looking through a TorchScript Reshape that changes nothing."""
     own = shapes.shape(heads) or ()
     for reader in heads.consumers():
         output = reader.outputs[0]
         if op_of(reader) == "Reshape" and same_shape(shapes.shape(output), own):
-            return _side_by_side(output, shapes)
+            return _merged_heads(output, shapes)
         if transposed(output, SWAP_HEADS) and len(own) == 4:
             for merge in (node for node in output.consumers() if op_of(node) == "Reshape"):
                 merged = shapes.shape(merge.outputs[0]) or ()

@@ -1,1 +1,1 @@
-"""Rewrites that change the order or the padding of axes, to reach a quicker kernel."""
+"""This package holds the rewrites that reorder or pad axes, so that a faster kernel can run."""

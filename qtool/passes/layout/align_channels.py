@@ -1,4 +1,4 @@
-"""Padding float convolutions to a whole number of channel blocks.
+"""Pads float convolutions to a whole number of channel blocks.
 
 onnxruntime's fast float kernels work on blocks of channels. With a part-filled block it falls back to slower
 kernels, and converts the layout there and back. The added channels meet zero weights, and so change nothing.
@@ -20,7 +20,7 @@ _MIN_CHANNELS = 8
 
 
 def align_channels(model: ir.Model, block: int) -> bool:
-    """Takes a model with inferred shapes, and the channel block of the CPU that is to run it."""
+    """Pad to the target CPU's `block`, and return whether anything changed. The model's shapes must be inferred."""
     seen: set[ir.Value] = set()
     groups = []
     for node in model.graph.all_nodes():
@@ -54,7 +54,7 @@ def _is_dense(node: ir.Node) -> bool:
 
 
 def _passes_channels(node: ir.Node, channels: int) -> list[ir.Value]:
-    """The inputs whose channels become the output's, if the node treats each alone."""
+    """Return the inputs whose channels become the output's, if the node treats each channel alone."""
     if _is_float_conv(node):
         return [operand(node, 0)] if attribute(node, "group", 1) == channels == _channels(node.outputs[0]) else []
     if not spec_of(node).channel_wise or len(node.outputs) > 1:
@@ -70,7 +70,7 @@ def _can_widen(group: ChannelGroup) -> bool:
 
 
 def _is_pooled(value: ir.Value) -> bool:
-    """Cutting the added channels off again is only cheap once pooling has left a quarter of the map or less."""
+    """Return whether pooling left at most a quarter of the map. Only then is it cheap to cut added channels off."""
     pool = producer(value, "MaxPool") or producer(value, "AveragePool")
     return (shape_of(value) or ())[2:] == (1, 1) or (
         pool is not None and math.prod(attribute(pool, "strides", [1])) >= 4

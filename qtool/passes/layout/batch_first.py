@@ -1,4 +1,4 @@
-"""Recurrent nodes with `layout=1`, which onnxruntime's CPU kernels refuse, as the usual layout between Transposes."""
+"""Rewrites recurrent nodes with `layout=1`, which onnxruntime refuses, as the usual layout between Transposes."""
 
 from __future__ import annotations
 

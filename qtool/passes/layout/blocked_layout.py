@@ -1,4 +1,4 @@
-"""A model that onnxruntime saved at its highest level, with convolutions on blocks of channels, in the plain layout.
+"""Restores the plain layout in a model that onnxruntime saved with convolutions on blocks of channels (NCHWc).
 
 Such a file runs only on CPUs with the block size that it was saved on. Its channels stay padded to whole blocks.
 """
@@ -48,7 +48,7 @@ def _blocked_tensors(nodes: list[ir.Node]) -> dict[ir.Value, None]:
     return found
 
 
-def _enter(editor: Editor, node: ir.Node) -> None:
+def _reorder_input(editor: Editor, node: ir.Node) -> None:
     x, name, block = operand(node, 0), f"{node.name}_plain", channel_block()
     if attribute(node, "channels_last", 0):
         x = editor.op("Transpose", [x], name, perm=[0, 3, 1, 2])
@@ -62,7 +62,7 @@ def _enter(editor: Editor, node: ir.Node) -> None:
     replace_node(editor, node, editor.op("Pad", [x, widths], name))
 
 
-def _leave(editor: Editor, node: ir.Node) -> None:
+def _reorder_output(editor: Editor, node: ir.Node) -> None:
     x, name, channels = operand(node, 0), f"{node.name}_plain", attribute(node, "channels")
     if channels % channel_block():
         x = editor.op("Slice", [x, *(editor.integers(number) for number in (0, channels, 1))], name)
@@ -97,8 +97,8 @@ def _upsample(editor: Editor, node: ir.Node) -> None:
 
 
 _PLAIN = {
-    "ReorderInput": _enter,
-    "ReorderOutput": _leave,
+    "ReorderInput": _reorder_input,
+    "ReorderOutput": _reorder_output,
     "Conv": _convolution,
     "Upsample": _upsample,
     **dict.fromkeys(_POOLS, _pool),

@@ -1,4 +1,4 @@
-"""Spelling out a float Softmax over the channels of a map.
+"""Writes a float Softmax over the channels of a feature map as its formula.
 
 onnxruntime swaps that axis with the last one and back, element by element. The formula takes a quarter of the time.
 """
@@ -25,14 +25,14 @@ class _Softmax(NamedTuple):
 
 
 def may_be_inner(node: ir.Node) -> bool:
-    """As far as can be told without shapes."""
+    """Return whether the node may be a float Softmax over an inner axis, as far as can be told without shapes."""
     if op_of(node) != "Softmax" or must_be_exact(node) or (found := _as_it_runs(node)).axis in (-1, -2):
         return False
     return not (producer(found.x, "DequantizeLinear") and sole_reader(found.y, "QuantizeLinear"))
 
 
 def spell_out_softmaxes(model: ir.Model) -> bool:
-    """Takes a model with inferred shapes."""
+    """Rewrite the slow Softmaxes, and return whether there were any. The model's shapes must be inferred."""
     nodes = [node for node in model.graph.all_nodes() if may_be_inner(node) and _is_slow(_as_it_runs(node))]
     editor = Editor(model)
     for node in nodes:
@@ -47,7 +47,7 @@ def spell_out_softmaxes(model: ir.Model) -> bool:
 
 
 def _as_it_runs(node: ir.Node) -> _Softmax:
-    """The runtime takes out a Transpose before a Softmax and its inverse after it."""
+    """Return the Softmax as the runtime sees it, which takes out a Transpose before it and its inverse after it."""
     x, axis, y = operand(node, 0), attribute(node, "axis", -1), node.outputs[0]
     if (before := producer(x, "Transpose")) and (after := sole_reader(y, "Transpose")):
         there, back = attribute(before, "perm"), attribute(after, "perm")

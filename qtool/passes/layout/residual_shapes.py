@@ -1,4 +1,4 @@
-"""Declaring that both sides of a residual Add have one shape.
+"""Declares that both sides of a residual Add have one shape.
 
 onnxruntime adds inside the float convolution before it only if it can tell that. With dynamic image sizes it cannot.
 """
@@ -12,7 +12,7 @@ from qtool.ops.table import spec_of
 
 
 def residual_shapes(model: ir.Model) -> dict[ir.Value, ir.Shape]:
-    """The shapes to declare. Takes a model with inferred shapes."""
+    """Return the shapes to declare. The model's shapes must be inferred."""
     like: dict[ir.Value, ir.Value] = {}  # the first tensor with the same batch, height and width
     batch: dict[ir.Value, ir.Value] = {}
     declared: dict[ir.Value, ir.Shape] = {}

@@ -1,4 +1,4 @@
-"""A 1-D convolution over a few positions as a MatMul.
+"""Rewrites a 1-D convolution over a few positions as a MatMul.
 
 onnxruntime convolves each item of a batch apart, so with few positions it does many tiny products. As a MatMul
 the whole batch is one.
@@ -53,7 +53,7 @@ def match(conv: ir.Node) -> Edit | None:
 def _gather_windows(
     editor: Editor, x: ir.Value, windows: np.ndarray, length: int, channels: int, name: str
 ) -> ir.Value:
-    """[batch, length, channels] as [batch, window, tap * channels]."""
+    """Turn [batch, length, channels] into [batch, window, tap * channels]."""
     before, after = max(-int(windows.min()), 0), max(int(windows.max()) + 1 - length, 0)
     if before or after:
         x = editor.op("Pad", [x, editor.integers(0, before, 0, 0, after, 0)], f"{name}_padded")

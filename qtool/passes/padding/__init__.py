@@ -1,1 +1,1 @@
-"""Running the layers of an encoder that treat each token alone on the real tokens only."""
+"""This package makes an encoder's token-wise layers skip padded tokens. `skip.py` is its entry point."""

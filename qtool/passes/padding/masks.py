@@ -1,4 +1,4 @@
-"""Finding a model's attention mask, and making up feeds that are padded in every way."""
+"""Finds a model's attention mask, and makes synthetic feeds that are padded in several patterns."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class Mask:
 
 
 def possible_masks(model: ir.Model, feed: Feed) -> Iterator[Mask]:
-    """Booleans are tried both ways round: PyTorch's own encoder marks padding as true."""
+    """Yield each input that may be the mask. A boolean comes twice, since PyTorch's encoder marks padding as true."""
     for value in model.graph.inputs:
         given = feed.get(name_of(value))
         fits = given is not None and given.ndim == 2 and given.dtype.kind in "biuf"
@@ -66,7 +66,7 @@ def has_cache(model: ir.Model) -> bool:
 
 
 def _picked_token(node: ir.Node) -> int | None:
-    """0 or -1, if the node takes the first or the last token of [batch, token, feature]."""
+    """Return 0 or -1, if the node takes the first or the last token of [batch, token, feature]."""
     if op_of(node) not in ("Gather", "Slice") or not is_float(node.inputs[0]) or is_constant(node.inputs[0]):
         return None
     if rank_of(node.inputs[0]) not in (3, None):
@@ -79,7 +79,7 @@ def _picked_token(node: ir.Node) -> int | None:
 
 
 def token_bounds(node: ir.Node) -> tuple[int, int] | None:
-    """The constant start and end that a Slice has on axis 1."""
+    """Return the constant start and end that a Slice has on axis 1."""
     starts, ends, axes = (constant(input_at(node, index)) for index in (1, 2, 3))
     if starts is None or ends is None:
         return None
@@ -88,7 +88,7 @@ def token_bounds(node: ir.Node) -> tuple[int, int] | None:
 
 
 def padded_feeds(model: ir.Model, feed: Feed, mask: Mask, *, by_name: bool) -> list[Feed]:
-    """The feed's first row under each made-up mask, cut short where the model allows it.
+    """Return the feed's first row under each made-up mask, cut short where the model allows it.
 
     The axes that follow the mask's are those with the same name or, without `by_name`, the same size.
     """

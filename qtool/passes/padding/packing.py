@@ -1,4 +1,4 @@
-"""Rewriting the token-wise nodes to work on [1, kept token, feature]."""
+"""Rewrites the token-wise nodes to work on [1, kept token, feature]."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from qtool.passes.padding.masks import Mask
 from qtool.passes.padding.region import TokenShapes, token_wise_nodes
 from qtool.passes.padding.tokens import head_slots, index_tokens, kept_heads
 
-# The endings of the names of tensors without their padded positions, and with other values there.
+# Suffixes for tensors that lack their padded positions, and for those that hold a real token's values there.
 PACKED, BORROWED = "_packed", "_borrowed"
 
 
 def packed(original: ir.Model, mask: Mask, shapes: TokenShapes, zeroed: Collection[str]) -> ir.Model:
-    """A copy in which padded positions take the values of a real token, and are zero in the `zeroed` outputs."""
+    """Return a copy in which padded positions take the values of a real token, or zero in the `zeroed` outputs."""
     model = original.clone()
     region = token_wise_nodes(model.graph, mask, shapes)
     new_names = _new_names(model.graph, region, shapes)
@@ -45,7 +45,7 @@ def packed(original: ir.Model, mask: Mask, shapes: TokenShapes, zeroed: Collecti
 
 
 def _new_names(graph: ir.Graph, region: Sequence[ir.Node], shapes: TokenShapes) -> dict[ir.Value, str]:
-    """For each tensor that will hold other values, since calibration files know tensors by name."""
+    """Return a new name for each tensor that will hold other values, since calibration files go by name."""
     inside = [value for node in region for value in node.outputs]
     after = list(computed_from(graph, inside))
     holders = filter(None, dict.fromkeys(value.producer() for value in after))
@@ -72,7 +72,7 @@ class _Packer:
                 node.replace_input_with(position, self._packed[value])
 
     def _kept_rows(self, editor: Editor, value: ir.Value) -> ir.Value:
-        """Where the value is an attention's heads side by side, one Gather does the Transpose's work too."""
+        """Gather the kept tokens. For an attention's merged heads, the Gather replaces their Transpose too."""
         width, name = self._shapes.width(value), f"{value.name}_kept"
         merge = producer(value, "Reshape")
         swap = producer(merge.inputs[0], "Transpose") if merge else None
@@ -93,10 +93,10 @@ class _Packer:
             elif swap := self._swap_into_heads(reader):
                 swap.outputs[0].replace_all_uses_with(self._heads(editor.after(node), value, swap))
         if value.is_graph_output():
-            _give_out(editor, value, whole)
+            _replace_output(editor, value, whole)
 
     def _swap_into_heads(self, reader: ir.Node) -> ir.Node | None:
-        """The Transpose after a Reshape to [batch, token, head, feature]. One Gather can do its work too."""
+        """Return the Transpose after a Reshape to [batch, token, head, feature], which one Gather can replace too."""
         if op_of(reader) != "Reshape" or len(self._shapes.of(reader.outputs[0]) or ()) != 2:
             return None
         swap = sole_reader(reader.outputs[0], "Transpose")
@@ -117,14 +117,14 @@ class _Packer:
         if self._shapes.of(output) != ():
             where = editor.op("Unsqueeze", [where, self._integers(2)], f"{output.name}_padding")
         zero = editor.constant(np.zeros((), (output.dtype or ir.DataType.FLOAT).numpy()), "zero")
-        _give_out(editor, output, editor.op("Where", [where, zero, output], f"{output.name}_zeroed"))
+        _replace_output(editor, output, editor.op("Where", [where, zero, output], f"{output.name}_zeroed"))
 
     def _rows(self, editor: Editor, value: ir.Value, width: int, indices: ir.Value, name: str) -> ir.Value:
         rows = editor.op("Reshape", [value, self._integers(-1, width)], f"{name}_rows")
         return editor.op("Gather", [rows, indices], name)
 
     def _shape(self, editor: Editor, reader: ir.Node, width: int) -> ir.Value:
-        """What a Shape node would give, without the tensor."""
+        """Return what the Shape node would give, without computing the unpacked tensor."""
         shape = editor.op("Concat", [self._index.size, self._integers(width)], f"{reader.name}_sizes", axis=0)
         if not reader.attributes:
             return shape
@@ -136,7 +136,7 @@ def _order(transpose: ir.Node) -> tuple[int, ...]:
     return tuple(attribute(transpose, "perm", ()))
 
 
-def _give_out(editor: Editor, old: ir.Value, new: ir.Value) -> None:
+def _replace_output(editor: Editor, old: ir.Value, new: ir.Value) -> None:
     """Let `new` be the graph's output in place of `old`, which keeps its readers."""
     name, outputs = name_of(old), editor.model.graph.outputs
     old.name = editor.values.claim(f"{name}_inner")

@@ -1,4 +1,4 @@
-"""Which nodes treat each token alone. Shape inference loses track of the token axis, so shapes come from runs."""
+"""Finds the nodes that treat each token alone. Shape inference loses the token axis, so shapes come from runs."""
 
 from __future__ import annotations
 
@@ -29,13 +29,13 @@ _LAST_AXIS = (-1, 2)
 
 @dataclass(frozen=True)
 class TokenShapes:
-    """The shape of each tensor on some feeds, beside the mask's."""
+    """The shape of each tensor in each of a few runs. `mask` is the name of the mask."""
 
     runs: Sequence[Mapping[str, Shape]]
     mask: str
 
     def of(self, value: ir.Value | None, batch: int = 0, token: int = 1) -> Shape | None:
-        """The sizes of the other axes, if they are fixed and these two are the mask's."""
+        """Return the sizes of the other axes, if they are fixed and `batch` and `token` have the mask's sizes."""
         others = set()
         for shapes in self.runs:
             shape = () if value is None else shapes.get(name_of(value), ())
@@ -45,7 +45,7 @@ class TokenShapes:
         return others.pop() if len(others) == 1 else None
 
     def may_span_tokens(self, value: ir.Value) -> bool:
-        """False for a tensor of one fixed shape for each row, in which no axis is a multiple of the length."""
+        """Return False for a tensor with one fixed shape for each row, in which no axis is a multiple of the length."""
         shapes = [run.get(name_of(value)) for run in self.runs]
         if None in shapes or len({shape[1:] for shape in shapes if shape}) > 1:
             return True
@@ -53,13 +53,13 @@ class TokenShapes:
         return all(any(size % n == 0 for size in shape or ()) for shape, n in zip(shapes, lengths, strict=True))
 
     def width(self, value: ir.Value | None) -> int:
-        """The number of features of [batch, token, feature], and 0 for any other shape."""
+        """Return the number of features of [batch, token, feature], and 0 for any other shape."""
         others = self.of(value) or ()
         return others[0] if len(others) == 1 else 0
 
 
 def token_wise_nodes(graph: ir.Graph, mask: Mask, shapes: TokenShapes) -> list[ir.Node]:
-    """The products with weights over tokens, the normalizations before them, and what follows them token by token.
+    """Return the products with weights over tokens, the normalizations before them and token-wise nodes after them.
 
     A node that applies the mask stays outside: its zeros are what makes padding harmless to its readers.
     """
@@ -76,7 +76,7 @@ def token_wise_nodes(graph: ir.Graph, mask: Mask, shapes: TokenShapes) -> list[i
 
 
 def truncates(graph: ir.Graph, shapes: TokenShapes) -> bool:
-    """Whether the model cuts its tokens to a length that the short made-up feeds do not reach."""
+    """Return whether the model cuts its tokens to a length that the short synthetic feeds do not reach."""
     lengths = {run[shapes.mask][1] for run in shapes.runs}
     whole = (node for node in graph if op_of(node) == "Slice" and shapes.of(node.outputs[0]) is not None)
     bounds = filter(None, map(token_bounds, whole))

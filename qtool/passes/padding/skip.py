@@ -1,4 +1,4 @@
-"""Deciding whether a model's padding can be skipped, by running it on made-up masks."""
+"""Decides whether a model's padding can be skipped, by running it on synthetic masks."""
 
 from __future__ import annotations
 
@@ -37,8 +37,10 @@ class _Reference:
 
 
 def skip_padding(floats: FloatModels, feeds: Sequence[Feed], *, asked: bool, threads: int = 0) -> FloatModels:
-    """The models without their work on padding, or as they are. Only if `asked` may an output change: to zero, at
-    its padded positions."""
+    """Return the models without their work on padding, if that is safe, and otherwise as they are.
+
+    Only if `asked` may an output change: to zero, at its padded positions.
+    """
     try:
         return _with_first_fitting_mask(floats, feeds, asked, threads)
     except _PaddingNeeded as reason:
@@ -99,7 +101,7 @@ def _run_reference(model: ir.Model, feed: Feed, mask: Mask, threads: int) -> _Re
 
 
 def _outputs_that_show_padding(model: ir.Model, mask: Mask, reference: _Reference, threads: int) -> list[str]:
-    """Add noise to all that would be skipped. Nothing may move by one bit, but padded positions of an output."""
+    """Return the outputs whose padded positions change if noise replaces the padding. Any other change raises."""
     session = Session(_with_noise(model, mask, reference.shapes), threads, unoptimized)
     shown: dict[str, None] = {}
     for feed, wanted in zip(reference.feeds[:-1], reference.outputs, strict=False):

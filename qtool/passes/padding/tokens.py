@@ -1,4 +1,4 @@
-"""The nodes that work out, from the mask, which tokens are computed and where each one's result is found."""
+"""Adds the nodes that work out, from the mask, which tokens are computed and where each one's result is found."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class TokenIndex:
 
 
 def index_tokens(editor: Editor, mask: Mask, like: ir.Value) -> TokenIndex:
-    """`like` is a tensor of [batch, token, feature].
+    """Add the nodes that index the tokens of `like`, which is a tensor of [batch, token, feature].
 
     A row is computed whole, and so exactly as before, unless the mask is sure to hide its padding. That takes only
     zeros and ones, and real tokens wherever the model picks one: attention that has nothing real to look at looks
@@ -58,14 +58,14 @@ def index_tokens(editor: Editor, mask: Mask, like: ir.Value) -> TokenIndex:
 
 
 def head_slots(editor: Editor, index: TokenIndex, heads: int) -> ir.Value:
-    """[batch, head, token]: the place of each head of each token, among the heads of the computed tokens."""
+    """Return, as [batch, head, token], the place of each token's heads among the heads of the computed tokens."""
     slots = editor.op("Unsqueeze", [index.slots, editor.integers(1)], "head_slots")
     first = editor.op("Mul", [slots, editor.integers(heads)], "head_slots")
     return editor.op("Add", [first, editor.constant(np.arange(heads, dtype=np.int64)[:, None], "heads")], "head_slots")
 
 
 def kept_heads(editor: Editor, index: TokenIndex, heads: int) -> ir.Value:
-    """[kept, head]: the place of each head of each computed token in [batch, head, token]."""
+    """Return, as [kept, head], the place of each computed token's heads in [batch, head, token]."""
 
     def op(kind: str, *inputs: ir.Value) -> ir.Value:
         return editor.op(kind, inputs, "kept_heads")

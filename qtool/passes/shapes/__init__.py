@@ -1,1 +1,1 @@
-"""Symbolic shapes, which rewrites use to prove that two axes are equal."""
+"""This package infers symbolic shapes, which rewrites use to prove that two axes are equal."""

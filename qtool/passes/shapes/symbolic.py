@@ -1,6 +1,7 @@
-"""Every tensor's shape in terms of the inputs' axes, and what the small integer tensors hold.
+"""Infers every tensor's shape in terms of the inputs' axes, and the contents of the small integer tensors.
 
 onnx's inference loses track at a computed shape, cannot add two axes, and sees little inside a branch.
+onnx-shape-inference takes axes of one name to be one axis, which is wrong for some exports.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from qtool.passes.shapes.symbolic_rules import SHAPE_RULES, Operands, Partial
 
 
 class SymbolicShapes:
-    """As the main graph and its branches stood when this was made."""
+    """The shapes in a graph and its subgraphs. Later edits of the graph do not update them."""
 
     def __init__(self, graph: ir.Graph) -> None:
         self._shapes: dict[ir.Value | None, tuple[Size, ...]] = {}
@@ -33,7 +34,7 @@ class SymbolicShapes:
         return self._shapes.get(value)
 
     def content(self, value: ir.Value | None) -> Partial | None:
-        """The entries of an integer scalar or short vector, with None for an unknown one."""
+        """Return the entries of an integer scalar or short vector, with None for an unknown one."""
         if value is None or (tensor := value.const_value) is None or value.is_graph_input():  # a default may be fed
             return self._contents.get(value)
         if tensor.dtype != ir.DataType.INT64 or len(tensor.shape) > 1 or tensor.size > LONGEST_CONTENT:

@@ -1,4 +1,4 @@
-"""What each operator does to the small integer tensors that hold shapes. A rule returns None where it cannot tell."""
+"""Gives each operator's effect on the integer tensors that hold shapes. A rule returns None if it cannot tell."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from qtool.graph.query import attribute
 from qtool.graph.sizes import Size, add, multiply, never_negative
-from qtool.passes.shapes.symbolic_rules import Operands, Partial, measured
+from qtool.passes.shapes.symbolic_rules import Operands, Partial, shape_result
 
 LONGEST_CONTENT = 8
 
@@ -56,7 +56,7 @@ def _filled(o: Operands) -> Partial | None:
 CONTENT_RULES: dict[str, Callable[[Operands], Partial | None]] = {
     **dict.fromkeys(["Identity", "Reshape", "Unsqueeze", "Squeeze"], lambda o: o.contents[0]),
     "Cast": lambda o: o.contents[0] if attribute(o.node, "to") == ir.DataType.INT64 else None,
-    "Shape": measured,
+    "Shape": shape_result,
     "Gather": _gathered,
     "Concat": _joined,
     "Slice": _cut,

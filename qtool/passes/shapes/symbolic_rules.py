@@ -1,6 +1,6 @@
-"""What each operator does to symbolic shapes.
+"""Gives each operator's effect on symbolic shapes.
 
-A rule returns None where it cannot tell. It may rely on the first input's shape being known.
+A rule returns None if it cannot tell. It may rely on the first input's shape being known.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ class Operands:
         return attribute(self.node, "axis", default) % max(len(self.first), 1)
 
     def numbers(self, index: int, default: Sequence[int] | None = None) -> Sequence[int] | None:
-        """An input's entries if all are fixed, or the default if the input is absent."""
+        """Return an input's entries if all are fixed, or the default if the input is absent."""
         if input_at(self.node, index) is None:
             return default
         content = self.contents[index]
@@ -44,7 +44,7 @@ class Operands:
         return fixed if content is not None and len(fixed) == len(content) else None
 
     def sizes(self, index: int) -> Partial | None:
-        """An input that holds a shape, of which at least the length is known."""
+        """Return the entries of an input that holds a shape, if at least their number is known."""
         shape = self.shapes[index]
         blank = (None,) * shape[0] if shape and isinstance(shape[0], int) else None
         return self.contents[index] or blank
@@ -65,7 +65,7 @@ def _broadcast(*shapes: Partial | None) -> Partial | None:
 
 
 def _input_position(size: Sum) -> int:
-    """Callers may give a later input, such as the positions, one row for the whole batch."""
+    """Return the position of the size's input. The earliest is preferred, since a later one may be broadcast."""
     value = size.terms[0][0].value
     return value.graph.inputs.index(value) if value.graph is not None and value.is_graph_input() else 0
 
@@ -189,8 +189,8 @@ def _lengths(o: Operands, index: int) -> Partial | None:
     return None if (sizes := o.sizes(index)) is None else tuple(map(_as_length, sizes))
 
 
-def measured(o: Operands) -> Partial:
-    """What a Shape gives."""
+def shape_result(o: Operands) -> Partial:
+    """Return the output of a Shape node."""
     return o.first[attribute(o.node, "start", 0) : attribute(o.node, "end")]
 
 
@@ -220,7 +220,7 @@ SHAPE_RULES: dict[str, Callable[[Operands], Partial | None]] = {
     "Tile": _tile,
     "Expand": lambda o: _broadcast(o.first, _lengths(o, 1)),
     "ConstantOfShape": lambda o: _lengths(o, 0),
-    "Shape": lambda o: (len(measured(o)),),
+    "Shape": lambda o: (len(shape_result(o)),),
     f"{RUNTIME_DOMAIN}.RotaryEmbedding": lambda o: o.first,
     f"{RUNTIME_DOMAIN}.MultiHeadAttention": _attention,
 }

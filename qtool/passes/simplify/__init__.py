@@ -1,1 +1,1 @@
-"""Removing work: constants, no-ops, repeated nodes and shape arithmetic."""
+"""This package removes needless work: constant expressions, no-ops, duplicates and shape arithmetic."""

@@ -1,4 +1,4 @@
-"""Computing ahead whatever does not depend on the inputs' values."""
+"""Folds constants: computes ahead whatever does not depend on the inputs' values."""
 
 from __future__ import annotations
 
@@ -39,9 +39,9 @@ class ConstantTooLarge(Exception):
 
 
 def fold_constants(model: ir.Model, *, conversions_too: bool = False) -> bool:
-    """One sweep in graph order, in which each new constant sharpens the shapes after it. Returns whether any did."""
+    """Fold in one sweep, in which each new constant refines the shapes after it. Return whether anything changed."""
     editor, never = Editor(model), _NEVER if conversions_too else _NEVER | _CONVERSIONS
-    sharpened: set[ir.Value | None] = set()
+    refined: set[ir.Value | None] = set()
     unfolded: set[ir.Value | None] = set()
     cache: dict[str, list[np.ndarray] | None] = {}
     for node in model.graph.all_nodes():
@@ -51,10 +51,10 @@ def fold_constants(model: ir.Model, *, conversions_too: bool = False) -> bool:
             continue
         inputs = [value for value in node.inputs if value is not None]
         fixed = all(is_constant(value) or value in unfolded for value in inputs)
-        if fixed or sharpened.intersection(inputs):
+        if fixed or refined.intersection(inputs):
             before = [shape_of(value) for value in node.outputs]
             infer_node(node, opset_of(model))
-            sharpened.update(v for v, old in zip(node.outputs, before, strict=True) if shape_of(v) != old)
+            refined.update(v for v, old in zip(node.outputs, before, strict=True) if shape_of(v) != old)
         results = _known_shape(node)
         if results is None and fixed:
             if _stays_small(node) and all(map(is_constant, inputs)):
@@ -66,12 +66,12 @@ def fold_constants(model: ir.Model, *, conversions_too: bool = False) -> bool:
                 readers = value.uses()
                 if node.graph is not None and (readers or value.is_graph_output()):
                     replace_with_constant(editor, value, ir.Tensor(array))
-                    sharpened.update(reader.inputs[index] for reader, index in readers)
-    return bool(sharpened)
+                    refined.update(reader.inputs[index] for reader, index in readers)
+    return bool(refined)
 
 
 def _known_shape(node: ir.Node) -> list[np.ndarray] | None:
-    """The result of a Shape, or of a Gather from one, where the axes in question are static."""
+    """Return the result of a Shape, or of a Gather from one, if the axes in question are static."""
     source = node if op_of(node) == "Shape" else producer(node.inputs[0], "Shape") if op_of(node) == "Gather" else None
     if source is None or (shape := shape_of(source.inputs[0])) is None:
         return None

@@ -1,4 +1,7 @@
-"""Equal weights as one, such as those that each branch of a merged decoder brings along."""
+"""Merges equal weight matrices, such as those that each branch of a merged decoder holds.
+
+onnx-ir's pass has no lower limit on size, so it would also merge biases and gains, which each layer changes for itself.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,6 @@ from qtool.graph.edit import Editor, prune
 from qtool.graph.query import constant, is_float, shape_of
 from qtool.passes.pattern import Edit, whole_graph
 
-# Smaller ones are biases and gains, which each layer is free to change for itself.
 _LEAST_ENTRIES = 1024
 _SAMPLE = 64
 
@@ -25,18 +27,18 @@ def match(graph: ir.Graph) -> Edit | None:
         shape, exposed = shape_of(value) or (), value.is_graph_input() or value.is_graph_output()
         if is_float(value) and not exposed and len(shape) > 1 and math.prod(n or 0 for n in shape) >= _LEAST_ENTRIES:
             alike[shape].append(value)
-    twins = [pair for weights in alike.values() if len(weights) > 1 for pair in _twins(weights)]
+    duplicates = [pair for weights in alike.values() if len(weights) > 1 for pair in _duplicates(weights)]
 
     def edit(_: Editor) -> None:
-        for copy, first in twins:
+        for copy, first in duplicates:
             copy.replace_all_uses_with(first)
             prune(copy)
 
-    return edit if twins else None
+    return edit if duplicates else None
 
 
-def _twins(weights: list[ir.Value]) -> Iterator[tuple[ir.Value, ir.Value]]:
-    """Each weight that equals an earlier one, with that one. At most two are in memory at a time."""
+def _duplicates(weights: list[ir.Value]) -> Iterator[tuple[ir.Value, ir.Value]]:
+    """Yield each weight that equals an earlier one, with that one. At most two are in memory at a time."""
     by_sample: dict[bytes, list[ir.Value]] = defaultdict(list)
     for value in weights:
         array = np.asarray(constant(value))

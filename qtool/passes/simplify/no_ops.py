@@ -1,4 +1,4 @@
-"""Removing nodes that change nothing."""
+"""Removes nodes that change nothing."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _unchanged_input(node: ir.Node) -> ir.Value | None:
 
 
 def _fits_within(small: ir.Value, large: ir.Value) -> bool:
-    """Whether broadcasting `small` against `large` is sure to keep the shape of `large`."""
+    """Return whether broadcasting `small` against `large` is sure to keep the shape of `large`."""
     inner, outer = shape_of(small), shape_of(large)
     if inner is None or outer is None or len(inner) > len(outer):
         return inner == ()

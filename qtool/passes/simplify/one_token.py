@@ -1,4 +1,4 @@
-"""Picking a token before the layers that treat each token alone, instead of after them.
+"""Moves a Gather that picks one token ahead of the layers that treat each token alone.
 
 A classifier reads one token of its last block. The block's feed-forward part need not run on the others.
 """
@@ -44,7 +44,7 @@ def match(gather: ir.Node) -> Edit | None:
 
 
 def _only_read_by(gather: ir.Node) -> dict[ir.Node, None]:
-    """The token-wise nodes whose results go nowhere but into the Gather, last first."""
+    """Return the token-wise nodes whose results go nowhere but into the Gather, last first."""
     region: dict[ir.Node, None] = {}
     wanted = {operand(gather, 0).producer()}
     for node in reversed(gather.graph or []):
@@ -64,12 +64,12 @@ def _only_read_by(gather: ir.Node) -> dict[ir.Node, None]:
 
 
 def _token_inputs(node: ir.Node) -> Sequence[ir.Value | None]:
-    """An attention treats each query alone, and needs the keys and values of all tokens."""
+    """Return the inputs that can be cut to one token. An attention still needs all its keys and values."""
     return node.inputs[:1] if op_of(node) == _ATTENTION else node.inputs
 
 
 def _is_token_wise(node: ir.Node) -> bool:
-    """Whether the node maps [batch, token, feature] to the same, with no token seeing another."""
+    """Return whether the node maps [batch, token, feature] to the same, with no token seeing another."""
     op, inputs = op_of(node), [value for value in node.inputs if value is not None]
     if any(rank_of(value) not in (3, None) for value in inputs if not is_constant(value)):
         return False

@@ -1,4 +1,7 @@
-"""Computing once what each block of a model computes again from the same tensors."""
+"""Eliminates common subexpressions, such as the mask that each block of a decoder computes again.
+
+onnx-ir's pass leaves subgraphs out, and renames a tensor that equals an output. Calibration files go by name.
+"""
 
 from __future__ import annotations
 

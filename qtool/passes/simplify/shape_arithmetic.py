@@ -1,4 +1,4 @@
-"""A decoder's shapes as constants, or computed once from its inputs.
+"""Replaces a decoder's shape arithmetic with constants, or with sizes that are computed once from its inputs.
 
 Exporters measure the same batch and lengths again in every block, with several times as many nodes as do the work.
 """
@@ -40,7 +40,7 @@ def _simplify(editor: Editor) -> None:
 
 
 def vector_of(editor: Editor, sizes: Sequence[Size]) -> ir.Value:
-    """The sizes as a tensor."""
+    """Add nodes that compute the sizes, and return them as a 1-D tensor."""
     if all(isinstance(size, int) for size in sizes):
         return editor.constant(np.array(sizes, np.int64), "sizes")
     entries = [_entry(editor, size) for size in sizes]
@@ -86,11 +86,11 @@ def _simplify_inputs(editor: Editor, node: ir.Node, shapes: SymbolicShapes) -> N
 
 
 def _fixed_target(node: ir.Node, shapes: SymbolicShapes) -> list[int] | None:
-    """The Reshape's result in its own notation, where 0 keeps an axis and -1 takes the rest."""
+    """Return a constant target for the Reshape, in which 0 keeps an axis and -1 takes the rest, if there is one."""
     before, after = shapes.shape(node.inputs[0]), shapes.shape(node.outputs[0])
     if not before or not after or 0 in after:
         return None
     kept = [index < len(before) and same(size, before[index]) for index, size in enumerate(after)]
     target = [size if isinstance(size, int) else 0 if keep else -1 for size, keep in zip(after, kept, strict=True)]
-    # The rest cannot be told beside an empty axis, and a cache may be empty.
+    # A -1 is ambiguous beside an empty axis, and a cache may be empty.
     return target if -1 not in target or (target.count(-1) == 1 and 0 not in target[1:]) else None

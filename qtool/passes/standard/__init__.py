@@ -1,1 +1,1 @@
-"""Bringing any export to one form: opsets, old and fused operators, half precision."""
+"""This package brings any export to one standard form: a recent opset, plain operators and float32."""

@@ -1,4 +1,4 @@
-"""A Pad or Resize of some axes as one of all axes.
+"""Rewrites a Pad or Resize that has `axes` as one over all axes.
 
 onnxruntime overlooks `axes` when it moves such a node into the channels-last layout of int8 convolutions.
 """
@@ -63,7 +63,7 @@ def match_resize(node: ir.Node) -> Edit | None:
 
 
 def _complete(editor: Editor, node: ir.Node, position: int, axes: Sequence[int], neutral: np.ndarray) -> None:
-    """`neutral` is [axis], or [side, axis] for a list of starts and then ends. It serves for the axes not given."""
+    """Extend an input to all axes, with `neutral` for the others. That is [axis], or [2, axis] for starts and ends."""
     given, name = operand(node, position), f"{node.name}_all_axes"
     places = np.arange(neutral.size).reshape(neutral.shape)[..., list(axes)].ravel()
     whole = neutral.astype(given.dtype.numpy() if given.dtype else neutral.dtype).ravel()

@@ -1,4 +1,4 @@
-"""One spelling for things that exporters write in several: the one that the rule table and the kernels know."""
+"""Rewrites what exporters write in several ways into the form that the rule table and the kernels know."""
 
 from __future__ import annotations
 
@@ -21,18 +21,18 @@ from qtool.passes.exactness import must_be_exact
 from qtool.passes.pattern import Edit, axes_of, replace_node
 from qtool.passes.standard import all_axes
 
-_INEXACT = ("ReduceMean", "Div", "Pow", "MatMul", "Gemm")  # their other spelling may round differently
+_INEXACT = ("ReduceMean", "Div", "Pow", "MatMul", "Gemm")  # their canonical form may round differently
 
 
 def match(node: ir.Node) -> Edit | None:
-    respell = _RESPELLINGS.get(op_of(node))
+    matcher = _MATCHERS.get(op_of(node))
     if op_of(node) in _INEXACT and must_be_exact(node):
         return None
-    return respell(node) if respell and is_float(node.outputs[0]) else None
+    return matcher(node) if matcher and is_float(node.outputs[0]) else None
 
 
 def _spatial_mean(node: ir.Node) -> Edit | None:
-    """A mean over height and width is a GlobalAveragePool, which has int8 and blocked-layout kernels."""
+    """Turn a mean over height and width into a GlobalAveragePool, which has int8 and blocked-layout kernels."""
     axes = axes_of(node)
     if rank_of(node.inputs[0]) != 4 or axes is None or sorted(axis % 4 for axis in axes) != [2, 3]:
         return None
@@ -46,7 +46,7 @@ def _spatial_mean(node: ir.Node) -> Edit | None:
 
 
 def _plain_average_pool(node: ir.Node) -> Edit | None:
-    """The int8 kernel refuses a `dilations` attribute, even one that dilates nothing."""
+    """Drop a `dilations` attribute that dilates nothing, since the int8 kernel refuses any."""
 
     def edit(_: Editor) -> None:
         node.attributes.pop("dilations")
@@ -55,7 +55,7 @@ def _plain_average_pool(node: ir.Node) -> Edit | None:
 
 
 def _expanded_scalar(node: ir.Node) -> Edit | None:
-    """A scalar expanded to a shape is a fill."""
+    """Turn the Expand of a scalar into a ConstantOfShape."""
     fill = scalar(node.inputs[0])
     if fill is None or rank_of(node.inputs[0]) != 0:
         return None
@@ -64,7 +64,7 @@ def _expanded_scalar(node: ir.Node) -> Edit | None:
 
 
 def _inverse_of_constant(node: ir.Node) -> Edit | None:
-    """`x - c` and `x / c` are an Add and a Mul, which have int8 kernels."""
+    """Turn `x - c` and `x / c` into an Add and a Mul, which have int8 kernels."""
     array = constant(node.inputs[1])
     if array is None or array.size > 1 << 16 or (node.op_type == "Div" and not np.all(np.abs(array) > 1e-30)):
         return None
@@ -78,7 +78,7 @@ def _inverse_of_constant(node: ir.Node) -> Edit | None:
 
 
 def _square(node: ir.Node) -> Edit | None:
-    """A product is much quicker than a power. Normalizations keep theirs: onnxruntime fuses them by it."""
+    """Turn `x ** 2` into the much faster `x * x`, except in a normalization, which onnxruntime fuses by its Pow."""
     if scalar(node.inputs[1]) != 2 or rank_of(node.inputs[1]) != 0:
         return None
     if any(reader.op_type == "ReduceMean" for reader in node.successors()):
@@ -93,14 +93,14 @@ def _sum_of_two(node: ir.Node) -> Edit | None:
 
 
 def _matrix_product(node: ir.Node) -> Edit | None:
-    """onnxruntime would turn a MatMul of matrices and any Add after it into a float Gemm; a Gemm it leaves be."""
+    """Turn a 2-D MatMul into a Gemm. Otherwise onnxruntime would fuse it and any Add after it into a float Gemm."""
     if rank_of(node.inputs[0]) != 2 or rank_of(node.inputs[1]) != 2:
         return None
     return lambda e: replace_node(e, node, e.op("Gemm", node.inputs, f"{node.name}_gemm"))
 
 
 def _plain_gemm(node: ir.Node) -> Edit | None:
-    """The int8 kernel takes no alpha or beta, and only a constant bias with one entry per column."""
+    """Bring a Gemm to what the int8 kernel takes: no alpha, beta or transA, and a constant bias for each column."""
     weight, bias = operand(node, 1), input_at(node, 2)
     alpha, beta = attribute(node, "alpha", 1.0), attribute(node, "beta", 1.0)
     if weight.const_value is None or rank_of(weight) != 2:
@@ -131,7 +131,7 @@ def _plain_gemm(node: ir.Node) -> Edit | None:
     return edit
 
 
-_RESPELLINGS = {
+_MATCHERS = {
     "ReduceMean": _spatial_mean,
     "AveragePool": _plain_average_pool,
     "Pad": all_axes.match_pad,

@@ -1,6 +1,6 @@
-"""Constants that a Loop or Scan hands from step to step unchanged, as constants that its body reads directly.
+"""Lets the body of a Loop or Scan read directly the constants that it carries unchanged from step to step.
 
-tf2onnx passes the weights of a recurrent layer so. Only a constant can be quantized ahead.
+tf2onnx passes the weights of a recurrent layer that way, and only a constant can be quantized ahead.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ def match(node: ir.Node) -> Edit | None:
 
 
 def _state(node: ir.Node) -> tuple[int, int]:
-    """The position of the first carried value among the inputs, and their number. Half as many outputs precede it."""
+    """Return `first` and `count` of the carried inputs. Among the body's outputs, they start at `first // 2`."""
     if op_of(node) == "Loop":
         return 2, len(node.inputs) - 2
     return 0, len(node.inputs) - attribute(node, "num_scan_inputs")

@@ -1,4 +1,4 @@
-"""Declared shapes as hints: set aside while the model is rewritten, and put back where nothing contradicts them.
+"""Sets declared shapes aside while the model is rewritten, and puts back those that nothing contradicts.
 
 onnxruntime believes a declaration as it optimizes, and so folds a stale one into a wrong constant.
 """
@@ -20,7 +20,7 @@ _LOOP_STATE = 2  # the step and the condition come first
 
 
 def set_aside(model: ir.Model) -> Declarations:
-    """Of a body's declarations only ranks are kept, and what a Loop needs to make an empty result."""
+    """Clear and return the outputs' shapes. Those of subgraphs are cut to their rank, unless a Loop stacks them."""
     declared = {name_of(value): value.shape for value in _computed(model.graph.outputs)}
     for node in model.graph.all_nodes():
         if op_of(node) == "Scan":
@@ -37,7 +37,7 @@ def set_aside(model: ir.Model) -> Declarations:
 
 
 def infer_through_loops(model: ir.Model) -> None:
-    """A size declared for what a Loop carries stays only if it starts so and each step keeps it so."""
+    """Infer shapes. A Loop's state keeps a declared size only if it starts with it and each step keeps it."""
     infer_shapes(model, outputs_too=True)
     while sum(_weaken_state(node) for node in model.graph.all_nodes() if op_of(node) == "Loop"):
         infer_shapes(model, outputs_too=True)
@@ -62,13 +62,13 @@ def _weaken_state(loop: ir.Node) -> bool:
 
 
 def without_stale(model: ir.Model, declared: Declarations, seen: Mapping[str, Iterable[Sequence[int]]]) -> Declarations:
-    """Takes a model with inferred shapes, and the shapes that its outputs had on the data."""
+    """Return the declarations with each axis made dynamic that inference or the shapes `seen` on data contradict."""
     outputs = {name_of(value): value for graph in model.graphs() for value in graph.outputs}
     claims = {name: shape for name, shape in declared.items() if shape is not None and name in outputs}
     names = {size.value for v in model.graph.inputs for size in v.shape or () if isinstance(size, ir.SymbolicDim)}
 
     def on_trial(name: str) -> list[int | None]:
-        """What the declaration promises at the trial size. A mere name misleads only nodes that read the tensor."""
+        """Return the declared shape at the trial size. A named axis counts only if some node reads the tensor."""
         tied = names - {None, "?"} if outputs[name].uses() else set()
         return [
             _size(size) if isinstance(size, int) else _TRIAL_SIZE if size.value in tied else None

@@ -1,4 +1,4 @@
-"""Initializers that are inputs too. Callers may feed them, so only a layer's weights become constants."""
+"""Handles initializers that are inputs too. Callers may feed them, so only a layer's weights become constants."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def freeze_weights(model: ir.Model, fed: Collection[str]) -> list[str]:
 
 
 def shield_defaults(model: ir.Model) -> None:
-    """Nodes read each default through an Identity, so that nothing takes it for a constant."""
+    """Put an Identity after each input with a default, so that no rewrite takes it for a constant."""
     defaults = [value for value in model.graph.inputs if is_constant(value) and value.uses()]
     if not defaults:
         return
@@ -56,7 +56,7 @@ def reads_default(node: ir.Node) -> bool:
 
 
 def _weights(model: ir.Model) -> set[ir.Value]:
-    """The initializers from which the layers' weights are computed."""
+    """Return the initializers from which the layers' weights are computed."""
     sources: dict[ir.Value | None, set[ir.Value]] = {value: {value} for value in model.graph.initializers.values()}
     weights: set[ir.Value] = set()
     followers: set[ir.Value] = set()
@@ -82,7 +82,7 @@ def _weights(model: ir.Model) -> set[ir.Value]:
             followers |= behind(node.inputs[1:])
         elif op_of(node) in ("Add", "Mul"):
             followers |= {v for v in behind(node.inputs) if _is_weight_like(v)}
-    # Where an exporter listed the weights, it listed their biases, gains and bounds too. Elsewhere they are meant.
+    # An exporter that lists weights lists biases, gains and bounds too. If not, those are real inputs.
     if any(value.is_graph_input() for value in weights):
         weights |= followers | {value for value in model.graph.initializers.values() if not value.uses()}
     return weights
@@ -94,5 +94,5 @@ def _is_weight_like(value: ir.Value | None) -> bool:
 
 
 def _is_index_default(value: ir.Value | None) -> bool:
-    """Such as a speaker's number, which picks a row of a table."""
+    """Return whether the value is an input such as a speaker's number, which picks a row of a table."""
     return value is not None and value.is_graph_input() and not _is_weight_like(value)

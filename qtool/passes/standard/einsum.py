@@ -1,4 +1,4 @@
-"""An Einsum with a constant operand as a MatMul, between the Transposes and Reshapes that it needs."""
+"""Rewrites an Einsum with a constant operand as a MatMul, between the Transposes and Reshapes that it needs."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def match(node: ir.Node) -> Edit | None:
 
 
 def _labels(node: ir.Node, side: int) -> tuple[str, str, str] | None:
-    """Of the data, the weight and the result, one character for each axis. "." is an ellipsis of unknown length."""
+    """Return the axis labels of the data, the weight and the result. "." is an ellipsis of unknown length."""
     terms, arrow, wanted = attribute(node, "equation", "").replace(" ", "").replace("...", ".").partition("->")
     if len(operands := terms.split(",")) != 2:
         return None

@@ -1,4 +1,4 @@
-"""onnxruntime's Attention, which holds its projections, as a product and a MultiHeadAttention, which holds none."""
+"""Splits onnxruntime's Attention into a MatMul, which can be quantized, and a MultiHeadAttention."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def match(node: ir.Node) -> Edit | None:
 
 
 def _key_mask(editor: Editor, node: ir.Node) -> ir.Value | None:
-    """A 1-D mask holds where each row ends, and perhaps then where it starts. Only Attention takes the starts."""
+    """Return the mask as MultiHeadAttention takes it. A 1-D mask holds each row's end, and may then hold its start."""
     mask, name = input_at(node, _MASK), f"{node.name}_mask"
     source = None if mask is None else mask.producer()
     if rank_of(mask) != 1 or (source is not None and source.op_type in ("EmbedLayerNormalization", "ReduceSum")):

@@ -1,4 +1,4 @@
-"""onnxruntime's EmbedLayerNormalization as look-ups and a normalization, so that its tables can be in 8 bits."""
+"""Splits onnxruntime's EmbedLayerNormalization into look-ups and a normalization, so its tables can be in 8 bits."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def match(node: ir.Node) -> Edit | None:
 
 
 def _lengths(editor: Editor, node: ir.Node) -> ir.Value | None:
-    """The ones in each row of the mask, or zeros without a mask."""
+    """Return the number of ones in each row of the mask, or zeros without a mask. None if nothing reads them."""
     if len(node.outputs) < 2 or not is_read(node.outputs[1]):
         return None
     name, mask = f"{node.name}_lengths", input_at(node, _MASK)

@@ -1,4 +1,4 @@
-"""Layers that onnxruntime's optimizers fused with their neighbours, as plain ones again.
+"""Splits the layers that onnxruntime's optimizers fused with their neighbours into plain nodes.
 
 The runtime fuses them anew as it loads the model, in float or in int8. Fused nodes without weights stay.
 """
@@ -32,7 +32,7 @@ def match(node: ir.Node) -> Edit | None:
 
 
 def _activated(editor: Editor, node: ir.Node, x: ir.Value) -> ir.Value:
-    """The activation that a fused node applies, as nodes of its own."""
+    """Apply the fused node's activation to `x`, as nodes of its own."""
     op, name = attribute(node, "activation", ""), f"{node.name}_activation"
     listed = attribute(node, "activation_params", ())
     if op == "Clip":

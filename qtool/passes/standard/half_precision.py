@@ -1,4 +1,4 @@
-"""A float16 model computes in float32 between its inputs and outputs, as onnxruntime's CPU kernels do anyway."""
+"""Makes a float16 model compute in float32 between its inputs and outputs, as onnxruntime's CPU kernels do anyway."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The shape that every later stage relies on: one flat, sorted graph with unique names and plain initializers."""
+"""Gives a model the form that later stages rely on: no functions, unique names, and constants as initializers."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _CALL = "qtool.call:"
 
 
 def normalize(model: ir.Model, fed: Collection[str] = ()) -> list[str]:
-    """Takes a model whose graphs are sorted. Returns the weights that are inputs no more, since they are not `fed`."""
+    """Normalize a sorted model in place. Return the names of the weights that can no longer be fed as inputs."""
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     _inline_functions(model)
@@ -36,7 +36,7 @@ def tidy(model: ir.Model) -> None:
 
 
 def _inline_functions(model: ir.Model) -> None:
-    """Inline, and note for each node which calls it came through: the inliner copies a call's metadata to them."""
+    """Inline, and record the calls that each node came through. The inliner copies a call's metadata to its nodes."""
     for graph in top_graphs(model):
         for node in graph.all_nodes():
             if node.op_identifier() in model.functions:
@@ -57,7 +57,7 @@ def _inline_functions(model: ir.Model) -> None:
 
 
 def _make_names_unique(model: ir.Model) -> None:
-    """Unique across subgraphs too, because statistics and decisions are kept by name."""
+    """Make names unique across subgraphs too, because statistics and decisions are kept by name."""
     values, nodes = Names(), Names()
     interface = dict.fromkeys([*model.graph.inputs, *model.graph.outputs])
     inner = (value for graph in model.graphs() for value in (*graph.initializers.values(), *defined_in(graph)))
@@ -69,7 +69,7 @@ def _make_names_unique(model: ir.Model) -> None:
 
 
 def _gather_constants(model: ir.Model) -> None:
-    """Make every constant an initializer of the main graph, and nothing else."""
+    """Make every constant an initializer of the main graph."""
     editor = Editor(model)
     for node in model.graph.all_nodes():
         if op_of(node) == "Constant" and (tensor := ir.convenience.get_const_tensor(node.outputs[0])) is not None:
@@ -78,7 +78,7 @@ def _gather_constants(model: ir.Model) -> None:
 
 
 def replace_with_constant(editor: Editor, value: ir.Value, tensor: ir.TensorProtocol) -> None:
-    """A graph output needs a node to make it, so it gets an Identity."""
+    """Replace a computed value with an initializer. A graph output needs a node, so it gets an Identity."""
     node = value.producer()
     new = editor.constant(tensor, f"{value.name}_constant")
     if value.is_graph_output() and node is not None:

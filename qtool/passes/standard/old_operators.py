@@ -1,4 +1,4 @@
-"""What onnx's opset converter gets wrong or refuses, and how it is put right."""
+"""Repairs the operators that onnx's opset converter gets wrong or refuses."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _SCALES = 2
 
 
 def is_hidden(node: onnx.NodeProto, old: int) -> bool:
-    """Whether the converter must pass the node by."""
+    """Return whether the node must be hidden from the converter."""
     if node.op_type == "Resize":  # a mode that opset 13 dropped and onnxruntime kept
         return any(found.s == b"tf_half_pixel_for_nn" for found in node.attribute)
     if node.op_type == "BatchNormalization":
@@ -39,8 +39,7 @@ def repair_converted(model: ir.Model, old: int, new: int) -> None:
 
 
 def _resize(editor: Editor, node: ir.Node) -> None:
-    """Before opset 11, positions count from the corner. onnxruntime rounds one up on an axis that shrinks, and down
-    on one that grows."""
+    """Keep what onnxruntime does before opset 11: asymmetric positions, rounded up only on an axis that shrinks."""
     node.attributes["coordinate_transformation_mode"] = ir.AttrString("coordinate_transformation_mode", "asymmetric")
     if attribute(node, "mode", "nearest") != "nearest":
         return
@@ -58,7 +57,7 @@ def _resize(editor: Editor, node: ir.Node) -> None:
 
 
 def _pad(editor: Editor, node: ir.Node) -> None:
-    """The fill stays behind as an attribute in other modes, and is float32 whatever the data is."""
+    """Drop the `value` that the converter leaves in other modes, and cast its float32 fill to the data's type."""
     node.attributes.pop("value", None)
     fill, dtype = input_at(node, 2), node.outputs[0].dtype or operand(node, 0).dtype
     if fill is not None and dtype not in (None, ir.DataType.FLOAT):
@@ -71,7 +70,7 @@ def _as_gain_and_shift(editor: Editor, node: ir.Node, gain: ir.Value, shift: ir.
 
 
 def _scaler(editor: Editor, node: ir.Node) -> None:
-    """ImageScaler and Affine, which were dropped at opset 10."""
+    """Replace ImageScaler or Affine, which were dropped at opset 10, with a Mul and an Add."""
     gain, shift = attribute(node, "alpha", 1.0), attribute(node, "beta", 0.0)
     if node.op_type == "ImageScaler":
         gain, shift = attribute(node, "scale", 1.0), np.reshape(attribute(node, "bias", [0.0]), (-1, 1, 1))
@@ -80,7 +79,7 @@ def _scaler(editor: Editor, node: ir.Node) -> None:
 
 
 def _batch_norm(editor: Editor, node: ir.Node) -> None:
-    """With `spatial=0`, each position has moments of its own."""
+    """Replace a node with `spatial=0`, in which each position has moments of its own, with a Mul and an Add."""
     if attribute(node, "spatial", 1):
         return
     name, (_, scale, offset, mean, variance) = f"{node.name}_term", node.inputs
@@ -90,7 +89,7 @@ def _batch_norm(editor: Editor, node: ir.Node) -> None:
 
 
 def _hardmax(editor: Editor, node: ir.Node) -> None:
-    """Before opset 13, it took all axes from `axis` on as one."""
+    """Keep what Hardmax did before opset 13, when it took all axes from `axis` on as one."""
     name, x = name_of(node), node.inputs[0]
     flat = editor.op("Flatten", [x], f"{name}_flat", axis=attribute(node, "axis", 1))
     chosen = editor.op("Hardmax", [flat], f"{name}_rows")
@@ -98,7 +97,7 @@ def _hardmax(editor: Editor, node: ir.Node) -> None:
 
 
 def _group_norm(editor: Editor, node: ir.Node) -> None:
-    """Opset 21 takes a gain and a shift for each channel, where 18 took one for each group."""
+    """Repeat each group's gain and shift, as opset 18 takes them, for each channel, as opset 21 does."""
     name, groups = f"{node.name}_channels", attribute(node, "num_groups")
     channels = (shape_of(node.inputs[0]) or (None, None))[1]
     count = editor.integers(channels) if channels else editor.op("Shape", node.inputs[:1], name, start=1, end=2)

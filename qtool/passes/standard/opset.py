@@ -1,4 +1,4 @@
-"""Moving a model to another version of the standard operators."""
+"""Converts a model to another opset."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ HIGHEST_QDQ_OPSET = 27  # onnxruntime loads 28, but has no QuantizeLinear for it
 
 
 class OpsetError(Exception):
-    """onnx's converter has no way to carry one of the model's operators over."""
+    """onnx's converter cannot convert one of the model's operators."""
 
 
 def convert_opset(model: ir.Model, version: int) -> None:
-    """The tensors keep the shapes that they had."""
+    """Convert the model in place. Its tensors keep their types and shapes."""
     old = opset_of(model)
     known = {name_of(v): (v.type, v.shape) for graph in model.graphs() for v in defined_in(graph)}
     with shapes_forgotten(model):

@@ -1,4 +1,4 @@
-"""The steps that come before the rewrites, and that no check can take back."""
+"""Applies the steps that every model takes before the rewrites. Unlike those, they cannot be skipped."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class StandardForm:
-    """The model's outputs have their inferred shapes. `frozen` names the weights that are inputs no more."""
+    """A model whose outputs have their inferred shapes. `frozen` names the weights that can no longer be fed."""
 
     model: ir.Model
     declared: Declarations
@@ -38,7 +38,7 @@ class StandardForm:
 
 
 def standard_form(source: ModelFile, fed: Collection[str], skip: Collection[str]) -> StandardForm:
-    """A flat copy in float32, at an opset with int8 operators, with constants folded and shapes inferred."""
+    """Return a normalized copy in float32, at an opset with int8 operators, with constants folded and shapes known."""
     try:
         model = _sorted_copy(source)
         frozen = normalize(model, fed)
@@ -91,7 +91,7 @@ def open_model(model: ir.Model, source: ModelFile, threads: int, configure: Conf
 
 
 def runs_only_in_standard_form(model: ir.Model) -> bool:
-    """Whether only the standard form can run, because of the layout of a recurrent node."""
+    """Return whether the model has a batch-first recurrent node, which onnxruntime refuses."""
     return any(batch_first.is_batch_first(node) for graph in top_graphs(model) for node in graph.all_nodes())
 
 

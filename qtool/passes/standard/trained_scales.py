@@ -1,4 +1,4 @@
-"""A quantization-aware export as a float model that remembers the scales which training chose.
+"""Turns a quantization-aware export into a float model that remembers the scales which training chose.
 
 Such an export rounds weights and activations with Q and DQ pairs, in a form that onnxruntime runs largely in float.
 Here its weights become the rounded values, and each pair on an activation becomes the Clip that it implies. This
@@ -29,7 +29,7 @@ _KEEP_SIGN = (
 
 
 def keep_trained_scales(model: ir.Model) -> bool:
-    """Returns whether the model is such an export. One whose quantized layers reach int8 kernels is left as it is."""
+    """Rewrite such an export, and return whether it was one. One that already reaches int8 kernels is left alone."""
     layers = {node: source for node in model.graph.all_nodes() if (source := _weight_source(node))}
     if all(_is_fusable(node, source) for node, source in layers.items()):
         return False
@@ -42,7 +42,7 @@ def keep_trained_scales(model: ir.Model) -> bool:
 
 
 def _weight_source(node: ir.Node) -> ir.Node | None:
-    """The DQ that makes a layer's weight from 8-bit codes that are known ahead."""
+    """Return the DQ that makes a layer's weight from 8-bit codes that are known ahead."""
     value = input_at(node, 1) if op_of(node) in _LAYERS else None
     while moved := producer(value, "Transpose", "Reshape", "Identity"):
         value = moved.inputs[0]
@@ -54,7 +54,7 @@ def _weight_source(node: ir.Node) -> ir.Node | None:
 
 
 def _quantizer(dequantize: ir.Node) -> ir.Node | None:
-    """PyTorch puts a Cast between the two, and a Clip if it trained on fewer codes."""
+    """Return the Q before a DQ. PyTorch puts a Cast between the two, and a Clip if it trained on fewer codes."""
     value = dequantize.inputs[0]
     while between := producer(value, "Cast", "Clip"):
         value = between.inputs[0]
@@ -102,7 +102,7 @@ def _match_pair(node: ir.Node) -> Edit | None:
 
 
 def _scale_and_zero(node: ir.Node) -> tuple[float | None, float | None]:
-    """Each is None unless it is one constant for the whole tensor."""
+    """Return the scale and the zero point. Each is None unless it is one constant for the whole tensor."""
     scale, zero = (_only_value(input_at(node, position)) for position in (1, 2))
     return scale, 0 if input_at(node, 2) is None else zero
 
@@ -123,7 +123,7 @@ def _codes_in_use(dequantize: ir.Node, limits: np.iinfo) -> tuple[float, float] 
 
 
 def _outward(bound: float) -> float:
-    """The nearest float32 that clips no code."""
+    """Round a bound away from zero to a float32, so that it clips no code."""
     rounded = np.float32(bound)
     return float(rounded if abs(float(rounded)) >= abs(bound) else np.nextafter(rounded, 2 * rounded))
 
