@@ -17,7 +17,7 @@ class InputError(Exception):
 
 
 def nearest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
-    """A remedy for a word that is not among the choices."""
+    """Return a remedy for a word that is not among the choices: the closest one, `otherwise`, or a list."""
     options = sorted(set(choices))
     by_lower_case = {option.lower(): option for option in options}
     if close := difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.5):
@@ -26,7 +26,7 @@ def nearest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
 
 
 def listed(names: Iterable[str], quote: str = "'") -> str:
-    """A few names, for a message that stays one readable line."""
+    """Join the first few names, so that a message stays one readable line."""
     names = [f"{quote}{name}{quote}" for name in names]
     rest = len(names) - _MOST_LISTED
     return f"{', '.join(names[:_MOST_LISTED])} and {rest} more" if rest > 1 else ", ".join(names)

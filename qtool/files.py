@@ -17,7 +17,7 @@ from qtool.errors import InputError
 logger = logging.getLogger(__name__)
 
 _LFS_POINTER = b"version https://git-lfs"
-_MOST_CHAOS = 1  # the default of 0.2 takes a table full of units and symbols for a wrong guess
+_MAX_MESS_RATIO = 1  # the default of 0.2 takes a table full of units and symbols for a wrong guess
 _SAVE_AS_UTF8 = "check that it is the right file, and save it as UTF-8"
 
 
@@ -26,7 +26,7 @@ def cause_of(error: OSError) -> str:
 
 
 def encoding_of(sample: bytes, path: Path) -> str:
-    """The encoding of some whole lines of a text file. One that is not Unicode is a guess, and a warning says so."""
+    """Return the encoding of some whole lines of a text file. Any but Unicode is a guess, and gets a warning."""
     if b"\0" not in sample:
         with suppress(UnicodeDecodeError):
             sample.decode()
@@ -36,7 +36,7 @@ def encoding_of(sample: bytes, path: Path) -> str:
     # A few accents suit dozens of code pages equally well, so the commonest encodings are asked about first.
     likely = ["utf_16", "utf_16_le", "utf_16_be"] if b"\0" in sample else ["utf_16", "cp1252"]
     guess = functools.partial(charset_normalizer.from_bytes, sample, preemptive_behaviour=False)
-    best = (guess(cp_isolation=likely, threshold=_MOST_CHAOS) or guess()).best()
+    best = (guess(cp_isolation=likely, threshold=_MAX_MESS_RATIO) or guess()).best()
     if best is None or "\0" in str(best):
         raise InputError(path, "is not a text file", _SAVE_AS_UTF8)
     if not best.encoding.startswith("utf"):
@@ -45,7 +45,7 @@ def encoding_of(sample: bytes, path: Path) -> str:
 
 
 def read_text(path: Path, limit: int) -> str:
-    """A whole text file, with any byte-order mark and line ending."""
+    """Return a whole text file, without its byte-order mark and with plain line endings."""
     try:
         with path.open("rb") as file:
             raw = file.read(limit + 1)
@@ -58,32 +58,25 @@ def read_text(path: Path, limit: int) -> str:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[BinaryIO]:
-    """A data file, open for reading. Failing to read it is the user's to fix."""
+def opened(path: Path, remedy: str = "check the path and the file") -> Iterator[BinaryIO]:
+    """Open a regular file for reading, and turn any failure to read it into an InputError."""
     try:
-        if path.exists() and not path.is_file():
-            raise InputError(path, "is not a regular file", "save the data in a file, as it is read more than once")
+        if stat.S_ISDIR(mode := path.stat().st_mode):
+            raise InputError(path, "is a folder", remedy)
+        if not stat.S_ISREG(mode):
+            raise InputError(path, "is not a regular file", "save it in a file, as it is read more than once")
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise InputError(path, "is a Git LFS pointer, not the data", "run 'git lfs pull'")
+                raise InputError(path, "is a Git LFS pointer, not the file itself", "run `git lfs pull`")
             file.seek(0)
             yield file
     except OSError as error:
-        raise InputError(path, f"cannot be read ({cause_of(error)})", "check the path and the file") from error
+        raise InputError(path, f"cannot be read ({cause_of(error)})", remedy) from error
 
 
 def read_head(path: Path, size: int, remedy: str) -> bytes:
-    """The first bytes of a file that will be read again, which rules out a pipe."""
-    try:
-        if not stat.S_ISREG(mode := path.stat().st_mode):
-            raise InputError(path, "is a folder" if stat.S_ISDIR(mode) else "is not a regular file", remedy)
-        with path.open("rb") as file:
-            head = file.read(size)
-    except OSError as error:
-        raise InputError(path, f"cannot be read ({cause_of(error)})", remedy) from error
-    if head.startswith(_LFS_POINTER):
-        raise InputError(path, "is a Git LFS pointer, not the file itself", "run `git lfs pull`")
-    return head
+    with opened(path, remedy) as file:
+        return file.read(size)
 
 
 def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
@@ -112,15 +105,16 @@ def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
 
 
 def check_writable(folder: Path) -> None:
-    """Raises OSError. On Windows, `tempfile` takes a denied permission for a name in use, and tries 2**31 others."""
-    probe = _partial_in(folder)
+    """Raise OSError unless a file can be created in the folder."""
+    # On Windows, `tempfile` takes a denied permission for a name in use, and tries 2**31 others.
+    probe = _partial_file_in(folder)
     try:
         probe.touch(exist_ok=False)
     finally:
         probe.unlink(missing_ok=True)
 
 
-def _partial_in(folder: Path) -> Path:
+def _partial_file_in(folder: Path) -> Path:
     return folder / f".qtool-{secrets.token_hex(6)}.partial"
 
 
@@ -134,9 +128,9 @@ def _overwrites(path: Path) -> InputError:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole."""
+    """Yield a new file, which takes the place of `path` only once it is whole."""
     target = _real(path)
-    partial = _partial_in(target.parent)
+    partial = _partial_file_in(target.parent)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:

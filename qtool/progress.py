@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Display:
-    """Shows nothing."""
+    """The default display, which shows nothing."""
 
     def track(self, items: Iterable[T], description: str, total: int | None) -> Iterable[T]:
         return items
@@ -25,12 +25,12 @@ _display: ContextVar[Display] = ContextVar("display", default=_SILENT)
 
 
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
-    """Yield the items, and show how far along they are. A loop with its stage's description measures that stage."""
+    """Yield the items, and show how far along they are. If `description` is the stage's, this is its progress."""
     return _display.get().track(items, description, total)
 
 
 def stage(description: str, share: float) -> AbstractContextManager[None]:
-    """A part of the run that is expected to take this share of the time of the stage around it, or of the whole."""
+    """Mark a part of the run that is expected to take `share` of the time of the enclosing stage, or of the run."""
     return _display.get().stage(description, share)
 
 

@@ -14,6 +14,8 @@ from qtool.graph.query import bodies, defined_in, name_of, operand
 
 
 class Names:
+    """Hands out names that are not taken yet, by adding a number where needed."""
+
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._taken = set(taken)
         self._suffixes: Counter[str] = Counter()
@@ -62,7 +64,7 @@ class Editor:
     def node(
         self, op: str, inputs: Sequence[ir.Value | None], name: str, outputs: int = 1, **attributes: Any
     ) -> ir.Node:
-        """A new node, which belongs to the same module as the anchor."""
+        """Insert and return a new node, which belongs to the same module as the node given to `at` or `after`."""
         anchor = self._anchor
         if anchor is None or anchor.graph is None:
             raise LookupError("new nodes need an anchor in a graph")
@@ -82,7 +84,7 @@ class Editor:
         return self.node(op, inputs, name, **attributes).outputs[0]
 
     def take_over(self, old: ir.Value, new: ir.Value) -> None:
-        """Let a value made for the purpose stand for `old` everywhere, under its name."""
+        """Redirect every use of `old` to the newly made value `new`, which gets its name."""
         name, old.name = name_of(old), self.values.claim(f"{old.name}_replaced")
         new.name = name
         if new.const_value is None:
@@ -90,11 +92,11 @@ class Editor:
         old.replace_all_uses_with(new, replace_graph_outputs=True)
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
-        """As `take_over`, and remove what only served to compute `old`."""
+        """Do as `take_over`, and remove the nodes that only served to compute `old`."""
         self.take_over(old, new)
         removed = prune(old)
-        if heir := new.producer():
-            record_former_names(heir, removed)
+        if replacement := new.producer():
+            record_former_names(replacement, removed)
 
     def set_input(self, node: ir.Node, index: int, value: ir.Value | None) -> None:
         if index >= len(node.inputs):
@@ -104,7 +106,7 @@ class Editor:
         prune(old)
 
     def bypass(self, node: ir.Node, source: ir.Value) -> bool:
-        """Remove a node whose output equals `source`, unless a graph output needs it for its name."""
+        """Remove a node whose output equals `source`. Return False if a graph output needs it for its name."""
         output = node.outputs[0]
         if not output.is_graph_output():
             output.replace_all_uses_with(source)
@@ -121,15 +123,15 @@ class Editor:
         return False
 
 
-def inherit_name(heir: ir.Value | ir.Node, name: str) -> None:
+def inherit_name(replacement: ir.Value | ir.Node, name: str) -> None:
     """Give a new node the name of the removed one that it stands for, so that users' patterns still find it."""
-    node = heir.producer() if isinstance(heir, ir.Value) else heir
+    node = replacement.producer() if isinstance(replacement, ir.Value) else replacement
     if node is not None:
         node.name = name
 
 
 def prune(value: ir.Value | None) -> list[ir.Node]:
-    """Remove a value that nothing reads, and then whatever was read only for its sake. Returns the removed nodes."""
+    """Remove a value that nothing reads, and whatever only served to compute it. Return the removed nodes."""
     pending, removed = [value], []
     while pending:
         value = pending.pop()

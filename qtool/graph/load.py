@@ -10,15 +10,15 @@ import onnx
 import onnx_ir as ir
 
 from qtool.errors import InputError
-from qtool.files import cause_of, read_head
+from qtool.files import opened, read_head
 from qtool.graph.maps import hide_maps
 from qtool.graph.query import array_of, bodies, input_at, is_constant, op_of, producer, rank_of, top_graphs
 from qtool.graph.sparse import densify
 from qtool.limits import MAX_INLINED_NODES, MAX_NESTING
 
 _EXPORT_TORCH = "export the model with torch.onnx.export"
-# Offset and bytes by which a file gives itself away, what it is, and what to do.
-_LOOKALIKES = (
+# Offset and bytes that identify a file's format, what it is, and what to do.
+_OTHER_FORMATS = (
     (0, b"PK\x03\x04", "is a zip archive, such as a PyTorch checkpoint, not ONNX", _EXPORT_TORCH),
     (0, b"\x80\x02", "is a pickle, such as a PyTorch checkpoint, not ONNX", _EXPORT_TORCH),
     (0, b"\x80\x04", "is a pickle, such as a PyTorch checkpoint, not ONNX", _EXPORT_TORCH),
@@ -66,7 +66,7 @@ def load_model(path: Path) -> ModelFile:
         densify(proto, path)
         model = ir.serde.deserialize_model(hide_maps(proto))
         _check_nesting(model, path)
-        external = _take_tensors(model, path)
+        external = _detach_tensors(model, path)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # the deserializer has no narrower error for a malformed model
@@ -75,17 +75,15 @@ def load_model(path: Path) -> ModelFile:
 
 
 def _parse(path: Path) -> onnx.ModelProto:
-    if not (head := read_head(path, 32, _GIVE_MODEL)):
-        raise InputError(path, "is empty", _FETCH_AGAIN)
-    for offset, magic, fact, remedy in _LOOKALIKES:
-        if head.startswith(magic, offset):
-            raise InputError(path, fact, remedy)
-    try:
+    with opened(path, _GIVE_MODEL) as file:
+        if not (head := file.read(32)):
+            raise InputError(path, "is empty", _FETCH_AGAIN)
+        for offset, magic, fact, remedy in _OTHER_FORMATS:
+            if head.startswith(magic, offset):
+                raise InputError(path, fact, remedy)
         if path.stat().st_size > _PROTOBUF_BYTES:
             raise InputError(path, "is over the 2 GB that an .onnx file can hold", f"{_GIVE_MODEL}, not of its weights")
         raw = path.read_bytes()
-    except OSError as error:
-        raise InputError(path, f"cannot be read ({cause_of(error)})", _GIVE_MODEL) from error
     try:
         proto = onnx.load_model_from_string(raw)
     except MemoryError:
@@ -95,13 +93,13 @@ def _parse(path: Path) -> onnx.ModelProto:
         raise InputError(path, fact, _FETCH_AGAIN) from error
     if not proto.graph.output or not proto.opset_import:
         raise InputError(path, "is truncated or not an ONNX model: it has no outputs or no opset", _FETCH_AGAIN)
-    if not _is_text(proto):
+    if not _strings_are_utf8(proto):
         raise InputError(path, "is a damaged ONNX model (a name in it is not UTF-8)", _FETCH_AGAIN)
     return proto
 
 
-def _is_text(message: object) -> bool:
-    """Whether every string field is valid UTF-8; protobuf hands back bytes for one that is not."""
+def _strings_are_utf8(message: object) -> bool:
+    """Return whether every string field is valid UTF-8. protobuf gives bytes for one that is not."""
     if isinstance(message, onnx.TensorProto):  # listing its fields would copy its data
         return isinstance(message.name, str)
     for field, content in message.ListFields():  # type: ignore[attr-defined]
@@ -109,7 +107,7 @@ def _is_text(message: object) -> bool:
         items = [content] if single else content
         if field.type == field.TYPE_STRING and not all(isinstance(item, str) for item in items):
             return False
-        if field.type == field.TYPE_MESSAGE and not all(_is_text(item) for item in items):
+        if field.type == field.TYPE_MESSAGE and not all(_strings_are_utf8(item) for item in items):
             return False
     return True
 
@@ -124,7 +122,7 @@ def _check_nesting(model: ir.Model, path: Path) -> None:
     measured: dict[ir.Graph, tuple[int, int]] = {}
 
     def measure(graph: ir.Graph, level: int) -> tuple[int, int]:
-        """The levels below a graph, and its node count once functions are inlined."""
+        """Return the number of levels below a graph, and its node count once functions are inlined."""
         if graph not in measured and level <= MAX_NESTING:
             called = [model.functions[key].graph for node in graph if (key := node.op_identifier()) in model.functions]
             below = [measure(inner, level + 1) for inner in (*called, *(b for node in graph for b in bodies(node)))]
@@ -139,13 +137,13 @@ def _check_nesting(model: ir.Model, path: Path) -> None:
         raise InputError(path, fact, "export it with loops instead of repeated calls")
 
 
-def _take_tensors(model: ir.Model, path: Path) -> set[Path]:
-    """Copy embedded tensors out of the protobuf, so that it can be freed. Returns the external data files."""
+def _detach_tensors(model: ir.Model, path: Path) -> set[Path]:
+    """Copy embedded tensors out of the protobuf, so that it can be freed, and return the external data files."""
     external: set[Path] = set()
 
-    def take(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    def detach(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if isinstance(tensor, ir.ExternalTensor):
-            external.add(_locate(tensor, path))
+            external.add(_external_file(tensor, path))
             return tensor
         if isinstance(tensor, ir.StringTensor) or tensor.dtype.bitwidth < 8:
             return tensor
@@ -154,21 +152,21 @@ def _take_tensors(model: ir.Model, path: Path) -> set[Path]:
     for graph in (graph for top in top_graphs(model) for graph in (top, *top.subgraphs())):
         for value in graph.initializers.values():
             if value.const_value is not None:
-                value.const_value = take(value.const_value)
+                value.const_value = detach(value.const_value)
         for node in graph:
-            _check_filter(node)
+            _check_conv_weight(node)
             for name, found in list(node.attributes.items()):
                 _check_attribute(found, node)
                 if found.type == ir.AttributeType.TENSOR and not found.is_ref():
-                    tensor = take(found.as_tensor())
+                    tensor = detach(found.as_tensor())
                     if isinstance(tensor, ir.ExternalTensor):  # only initializers are moved along with a model
                         tensor = ir.Tensor(array_of(tensor), tensor.dtype, name=tensor.name)
                     node.attributes[name] = ir.AttrTensor(name, tensor)
     return external
 
 
-def _check_filter(node: ir.Node) -> None:
-    """onnxruntime 1.20 aborts on a convolution's weight that has no spatial axis."""
+def _check_conv_weight(node: ir.Node) -> None:
+    """Refuse a convolution's weight that has no spatial axis, because onnxruntime 1.20 aborts on it."""
     if op_of(node) in ("Conv", "ConvTranspose"):
         stored = producer(weight := input_at(node, 1), "DequantizeLinear")
         weight = input_at(stored, 0) if stored else weight
@@ -186,7 +184,8 @@ def _check_attribute(found: ir.Attr, node: ir.Node) -> None:
         raise ValueError(f"node '{node.name}' has a stride of 0")
 
 
-def _locate(tensor: ir.ExternalTensor, path: Path) -> Path:
+def _external_file(tensor: ir.ExternalTensor, path: Path) -> Path:
+    """Return the file that holds an external tensor, after checking that it is beside the model and whole."""
     location = Path(tensor.location)
     file = path.parent / location
     # A download cache links both files into one folder of blobs, which is the model's folder too.

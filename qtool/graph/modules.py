@@ -1,4 +1,4 @@
-"""Which module classes a node came from, as far as its exporter left a trace."""
+"""The module classes that a node came from, as far as its exporter recorded them."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ _DYNAMO_HIERARCHY = "pkg.torch.onnx.class_hierarchy"
 
 
 def classes_of(node: ir.Node) -> tuple[str, ...]:
-    """The classes of the modules around a node, outermost first. This is nesting, not inheritance."""
+    """Return the classes of the modules around a node, outermost first. This is nesting, not inheritance."""
     return node.meta.get(_CLASSES, ())
 
 
 def functions_of(node: ir.Node) -> tuple[str, ...]:
-    """Those of a node's classes that were local functions."""
+    """Return those of a node's classes that were local functions."""
     return node.meta.get(_FUNCTIONS, ())
 
 
 def former_names(node: ir.Node) -> tuple[str, ...]:
-    """The names of the nodes that were merged into this one, by which users still know it."""
+    """Return the names of the nodes that were merged into this one, by which users still know it."""
     return node.meta.get(_FORMER, ())
 
 

@@ -1,4 +1,4 @@
-"""A run of a graph's nodes as a model of its own."""
+"""Cutting a graph into runs of consecutive nodes, each of which is a model of its own."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from qtool.graph.query import bodies, captured, is_constant, shape_of
 
 
 def cut_points(nodes: Sequence[ir.Node], size: Callable[[ir.Value], float]) -> dict[int, float]:
-    """The positions before which the sorted nodes can be cut, each with the size of the tensors that cross there."""
+    """Return each position before which the sorted nodes can be cut, with the size of the tensors that cross it."""
     last_read = {value: index for index, node in enumerate(nodes) for value in _reads(node)}
     sizes, barred = [0.0] * (len(nodes) + 1), [0] * (len(nodes) + 1)
     for index, node in enumerate(nodes):
@@ -29,7 +29,7 @@ def cut_points(nodes: Sequence[ir.Node], size: Callable[[ir.Value], float]) -> d
 
 
 def piece(model: ir.Model, nodes: Sequence[ir.Node], wanted: Collection[ir.Value]) -> ir.Model:
-    """It gives out the `wanted` values that it makes, and all that the nodes after it read."""
+    """Return a model of these nodes. Its outputs are the `wanted` values, and those that other nodes read."""
     inside = {inner for node in nodes for inner in (node, *(n for body in bodies(node) for n in body.all_nodes()))}
     read = dict.fromkeys(value for node in nodes for value in _reads(node) if value.producer() not in inside)
     made = (value for node in nodes for value in node.outputs)

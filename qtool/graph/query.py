@@ -21,7 +21,7 @@ def name_of(item: ir.Node | ir.Value) -> str:
 
 
 def op_of(node: ir.Node) -> str:
-    """The operator's name, with its domain unless it is standard ONNX."""
+    """Return the operator's name, with its domain unless it is standard ONNX."""
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
@@ -35,7 +35,7 @@ def input_at(node: ir.Node, index: int) -> ir.Value | None:
 
 
 def operand(node: ir.Node, index: int) -> ir.Value:
-    """An input that the operator requires."""
+    """Return an input that the operator requires."""
     value = node.inputs[index]
     if value is None:
         raise LookupError(f"{node.name} has no input {index}")
@@ -55,12 +55,12 @@ def array_of(tensor: ir.TensorProtocol) -> np.ndarray:
 
 
 def constant(value: ir.Value | None) -> np.ndarray | None:
-    """The value's content, if it is an initializer."""
+    """Return the value's content, if it is an initializer."""
     return None if value is None or value.const_value is None else array_of(value.const_value)
 
 
 def constant_at(node: ir.Node, index: int) -> np.ndarray:
-    """The content of an input that is known to be constant."""
+    """Return the content of an input that is known to be constant."""
     array = constant(input_at(node, index))
     if array is None:
         raise LookupError(f"input {index} of {node.name} is not constant")
@@ -68,14 +68,14 @@ def constant_at(node: ir.Node, index: int) -> np.ndarray:
 
 
 def scalar(value: ir.Value | None) -> float | None:
-    """The number in a constant of one element."""
+    """Return the number in a constant of one element, or None for any other value."""
     if value is None or value.const_value is None or value.const_value.size != 1:
         return None
     return None if value.const_value.dtype == ir.DataType.STRING else float(array_of(value.const_value).item())
 
 
 def shape_of(value: ir.Value | None) -> tuple[int | None, ...] | None:
-    """The known shape, with None for a dynamic axis."""
+    """Return the shape if it is known, with None for a dynamic axis."""
     if value is None:
         return None
     shape = value.const_value.shape if value.const_value is not None else value.shape
@@ -88,20 +88,20 @@ def rank_of(value: ir.Value | None) -> int | None:
 
 
 def is_float(value: ir.Value | None) -> bool:
-    """Whether the value is a float32 tensor, the only kind that is quantized."""
+    """Return whether the value is a float32 tensor, the only kind that is quantized."""
     if value is not None and value.const_value is not None:
         return value.const_value.dtype == ir.DataType.FLOAT
     return value is not None and isinstance(value.type, ir.TensorType) and value.dtype == ir.DataType.FLOAT
 
 
 def producer(value: ir.Value | None, *ops: str) -> ir.Node | None:
-    """The node that makes the value, if it is one of these operators."""
+    """Return the node that computes the value, if it is one of these operators."""
     node = None if value is None else value.producer()
     return node if node is not None and op_of(node) in ops else None
 
 
 def sole_reader(value: ir.Value, *ops: str) -> ir.Node | None:
-    """The only node that reads the value, if nothing else can see the value and it is one of these operators."""
+    """Return the value's only consumer, if it is in the same graph, is one of `ops`, and the value is no output."""
     readers = value.consumers()
     if len(readers) != 1 or value.is_graph_output() or readers[0].graph is not value.graph:
         return None
@@ -113,7 +113,7 @@ def other_operand(node: ir.Node, value: ir.Value) -> ir.Value:
 
 
 def bodies(node: ir.Node) -> Iterator[ir.Graph]:
-    """The subgraphs directly under a node."""
+    """Yield the subgraphs directly under a node."""
     for found in node.attributes.values():
         if not found.is_ref() and found.type == ir.AttributeType.GRAPH:
             yield found.as_graph()
@@ -122,12 +122,12 @@ def bodies(node: ir.Node) -> Iterator[ir.Graph]:
 
 
 def defined_in(graph: ir.Graph) -> list[ir.Value]:
-    """A graph's inputs and the outputs of its own nodes."""
+    """Return a graph's inputs and the outputs of its own nodes."""
     return [*graph.inputs, *(value for node in graph for value in node.outputs)]
 
 
 def top_graphs(model: ir.Model) -> list[ir.Graph]:
-    """The main graph and the bodies of local functions."""
+    """Return the main graph and the bodies of local functions."""
     return [model.graph, *(function.graph for function in model.functions.values())]
 
 
@@ -136,14 +136,14 @@ def opset_of(model: ir.Model) -> int:
 
 
 def captured(body: ir.Graph) -> list[ir.Value]:
-    """The values of enclosing graphs that a subgraph reads."""
+    """Return the values of enclosing graphs that a subgraph reads."""
     inner = {body, *body.subgraphs()}
     read = (value for node in body.all_nodes() for value in node.inputs if value is not None)
     return list(dict.fromkeys(value for value in read if value.graph not in inner))
 
 
 def input_specs(model: ir.Model, *, defaults_too: bool = False) -> tuple[InputSpec, ...]:
-    """The inputs that a caller has to feed, and on request those with a default that a caller may feed."""
+    """Return the inputs that a caller must feed. `defaults_too` adds those that a caller may leave out."""
     specs = []
     for value in model.graph.inputs:
         if not is_constant(value) or (defaults_too and model.ir_version >= FEEDABLE_DEFAULTS_IR):

@@ -27,7 +27,7 @@ Place = Callable[[ir.TensorProtocol], tuple[str, int]]
 
 
 def serialize(model: ir.Model, place: Place | None = None) -> onnx.ModelProto:
-    """The model as a protobuf. `place` gives the file and offset of each large tensor, to leave it out."""
+    """Return the model as a protobuf. With `place`, large tensors are external, at the file and offset it gives."""
     originals = list(initializers(model))
     try:
         for value, tensor in originals:
@@ -65,13 +65,13 @@ def save_model(model: ir.Model, path: Path) -> int:
         data, offsets = _write_data([tensor for tensor in tensors if is_large(tensor)], path)
         location, size = data.name, data.stat().st_size
         proto = serialize(model, lambda tensor: (location, offsets[id(tensor)]))
-    before = _identity(path)
+    before = _inode(path)
     try:
         with atomic_write(path) as file:
             size += file.write(proto.SerializeToString(deterministic=True))
     except BaseException:
         # A signal may come just after the new model took its place.
-        if data and data not in earlier and _identity(path) == before:
+        if data and data not in earlier and _inode(path) == before:
             data.unlink(missing_ok=True)
         raise
     for stale in earlier - {data}:
@@ -80,18 +80,18 @@ def save_model(model: ir.Model, path: Path) -> int:
     return size
 
 
-def _identity(path: Path) -> int | None:
+def _inode(path: Path) -> int | None:
     return path.stat().st_ino if path.exists() else None
 
 
 def _data_stem(path: Path) -> str:
-    """The model stores this name, so it is kept to ASCII, which every locale reads alike."""
+    """Return how the names of the model's data files begin. It is ASCII, so that every locale reads it alike."""
     name = os.fsencode(path.name)
     return name.decode() if name.isascii() else re.sub(rb"[^ -~]+", b"_", name).decode() + f"-{zlib.crc32(name):08x}"
 
 
 def _data_files(path: Path) -> set[Path]:
-    """The external data that earlier runs wrote for this path."""
+    """Return the external data files that earlier runs wrote for this path."""
     pattern = re.compile(re.escape(_data_stem(path)) + r"\.[0-9a-f]{16}\.data")
     try:
         return {sibling for sibling in path.parent.iterdir() if pattern.fullmatch(sibling.name)}

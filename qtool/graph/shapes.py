@@ -11,11 +11,11 @@ import onnx_ir as ir
 from qtool.graph.maps import holds_map
 from qtool.graph.query import array_of, name_of, opset_of
 from qtool.graph.save import SMALL_TENSOR_BYTES, serialize
-from qtool.graph.stand_ins import doubtful_axes, graphs_in, like_input, put_stand_ins
+from qtool.graph.stand_ins import graphs_in, like_input, put_stand_ins, unreliable_axes
 
 
 def skeleton(model: ir.Model) -> onnx.ModelProto:
-    """The model without the content of its large weights, and without shapes that inference could trip over."""
+    """Return the model without the content of its large weights, and without shapes that could mislead inference."""
     proto = serialize(model, lambda _: ("absent", 0))
     for graph in graphs_in(proto.graph):
         for value in graph.output:
@@ -48,7 +48,7 @@ def shapes_forgotten(model: ir.Model) -> Iterator[None]:
 
 
 def infer_shapes(model: ir.Model, *, outputs_too: bool = False) -> None:
-    """The outputs of graphs keep their declared shapes, unless `outputs_too`."""
+    """Infer all types and shapes anew. The outputs of graphs keep their declared shapes, unless `outputs_too`."""
     forget_shapes(model)
     found = inferred_types(model, skeleton(model))
     parsed: dict[bytes, ir.Shape | None] = {}  # most tensors have the shape of another
@@ -65,7 +65,7 @@ def infer_shapes(model: ir.Model, *, outputs_too: bool = False) -> None:
 
 
 def inferred_types(model: ir.Model, proto: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
-    """By tensor name. Takes the model's skeleton, and uses it up."""
+    """Return the type of each tensor, by name. `proto` is the model's skeleton, and is modified."""
     put_stand_ins(model, proto)
     fed = {value.name for value in proto.graph.input}
     for index in reversed([index for index, tensor in enumerate(proto.graph.initializer) if tensor.name in fed]):
@@ -81,7 +81,7 @@ def inferred_types(model: ir.Model, proto: onnx.ModelProto) -> dict[str, onnx.Ty
 
 
 def infer_new_nodes(model: ir.Model, old: set[ir.Node]) -> None:
-    """Much quicker than `infer_shapes`, after edits that leave the shapes of the old tensors as they were."""
+    """Infer the shapes of only the nodes that are not in `old`, after edits that kept the old tensors' shapes."""
     for node in model.graph.all_nodes():
         if node not in old and any(value.shape is None or value.type is None for value in node.outputs):
             infer_node(node, opset_of(model))
@@ -104,8 +104,8 @@ def infer_node(node: ir.Node, opset: int) -> None:
         if value.const_value is not None and value.const_value.nbytes <= SMALL_TENSOR_BYTES:
             data[name_of(value)] = ir.serde.serialize_tensor(ir.Tensor(array_of(value.const_value), name=value.name))
     try:
-        if doubt := doubtful_axes(node):
-            for axis in doubt[1]:
+        if unreliable := unreliable_axes(node):
+            for axis in unreliable[1]:
                 types[name_of(inputs[0])].tensor_type.shape.dim[axis].Clear()
         schema = onnx.defs.get_schema(node.op_type, opset)
         found = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, data)

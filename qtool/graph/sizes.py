@@ -20,7 +20,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Sum:
-    """`offset` plus a whole multiple of each axis. It has at least one axis."""
+    """A size of `offset` plus a whole multiple of each of one or more axes."""
 
     terms: tuple[tuple[Axis, int], ...]
     offset: int = 0
@@ -34,7 +34,7 @@ def length_of(value: ir.Value, index: int, label: str | None = None) -> Sum:
 
 
 def add(a: Size, b: Size, times: int = 1) -> Size:
-    """`a + times * b`."""
+    """Return `a + times * b`."""
     counts: Counter[Axis] = Counter()
     offset = 0
     for size, factor in ((a, 1), (b, times)):
@@ -54,7 +54,10 @@ def never_negative(size: Size) -> bool:
 
 
 def by_name(size: Size) -> Hashable:
-    """What equal sizes have in common, if inputs' axes with one name have one length. `past + new` is read as a sum."""
+    """Return a key that equal sizes share, given that input axes of one name have one length.
+
+    An axis named like `past + new` is read as the sum of those two.
+    """
     if isinstance(size, int):
         return size
     counts: Counter[Axis | str] = Counter()
@@ -74,7 +77,7 @@ def same_shape(a: tuple[Size | None, ...] | None, b: tuple[Size | None, ...] | N
 
 
 def from_inputs(size: Size | None) -> bool:
-    """Whether the size follows from the shapes of the model's inputs alone."""
+    """Return whether the size follows from the shapes of the model's inputs alone."""
     return size is not None and all(axis.label is not None for axis, _ in _terms(size))
 
 

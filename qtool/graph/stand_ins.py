@@ -1,4 +1,4 @@
-"""Where onnx's shape inference does not know what onnxruntime computes, it is shown other nodes instead."""
+"""Substitute nodes for shape inference, where onnx does not know an operator or disagrees with onnxruntime."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ _SCALES = 2
 
 
 def like_input(node: ir.Node) -> tuple[int, ...]:
-    """The outputs that have the type and shape of the first input, for an operator that onnx may not know."""
+    """Return the outputs that have the first input's type and shape, for an operator that onnx may not know."""
     places = _LIKE_INPUT.get(op_of(node), ())
     others = (value for index, value in enumerate(node.outputs) if index not in places)
     return () if any(value.uses() for value in others) else tuple(i for i in places if i < len(node.outputs))
 
 
-def doubtful_axes(node: ir.Node) -> tuple[int, list[int]] | None:
-    """The rank, and the axes whose size in onnxruntime can be another than onnx infers."""
+def unreliable_axes(node: ir.Node) -> tuple[int, list[int]] | None:
+    """Return the rank, and the axes whose size in onnxruntime can differ from what onnx infers."""
     op = op_of(node)
     if op in _ATTENTION:
         return 3, [2]
@@ -58,8 +58,8 @@ def doubtful_axes(node: ir.Node) -> tuple[int, list[int]] | None:
 
 
 def put_stand_ins(model: ir.Model, proto: onnx.ModelProto) -> None:
-    """Edit the model's protobuf, which is then good for inference only."""
-    nodes = {name_of(node): node for node in model.graph.all_nodes() if like_input(node) or doubtful_axes(node)}
+    """Put the substitutes into the model's protobuf, which is then good for shape inference only."""
+    nodes = {name_of(node): node for node in model.graph.all_nodes() if like_input(node) or unreliable_axes(node)}
     if not nodes:
         return
     for graph in graphs_in(proto.graph):
@@ -72,13 +72,13 @@ def put_stand_ins(model: ir.Model, proto: onnx.ModelProto) -> None:
 
 def _stand_ins(node: ir.Node, proto: onnx.NodeProto, main: onnx.GraphProto) -> list[onnx.NodeProto]:
     x, made = proto.input[0], []
-    if (doubt := doubtful_axes(node)) is None:
+    if (unreliable := unreliable_axes(node)) is None:
         outputs = (name_of(node.outputs[index]) for index in like_input(node))
         return [onnx.helper.make_node("Identity", [x], [name]) for name in outputs if name]
     # Joined to a tensor of unknown size, an axis becomes unknown and the others stay.
     unknown = f"{proto.name}:unknown"
-    main.input.append(onnx.helper.make_tensor_value_info(unknown, onnx.TensorProto.FLOAT, [None] * doubt[0]))
-    for axis in doubt[1]:
+    main.input.append(onnx.helper.make_tensor_value_info(unknown, onnx.TensorProto.FLOAT, [None] * unreliable[0]))
+    for axis in unreliable[1]:
         made.append(onnx.helper.make_node("Concat", [x, unknown], [x := f"{unknown}{axis}"], axis=axis))
     if node.domain:
         return [*made, onnx.helper.make_node("Identity", [x], proto.output[:1])]
@@ -89,6 +89,6 @@ def _stand_ins(node: ir.Node, proto: onnx.NodeProto, main: onnx.GraphProto) -> l
 
 
 def graphs_in(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
-    """A graph and all its bodies."""
+    """Return a graph and all its subgraphs."""
     holders = (node for node in graph.node if node.op_type in ("If", "Loop", "Scan", "SequenceMap"))
     return [graph, *(g for node in holders for a in node.attribute if a.HasField("g") for g in graphs_in(a.g))]

@@ -42,6 +42,6 @@ def int8_features() -> tuple[str, ...]:
 
 
 def can_saturate() -> bool:
-    """Whether this CPU clamps the sum of two neighbouring products to 16 bits."""
+    """Return whether this CPU's int8 kernels clamp the sum of two neighbouring products to 16 bits."""
     features = int8_features()
     return "AVX2" in features and "VNNI" not in features

@@ -18,8 +18,8 @@ def weight_bytes(model: ir.Model) -> int:
 
 
 def make_room_for(model: ir.Model) -> None:
-    """Graphs are cycles, which wait for the collector. And glibc keeps what a session frees in pieces."""
+    """Give freed memory back to the system before a large model is loaded."""
     if weight_bytes(model) > _LARGE_BYTES:
-        gc.collect()
+        gc.collect()  # graphs hold reference cycles
         if platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)
+            ctypes.CDLL(None).malloc_trim(0)  # glibc keeps the fragments that a session frees

@@ -10,7 +10,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
 @functools.cache
 def known_operators() -> frozenset[str]:
-    """Standard operators by name, and those of other domains as `domain.Name`."""
+    """Return the names of the standard operators, and those of other domains as `domain.Name`."""
     named = [(schema.domain, schema.name) for schema in onnx.defs.get_all_schemas()]
     named += [(kernel.domain, kernel.op_name) for kernel in runtime.get_all_opkernel_def()]
     return frozenset(f"{domain}.{name}" if domain else name for domain, name in named)

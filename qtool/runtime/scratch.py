@@ -30,7 +30,7 @@ _numbers = itertools.count()
 
 @functools.cache
 def _folder() -> tempfile.TemporaryDirectory[str]:
-    if not _runtime_can_name(tempfile.gettempdir()):
+    if not _is_utf8_path(tempfile.gettempdir()):
         raise InputError(tempfile.gettempdir(), "is not a UTF-8 name, which onnxruntime needs", "set TMPDIR to another")
     return tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True)
 
@@ -42,7 +42,7 @@ def no_room(cause: object) -> InputError:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """A folder for files that onnxruntime writes."""
+    """Yield a temporary folder for files that onnxruntime writes."""
     try:
         folder = tempfile.TemporaryDirectory(dir=_folder().name, ignore_cleanup_errors=True)
     except OSError as error:
@@ -51,8 +51,8 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(name)
 
 
-def _runtime_can_name(path: Path | str) -> bool:
-    """onnxruntime takes paths as UTF-8, whatever the locale."""
+def _is_utf8_path(path: Path | str) -> bool:
+    """Return whether onnxruntime can open the path. It takes paths as UTF-8, whatever the locale."""
     return os.name == "nt" or str(path).encode(errors="replace") == os.fsencode(path)
 
 
@@ -67,13 +67,14 @@ class _ScratchFile:
 
 
 def _spill(tensor: ir.TensorProtocol) -> tuple[str, int]:
+    """Write a tensor to a scratch file unless it has one, and return the file's name and the offset."""
     if _SPILLED not in tensor.meta:
         tensor.meta[_SPILLED] = _ScratchFile(".data", raw_bytes(tensor))
     return tensor.meta[_SPILLED].path.name, 0
 
 
 def move_weights_to_disk(model: ir.Model) -> None:
-    """Keep a large model's weights in the scratch files alone, which its sessions need anyway."""
+    """Free a large model's weights from memory, and leave them in the scratch files that its sessions need anyway."""
     held = [(value, tensor) for value, tensor in initializers(model) if type(tensor) is ir.Tensor and is_large(tensor)]
     if sum(tensor.nbytes for _, tensor in held) < _HELD_BYTES:
         return
@@ -89,12 +90,12 @@ def move_weights_to_disk(model: ir.Model) -> None:
 
 @contextmanager
 def on_disk(model: ir.Model | Path) -> Iterator[Path]:
-    """A path from which the model can be loaded while the context lasts.
+    """Yield a path from which the model can be loaded while the context lasts.
 
     Random operators get a seed, so that two models in memory draw the same numbers and can be compared.
     """
     if isinstance(model, Path):
-        if _runtime_can_name(model):
+        if _is_utf8_path(model):
             yield model
             return
         model = load_model(model).model

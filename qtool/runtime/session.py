@@ -20,7 +20,7 @@ Configure = Callable[[ort.SessionOptions], None]
 
 _FATAL_ONLY = 4
 _PROBE_BYTES = 64 << 10
-_NOISE = re.compile(
+_BOILERPLATE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
     r"|\S*/onnxruntime/\S+:\d+ (?:[^(]*\(.*?\)(?: const)? )?"
 )
@@ -30,7 +30,7 @@ class RuntimeRefusal(Exception):
     """onnxruntime could not load or run a model. Whose fault that is depends on who made the model."""
 
     def __init__(self, error: Exception) -> None:
-        super().__init__(" ".join(_NOISE.sub("", str(error)).split())[:400].rstrip(". "))
+        super().__init__(" ".join(_BOILERPLATE.sub("", str(error)).split())[:400].rstrip(". "))
 
 
 class Session:
@@ -63,25 +63,26 @@ class Session:
 
 
 def without_arena(options: ort.SessionOptions) -> None:
-    # An arena keeps its high-water mark for every shape that it meets, and idle threads would slow the visitor.
+    """Configure a session that traces tensors, so that it holds no memory or CPU between runs."""
+    # An arena keeps its peak size for every shape, and spinning threads would slow the code that reads the tensors.
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
 
 
 def for_few_runs(options: ort.SessionOptions) -> None:
-    """Packing the weights would take longer than it saves, and hold them twice."""
+    """Turn off the packing of weights, which would take longer than it saves and hold them twice."""
     options.add_session_config_entry("session.disable_prepacking", "1")
 
 
 def unoptimized(options: ort.SessionOptions) -> None:
-    """For a session that runs once: take the graph as it is written."""
+    """Configure a session that runs once to take the graph as it is written."""
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.enable_cpu_mem_arena = False
 
 
 def open_optimized(model: ir.Model | Path, threads: int = 0) -> tuple[Session, onnx.GraphProto]:
-    """A default session, and the graph that it really runs, without the content of its large weights."""
+    """Return a default session, and the graph that it really runs, without the content of its large weights."""
     with scratch_folder() as folder:
         path = folder / "optimized.onnx"
 
@@ -93,15 +94,15 @@ def open_optimized(model: ir.Model | Path, threads: int = 0) -> tuple[Session, o
             session = Session(model, threads, keep_graph)
             optimized = onnx.load(path, load_external_data=False)
         except (RuntimeRefusal, DecodeError, OSError) as error:
-            _check_room(path)
+            _check_disk_space(path)
             raise error if isinstance(error, RuntimeRefusal) else no_room(error) from None
         if not optimized.opset_import:  # it is written after the graph
             raise no_room("the disk is full")
         return session, optimized.graph
 
 
-def _check_room(path: Path) -> None:
-    """onnxruntime does not say why a write failed, so try to add to what it wrote."""
+def _check_disk_space(path: Path) -> None:
+    """Raise InputError if the files that onnxruntime wrote cannot grow. It does not say why a write failed."""
     try:
         for written in (path, path.with_name("weights")):
             with written.open("ab") as file:

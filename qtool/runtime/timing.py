@@ -14,7 +14,7 @@ TURN_SECONDS = 0.02  # how long one session runs before the next takes over
 
 
 def alternate(sessions: Sequence[Session], feeds: Sequence[Feed], seconds: float, rounds: int = 9) -> np.ndarray:
-    """Milliseconds per feed, as [round, session]: `rounds` of them, or as few as 3 when `seconds` run out."""
+    """Return milliseconds per feed as [round, session], for `rounds` rounds, or as few as 3 if `seconds` run out."""
     deadline = time.perf_counter() + seconds
     times: list[list[float]] = []
     while len(times) < rounds and (len(times) < 3 or time.perf_counter() < deadline):

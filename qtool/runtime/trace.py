@@ -23,7 +23,7 @@ _CONTROL_FLOW = ("If", "Loop", "Scan")
 
 
 class Tracer:
-    """Runs a model, and shows the wanted tensors to a visitor: once each time that they are computed."""
+    """Runs a model, and passes each wanted tensor to a callback every time that it is computed."""
 
     def __init__(self, model: ir.Model, wanted: Collection[str], threads: int = 0, may_saturate: bool = True) -> None:
         self._model, self._wanted, self._threads = model, frozenset(wanted), threads
@@ -50,6 +50,8 @@ class Tracer:
         return [values[name_of(value)] for value in graph.outputs]
 
     def _replay(self, node: ir.Node, inputs: list[Any], values: Outputs, visit: Visit) -> None:
+        """Run the bodies of an If, Loop or Scan node as the node would, to see the tensors in them."""
+
         def call(body: ir.Graph, arguments: list[Any]) -> list[Any]:
             outer = {name_of(v): values[name_of(v)] for v in self._captured[body] if not is_constant(v)}
             return self._run_graph(body, dict(zip(map(name_of, body.inputs), arguments, strict=True)), outer, visit)
@@ -108,7 +110,7 @@ class Tracer:
 def trace_shapes(
     model: ir.Model, feeds: list[Feed], threads: int = 0, workload: Workload | None = None
 ) -> dict[str, tuple[tuple[int, ...], float, float]]:
-    """Each computed tensor's last shape, and per feed, on average, its elements and how often it is computed."""
+    """Return for each computed tensor its last shape, and its mean elements and computations per feed."""
     names = {name_of(value) for graph in model.graphs() for value in defined_in(graph)} - {""}
     tracer = Tracer(model, names, threads)
     seen: dict[str, tuple[tuple[int, ...], float, float]] = {}
