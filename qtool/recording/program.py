@@ -36,13 +36,18 @@ class SignalRelay:
     """Passes on the signals that were sent to qtool alone.
 
     Ctrl-C goes to the whole process group, and to pass that on would interrupt the program's own clean-up. A handler
-    cannot tell whom a signal was sent to, so an idle process in the group bears witness.
+    cannot tell whom a signal was sent to, so an idle process in the group, the witness, reports those that it gets.
     """
 
-    def __init__(self, witness: int | None) -> None:
-        self._witness = witness
+    def __init__(self, witness: int | None, ignored: Sequence[int]) -> None:
+        self._witness, self.ignored = witness, ignored
         self._witnessed: list[int] = []
         self.received: deque[int] = deque()
+
+    def ignore_again(self) -> None:
+        """Let the program inherit the signals that were ignored when qtool started, as under nohup."""
+        for number in self.ignored:
+            signal.signal(number, signal.SIG_IGN)
 
     def pass_on(self, program: subprocess.Popen[bytes]) -> None:
         while self.received:
@@ -67,12 +72,14 @@ class SignalRelay:
 def relayed_signals() -> Iterator[SignalRelay]:
     """While the context lasts, signals are the program's, and do not stop qtool."""
     numbers = [getattr(signal, name) for name in _RELAYED if hasattr(signal, name)]
-    # One that is ignored, as under nohup, must stay so for the program to inherit that.
-    numbers = [number for number in numbers if signal.getsignal(number) not in (signal.SIG_IGN, None)]
+    numbers = [number for number in numbers if signal.getsignal(number) is not None]
     if threading.current_thread() is not threading.main_thread():
         numbers = []
+    # These are passed on too: a program may set a handler for a signal that it inherited as ignored.
+    ignored = [number for number in numbers if signal.getsignal(number) == signal.SIG_IGN]
     with ExitStack() as stack:
-        relay = SignalRelay(stack.enter_context(_witness(numbers)) if numbers and os.name == "posix" else None)
+        witness = stack.enter_context(_witness(numbers)) if numbers and os.name == "posix" else None
+        relay = SignalRelay(witness, ignored)
         for number in numbers:
             stack.callback(signal.signal, number, signal.signal(number, lambda got, _: relay.received.append(got)))
         yield relay
@@ -94,10 +101,11 @@ def run_program(command: Sequence[str], staging: Path, relay: SignalRelay, tidy:
     """The exit code, or minus the signal that ended the program. `tidy` is called now and then while it runs."""
     search_path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": search_path, "QTOOL_RECORD_STAGING": str(staging)}
-    if relay.received:
-        return -relay.received[0]
+    if stopped_by := [number for number in list(relay.received) if number not in relay.ignored]:
+        return -stopped_by[0]
+    before_start = relay.ignore_again if relay.ignored and os.name == "posix" else None
     try:
-        program = subprocess.Popen(command, env=environment, close_fds=False)
+        program = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=before_start)
     except OSError as error:
         raise InputError(command[0], f"cannot be run ({cause_of(error)})", _remedy(command[0])) from error
     with program:

@@ -37,9 +37,10 @@ def test_quiet_adds_nothing_to_the_programs_output():
     assert finish(start("-q", *program(ONE_RUN))) == (0, "", "") and values_in() == [1]
 
 
+@pytest.mark.parametrize("inherited", [signal.SIG_DFL, signal.SIG_IGN], ids=["heeded", "ignored"])
 @pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to qtool", "to the group"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_reaches_the_program_once(number, send):
+def test_a_signal_reaches_the_program_once(number, send, inherited):
     code = f"""
         import signal, sys
         signal.pthread_sigmask(signal.SIG_BLOCK, [{number}, signal.SIGUSR1])
@@ -48,7 +49,7 @@ def test_a_signal_reaches_the_program_once(number, send):
             print("got it", flush=True)
         sys.exit(9 if {number} in signal.sigpending() else 5)
     """
-    process = start(*program(code, bare=True))
+    process = start(*program(code, bare=True), preexec_fn=lambda: signal.signal(number, inherited))
     assert process.stdout.readline() == "ready\n"
     send(process.pid, number)
     assert process.stdout.readline() == "got it\n"
@@ -63,6 +64,14 @@ def test_a_program_that_dies_of_a_signal_keeps_its_feeds_and_qtool_dies_alike():
     process.wait(60)
     code, _, stderr = finish(process)
     assert code == -signal.SIGTERM and values_in() == [1] and "qtool quantize model.onnx" in stderr
+
+
+def test_a_hang_up_under_nohup_stops_neither_qtool_nor_the_program():
+    command = program(ONE_RUN + "print('ready', flush=True)\ninput()")
+    process = start(*command, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN))
+    process.stdout.readline()
+    process.send_signal(signal.SIGHUP)
+    assert finish(process, "\n")[0] == 0 and values_in() == [1]
 
 
 def test_an_ignored_signal_and_an_open_descriptor_are_inherited():
