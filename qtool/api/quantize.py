@@ -14,7 +14,7 @@ from qtool.api.calibration_files import from_calibrations, read_calibrations
 from qtool.api.goals import GoalOptions, as_settings, check_labels_arrived, goal_files, own_metric, stored_with_labels
 from qtool.api.quantize_result import QuantizeResult, result_of
 from qtool.api.reference import open_reference
-from qtool.api.settings import load_config
+from qtool.api.settings import load_config, with_profile
 from qtool.api.stages import (
     PreparedModel,
     calibrate_model,
@@ -95,6 +95,7 @@ def quantize(
         **as_settings(goals),
     )
     cpu = choose_target(settings, timed=tune)
+    settings = with_profile(settings, cpu.prices.profile, cpu.source)
     if data is not None and files:
         raise InputError("--data and --calibration", "both were given", "give one of them")
     if data is None and data_options:

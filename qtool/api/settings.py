@@ -7,10 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
+import msgspec
+
 from qtool.config.read import read_config
-from qtool.config.schema import Config
+from qtool.config.schema import Config, Profile
 from qtool.config.validation import between, check_table, one_of
 from qtool.formats.registry import LAYER_FORMATS
+from qtool.formats.static import STATIC
 from qtool.metrics.goals import AGREEMENT, DIVERGENCE, SQNR
 from qtool.metrics.kinds import KINDS
 from qtool.passes.pipeline import REWRITE_NAMES, RUNTIME_ONLY
@@ -24,6 +27,7 @@ _NARROWED = {
     "kind_goals": Mapping[_Kind, Mapping[_DefaultGoal, Annotated[float, between(-1000, 1000)]]],
 }
 _FORMAT = {"format": Annotated[str, one_of(*(known.name for known in LAYER_FORMATS))]}
+_OPTIONAL_FORMATS = [known.name for known in LAYER_FORMATS if known is not STATIC]  # the others fall back on it
 
 
 def load_config(name: str | Path, exclude: Iterable[str] = (), min_sqnr: float | None = None, **flags: Any) -> Config:
@@ -32,6 +36,19 @@ def load_config(name: str | Path, exclude: Iterable[str] = (), min_sqnr: float |
     for choice in (config.layers, *(override.choice for override in config.overrides)):
         if choice.format:
             check_table({"format": choice.format}, _FORMAT, name)
-    if config.preset == "portable":  # a file's own `skip` replaces the preset's, and may be older than these rewrites
-        return replace(config, skip=tuple(dict.fromkeys([*config.skip, *RUNTIME_ONLY])))
-    return config
+    return with_profile(config, config.profile, name)
+
+
+def with_profile(config: Config, profile: Profile, subject: object) -> Config:
+    """Return the config, restricted to what this profile takes as well as its own. `subject` holds the profile."""
+    lists = {
+        "float_operators": tuple[Annotated[str, one_of(*config.rules)], ...],
+        "skip_formats": tuple[Annotated[str, one_of(*_OPTIONAL_FORMATS)], ...],
+        "skip_rewrites": _NARROWED["skip"],
+    }
+    names = {key: list(getattr(profile, key)) for key in lists}
+    check_table(names, lists, subject, " in [profile]")
+    joined = {key: tuple(dict.fromkeys([*getattr(config.profile, key), *names[key]])) for key in lists}
+    both = msgspec.structs.replace(config.profile, **msgspec.to_builtins(profile) | joined)
+    skip = [*config.skip, *both.skip_rewrites, *(RUNTIME_ONLY if both.standard_rewrites_only else ())]
+    return replace(config, profile=both, skip=tuple(dict.fromkeys(skip)))

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from qtool.config.schema import (
     AUTO,
@@ -22,6 +22,7 @@ from qtool.config.schema import (
     Choice,
     Config,
     Override,
+    Profile,
     Rule,
     Table,
     setting_fields,
@@ -46,7 +47,7 @@ _SETTINGS = setting_fields()
 _STRUCTURE = {
     "version": Annotated[int, Meta(gt=0)],
     "extends": str,
-    **dict.fromkeys(["layers", "classes", "rules", *filter(None, _SETTINGS)], Table),
+    **dict.fromkeys(["layers", "classes", "rules", "profile", *filter(None, _SETTINGS)], Table),
     "override": Annotated[list[Table], Meta(description="written [[override]], with two brackets")],
 }
 _LAYER_KEYS = {
@@ -140,6 +141,10 @@ def _extend(base: Config, document: Table, path: Path, types: SettingTypes) -> C
     for title, names in _SETTINGS.items():
         table = section(title, {key: types[name] for key, name in names.items()}) if title else document
         base = _with_settings(base, {name: table[key] for key, name in names.items() if key in table})
+    # A file's own `skip` replaces the inherited list, wherever that stands.
+    inherited = (
+        structs.replace(base.profile, skip_rewrites=()) if "skip" in document.get("prepare", {}) else base.profile
+    )
     rows = section("rules", dict.fromkeys(known_operators(), Table))
     overrides = [_override(table, path, number) for number, table in enumerate(document.get("override", ()), 1)]
     return dataclasses.replace(
@@ -148,6 +153,7 @@ def _extend(base: Config, document: Table, path: Path, types: SettingTypes) -> C
         classes={**base.classes, **section("classes", dict.fromkeys(document.get("classes", {}), _BaseClass))},
         layers=Choice(**section("layers", _LAYER_KEYS)).over(base.layers),
         overrides=(*base.overrides, *overrides),
+        profile=structs.replace(inherited, **section("profile", field_types(Profile))),
     )
 
 

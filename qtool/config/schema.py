@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
-from msgspec import Meta
+import numpy as np
+from msgspec import Meta, Struct
 
 from qtool.config.validation import between, one_of
+from qtool.numerics.ranges import CodeType
 from qtool.ops.layers import LAYER_KINDS
 
 FORMAT_VERSION = 1
@@ -116,6 +118,21 @@ class Override:
     origin: str
 
 
+class Profile(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """What a runtime takes, where it differs from onnxruntime on x86. A target and a config can each have one."""
+
+    float_operators: tuple[str, ...] = ()  # those that it cannot run in 8 bits
+    skip_formats: tuple[str, ...] = ()
+    skip_rewrites: tuple[str, ...] = ()
+    standard_rewrites_only: bool = False  # also skip each rewrite that writes an operator of onnxruntime's own
+    signed_activations: bool = False
+    full_range_weights: bool = False  # no kernel saturates, so any two weights may both be 127
+
+    @property
+    def activation_type(self) -> CodeType:
+        return np.int8 if self.signed_activations else np.uint8
+
+
 def setting(default: Any = None, *, section: str = "", key: str = "") -> Any:
     """A field of Config that a file sets: at its top level or in a section, by the field's name or by `key`."""
     return field(default_factory=lambda: default, metadata={"section": section, "key": key})
@@ -128,6 +145,7 @@ class Config:
     classes: Mapping[str, str]
     layers: Choice = Choice()
     overrides: tuple[Override, ...] = ()
+    profile: Profile = field(default_factory=Profile)
     skip: tuple[str, ...] = setting((), section="prepare")
     skip_padding: bool = setting(False, section="prepare")
     search_speed: bool = setting(False, section="search", key="speed")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+import msgspec
 import tomli_w
 
 from qtool.config.read import read_config
@@ -25,6 +26,7 @@ def config_text(config: Config, choices: Choices) -> str:
     }
     top_level = {"version": FORMAT_VERSION, "extends": config.preset} | sections.pop("")
     sections["layers"] = usual
+    sections["profile"] = _changed(*map(msgspec.structs.asdict, (config.profile, preset.profile)))
     sections["classes"] = _changed(config.classes, preset.classes)
     sections["rules"] = {
         op: {"path": rule.path} | _changed(vars(rule), vars(preset.rules.get(op, Rule())))

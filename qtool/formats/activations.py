@@ -25,7 +25,7 @@ class Activations:
 
     def params_inputs(self, params: QuantParams) -> list[ir.Value]:
         if params not in self._quant_params:
-            scale, zero_point = np.float32(params.scale), np.uint8(params.zero_point)
+            scale, zero_point = np.float32(params.scale), params.dtype(params.zero_point)
             self._quant_params[params] = [
                 self._editor.constant(scale, "scale"),
                 self._editor.constant(zero_point, "zero_point"),

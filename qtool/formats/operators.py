@@ -34,13 +34,13 @@ class Fused(Format):
         return rule.kernels or (op_type,)
 
     def write(self, writer: GraphWriter, node: ir.Node, planned: NodePlan) -> None:
-        editor, activations = writer.editor, writer.activations
+        editor, activations, dtype = writer.editor, writer.activations, writer.parameters.activation_type
         for position in planned.reads:
             node.replace_input_with(position, activations.dequantized(operand(node, position), node))
         for position in planned.constants:
             # What a Concat joins takes the output's range. What an Add or a product computes with has its own.
             array = _content(operand(node, position))
-            own = QuantParams.covering(float(array.min(initial=0)), float(array.max(initial=0)))
+            own = QuantParams.covering(float(array.min(initial=0)), float(array.max(initial=0)), dtype)
             params = writer.parameters.quant_params[planned.writes[0]] if planned.joins else own
             inputs = [_encoded(writer, node, position, params), *activations.params_inputs(params)]
             editor.set_input(node, position, editor.at(node).op("DequantizeLinear", inputs, f"{node.name}_dq"))
@@ -48,7 +48,7 @@ class Fused(Format):
 
 
 class OnCodes(Format):
-    """On the uint8 codes themselves, for an operator that the runtime does not fuse."""
+    """On the codes themselves, for an operator that the runtime does not fuse."""
 
     def write(self, writer: GraphWriter, node: ir.Node, planned: NodePlan) -> None:
         params, activations = writer.parameters.quant_params[planned.writes[0]], writer.activations

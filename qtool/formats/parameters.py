@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qtool.numerics.ranges import QuantParams
+from qtool.numerics.ranges import CodeType, QuantParams
 
 
 @dataclass(frozen=True)
@@ -34,3 +34,4 @@ class Parameters:
     gains: Mapping[str, np.ndarray]  # of the smoothed tensors that need a Mul, shaped for it
     layers: Mapping[str, LayerParameters]
     rescaled: Mapping[str, Mapping[int, np.ndarray]]  # by position, new constants for float nodes that take up a gain
+    activation_type: CodeType

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from qtool.config.schema import Choice, Rule
+from qtool.config.schema import Choice
 from qtool.formats import blocks, dynamic, lookup, recurrent, static, trained
 from qtool.formats.format import LayerFormat
-from qtool.ops.layer import Layer
-from qtool.ops.spec import OpSpec
 
 LAYER_FORMATS: tuple[LayerFormat, ...] = (
     blocks.BLOCKS4,
@@ -17,10 +15,6 @@ LAYER_FORMATS: tuple[LayerFormat, ...] = (
     dynamic.DYNAMIC,
     static.STATIC,
 )
-
-
-def formats_for(layer: Layer, spec: OpSpec, rule: Rule) -> tuple[LayerFormat, ...]:
-    return tuple(candidate for candidate in LAYER_FORMATS if candidate.suits(layer, spec, rule))
 
 
 def chosen_format(suitable: tuple[LayerFormat, ...], choice: Choice) -> LayerFormat | None:

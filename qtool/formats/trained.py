@@ -47,7 +47,8 @@ class Trained(Static):
     def weight_inputs(self, writer: GraphWriter, layer: Layer, quantized: QuantizedWeight) -> list[ir.Value]:
         """Training left no room for the sums of pairs. Where they could saturate, the codes are written unsigned,
         for a kernel that is slower and exact on every CPU."""
-        weight, peak = layer.weights[0], writer.parameters.quant_params[layer.input].encode(layer.input_limit)
+        weight, params = layer.weights[0], writer.parameters.quant_params[layer.input]
+        peak = params.as_type(np.uint8).encode(layer.input_limit)  # the kernels that saturate compute on uint8
         if not (weight.layout.paired and saturating_pairs(weight.layout.rows(quantized.codes), int(peak))):
             return super().weight_inputs(writer, layer, quantized)
         return [
@@ -60,8 +61,8 @@ class Trained(Static):
 def keep_trained_rounding(writer: GraphWriter, in_float: Iterable[ir.Node]) -> None:
     """Float nodes read a trained activation rounded too, as in the model that the result is judged against."""
     for clip in in_float:
-        if params := trained_params(clip):
-            output = clip.outputs[0]
+        if trained := trained_params(clip):
+            output, params = clip.outputs[0], trained.as_type(writer.parameters.activation_type)
             if readers := [(node, index) for node, index in output.uses() if not spec_of(node).converts]:
                 editor, inputs = writer.editor.after(clip), writer.activations.params_inputs(params)
                 codes = editor.op("QuantizeLinear", [output, *inputs], f"{output.name}_q")

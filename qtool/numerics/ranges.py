@@ -8,6 +8,8 @@ import numpy as np
 
 from qtool.numerics.histogram import Histogram
 
+CodeType = type[np.uint8] | type[np.int8]
+
 LEVELS = 255
 DEFAULT_PERCENTILE = 99.99
 # A mask value is at least this large, and this many times as large as the values that it stands among.
@@ -19,13 +21,14 @@ _CAUTION = 8  # clipping always errs the same way, so later layers do not averag
 
 @dataclass(frozen=True)
 class QuantParams:
-    """uint8 codes: a value is `(code - zero_point) * scale`."""
+    """How a tensor maps to 8-bit codes of type `dtype`: a value is `(code - zero_point) * scale`."""
 
     scale: float
     zero_point: int
+    dtype: CodeType = np.uint8
 
     @classmethod
-    def covering(cls, low: float, high: float) -> QuantParams:
+    def covering(cls, low: float, high: float, dtype: CodeType = np.uint8) -> QuantParams:
         low, high = min(low, 0.0), max(high, 0.0)
         if high - low < _SMALLEST_SPAN:
             # Only zeros were seen, as in an initial state; later states of most cells lie within this.
@@ -34,15 +37,26 @@ class QuantParams:
         scale = np.float32(exact)
         if float(scale) > exact:  # a range that ends at a Clip's bound must not pass it
             scale = np.nextafter(scale, np.float32(0))
-        return cls(float(scale), int(np.clip(round(-low / exact), 0, LEVELS)))
+        return cls(float(scale), int(np.clip(round(-low / exact), 0, LEVELS))).as_type(dtype)
+
+    def as_type(self, dtype: CodeType) -> QuantParams:
+        """Return parameters for the same real values, with codes of another type."""
+        return QuantParams(self.scale, self.zero_point - np.iinfo(self.dtype).min + np.iinfo(dtype).min, dtype)
 
     def encode(self, values: np.ndarray | float) -> np.ndarray:
-        """Codes for the values. One outside the range saturates."""
+        """Return the codes of the values. A value outside the range saturates."""
+        codes = np.iinfo(self.dtype)
         steps = np.rint(np.nan_to_num(np.asarray(values, np.float64), posinf=1e200, neginf=-1e200) / self.scale)
-        return np.asarray(np.clip(steps + self.zero_point, 0, LEVELS)).astype(np.uint8)
+        return np.asarray(np.clip(steps + self.zero_point, codes.min, codes.max)).astype(self.dtype)
+
+    def bounds(self) -> tuple[float, float]:
+        """Return the values of the lowest and the highest code."""
+        codes = np.iinfo(self.dtype)
+        return (codes.min - self.zero_point) * self.scale, (codes.max - self.zero_point) * self.scale
 
     def lies_within(self, low: float, high: float) -> bool:
-        return low <= -self.zero_point * self.scale and (LEVELS - self.zero_point) * self.scale <= high
+        least, greatest = self.bounds()
+        return low <= least and greatest <= high
 
 
 def without_masks(values: np.ndarray) -> np.ndarray:

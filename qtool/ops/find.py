@@ -15,7 +15,8 @@ from qtool.ops.patterns.trained import has_trained_weights
 from qtool.ops.table import spec_of
 
 
-def find_layer(node: ir.Node, kind: str, positions: Sequence[int]) -> Layer | None:
+def find_layer(node: ir.Node, kind: str, positions: Sequence[int], *, saturates: bool = True) -> Layer | None:
+    """Return the node as a layer, or None. `saturates` is false for a CPU on which no pair of weights can overflow."""
     weights = []
     for position in positions:
         value = input_at(node, position)
@@ -24,7 +25,7 @@ def find_layer(node: ir.Node, kind: str, positions: Sequence[int]) -> Layer | No
         shape = tuple(value.const_value.shape.numpy())
         if not all(shape) or not (layout := LAYER_KINDS[kind].layout(node, shape)):
             return None
-        weights.append(Weight(position, name_of(value), layout))
+        weights.append(Weight(position, name_of(value), layout if saturates else replace(layout, paired=False)))
     if not weights:
         return None
     tied = len({spec_of(reader).layer for reader in operand(node, positions[0]).consumers()}) > 1

@@ -42,7 +42,9 @@ class ParameterSolver:
     def resolve(self, plan: Plan) -> Parameters:
         scalings, input_scalings, output_gains = self._scalings(plan)
         distinct = {id(observer): observer for observer in plan.observers.values()}
-        by_observer = {key: self._params(observer, scalings) for key, observer in distinct.items()}
+        by_observer = {
+            key: self._params(observer, scalings).as_type(plan.activation_type) for key, observer in distinct.items()
+        }
         quant_params = {tensor: by_observer[id(observer)] for tensor, observer in plan.observers.items()}
 
         layers = plan.layers()
@@ -80,7 +82,7 @@ class ParameterSolver:
             for layer in layers.values()
             if layer.input in plan.gains and not plan.gains[layer.input].folded_into
         }
-        return Parameters(quant_params, gains, resolved, rescaled)
+        return Parameters(quant_params, gains, resolved, rescaled, plan.activation_type)
 
     def _with_input_scales(
         self, rounded: QuantizedWeight, weight: Weight, in_codes: Scaling | None, of_input: Scaling | None

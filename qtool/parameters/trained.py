@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from qtool.config.schema import SHARE
 from qtool.graph.query import name_of
-from qtool.numerics.ranges import LEVELS, QuantParams
+from qtool.numerics.ranges import QuantParams
 from qtool.ops.patterns.trained import trained_params
 from qtool.ops.table import spec_of
 from qtool.plan.node_info import NodeInfo
@@ -39,7 +39,7 @@ def covering(trained: Sequence[QuantParams], low: float, high: float) -> QuantPa
     """The coarsest of the trained ranges that holds these values, or else a new one."""
 
     def holds(params: QuantParams) -> bool:
-        step = _OVERSHOOT * params.scale
-        return -params.zero_point * step <= low and high <= (LEVELS - params.zero_point) * step
+        least, greatest = params.bounds()
+        return _OVERSHOOT * least <= low and high <= _OVERSHOOT * greatest
 
     return max(filter(holds, trained), key=lambda params: params.scale, default=None) or QuantParams.covering(low, high)

@@ -151,7 +151,8 @@ def _is_implied(clamp: ir.Node) -> bool:
     scale, zero_point = (constant(input_at(quantize, position)) if quantize else None for position in (1, 2))
     if bounds is None or scale is None or zero_point is None or scale.size != 1:
         return False
-    return zero_point.dtype == np.uint8 and QuantParams(scale.item(), zero_point.item()).lies_within(*bounds)
+    params = QuantParams(scale.item(), zero_point.item(), zero_point.dtype.type)
+    return params.dtype in (np.uint8, np.int8) and params.lies_within(*bounds)
 
 
 def _would_unfuse_as_addend(node: ir.Node) -> int | None:

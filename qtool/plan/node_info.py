@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from qtool.config.schema import FLOAT, OBSERVE, Choices, Config, Rule
 from qtool.formats.format import LayerFormat
-from qtool.formats.registry import formats_for
+from qtool.formats.registry import LAYER_FORMATS
 from qtool.graph.query import (
     attribute,
     constant,
@@ -23,13 +23,14 @@ from qtool.graph.query import (
     op_of,
     sole_reader,
 )
+from qtool.numerics.ranges import CodeType
 from qtool.ops.find import find_layer
 from qtool.ops.layer import BIAS, Layer
 from qtool.ops.layers import LAYER_KINDS
 from qtool.ops.patterns.constants import clamp_bounds, fill_of, is_quantized_already
 from qtool.ops.table import spec_of
 from qtool.plan.families import find_families
-from qtool.runtime.probe import lacks_uint8_kernel
+from qtool.runtime.probe import lacks_kernel
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,14 @@ class NodeInfo:
     direct: bool
     clamp: ir.Node | None  # the Relu or Clip that alone reads the output
     obstacle: str  # why no choice can put the node on an int8 kernel, if so
-    formats: tuple[LayerFormat, ...]  # those that suit its layer
+    formats: tuple[LayerFormat, ...]  # those that suit its layer, and that the runtime takes
+    activation_type: CodeType
 
 
 def describe_nodes(model: ir.Model, config: Config) -> dict[str, NodeInfo]:
     families = find_families(model, config.classes)
     nodes = model.graph.all_nodes()
-    return {name_of(node): _describe(node, config.rules, families.get(name_of(node), "")) for node in nodes}
+    return {name_of(node): _describe(node, config, families.get(name_of(node), "")) for node in nodes}
 
 
 def without_excluded_biases(info: Mapping[str, NodeInfo], choices: Choices) -> dict[str, NodeInfo]:
@@ -73,12 +75,12 @@ def without_excluded_biases(info: Mapping[str, NodeInfo], choices: Choices) -> d
     return {**info, **apart}
 
 
-def _describe(node: ir.Node, rules: Mapping[str, Rule], family: str) -> NodeInfo:
-    rule = rules.get(op_of(node), Rule())
-    layer = find_layer(node, rule.layout, rule.weights)
+def _describe(node: ir.Node, config: Config, family: str) -> NodeInfo:
+    rule, profile = config.rules.get(op_of(node), Rule()), config.profile
+    layer = find_layer(node, rule.layout, rule.weights, saturates=not profile.full_range_weights)
     positions = range(len(node.inputs)) if isinstance(rule.inputs, str) else rule.inputs
     activations, constants = {}, []
-    for position in positions if op_of(node) in rules else ():
+    for position in positions if op_of(node) in config.rules else ():
         value = input_at(node, position)
         if value is None or (layer and position in rule.weights) or not is_float(value):
             continue
@@ -94,21 +96,26 @@ def _describe(node: ir.Node, rules: Mapping[str, Rule], family: str) -> NodeInfo
     # The runtime drops Q and DQ around a node only if all of its outputs go through a Q.
     direct = len(outputs) < len(node.outputs) or (rule.direct is not False and _has(node, rule.direct))
     reader = sole_reader(node.outputs[0]) if len(node.outputs) == 1 else None
-    clamp = reader if reader and reader.inputs[0] is node.outputs[0] and _is_absorbable(reader, rules) else None
-    obstacle = _obstacle(node, rule, op_of(node) in rules, layer, outputs)
+    clamp = reader if reader and reader.inputs[0] is node.outputs[0] and _is_absorbable(reader, config) else None
+    obstacle = _obstacle(node, config, layer, outputs)
     if layer and not all(np.isfinite(constant_at(node, weight.position)).all() for weight in layer.weights):
         layer, obstacle = None, "its weights hold infinity or NaN"
-    formats = formats_for(layer, spec_of(node), rule) if layer else ()
-    return NodeInfo(node, rule, family, layer, activations, tuple(constants), outputs, direct, clamp, obstacle, formats)
+    suitable = [form for form in LAYER_FORMATS if layer and form.suits(layer, spec_of(node), rule)]
+    formats = tuple(form for form in suitable if form.name not in profile.skip_formats)
+    if suitable and not formats:
+        obstacle = obstacle or f"the target's runtime does not take the format '{suitable[0].name}'"
+    operands = activations, tuple(constants), outputs
+    return NodeInfo(node, rule, family, layer, *operands, direct, clamp, obstacle, formats, profile.activation_type)
 
 
-def _is_absorbable(node: ir.Node, rules: Mapping[str, Rule]) -> bool:
-    rule = rules.get(op_of(node), Rule())
-    return rule.clamps and not _obstacle(node, rule, True, None, (name_of(node.outputs[0]),))
+def _is_absorbable(node: ir.Node, config: Config) -> bool:
+    rule = config.rules.get(op_of(node), Rule())
+    return rule.clamps and not _obstacle(node, config, None, (name_of(node.outputs[0]),))
 
 
-def _obstacle(node: ir.Node, rule: Rule, has_row: bool, layer: Layer | None, outputs: tuple[str, ...]) -> str:
+def _obstacle(node: ir.Node, config: Config, layer: Layer | None, outputs: tuple[str, ...]) -> str:
     op = op_of(node)
+    rule, has_row = config.rules.get(op, Rule()), op in config.rules
     if is_quantized_already(node):
         return "it was quantized already, and is left as it is"
     if not outputs:
@@ -121,7 +128,9 @@ def _obstacle(node: ir.Node, rule: Rule, has_row: bool, layer: Layer | None, out
         return f"the rule table has no row for {op}"
     if rule.path == FLOAT:
         return f"the rule table leaves {op} in float"
-    if lacks_uint8_kernel(op):
+    if op in config.profile.float_operators:
+        return f"the target's runtime has no 8-bit {op}"
+    if lacks_kernel(op, config.profile.activation_type.__name__):
         return f"this onnxruntime has no 8-bit {op}"
     for refused in rule.unless:
         if _has(node, refused):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 
-from qtool.config.schema import (
-    Choices,
-)
+import numpy as np
+
+from qtool.config.schema import Choices
 from qtool.plan.builder import PlanBuilder
 from qtool.plan.equalization import find_equalization_groups
 from qtool.plan.layer_rules import observe_layer, plan_layer, share_between_steps
@@ -31,5 +31,7 @@ def make_plan(info: Mapping[str, NodeInfo], choices: Choices, spans: Mapping[str
     share_between_steps(builder)
     note_fills(builder)
     nodes = {name: builder.nodes[name] for name in info}
-    plan = Plan(nodes, builder.groups.observers(), {}, frozenset(builder.unclamped), find_equalization_groups(info))
+    observers, equalizable = builder.groups.observers(), find_equalization_groups(info)
+    activation_type = next((known.activation_type for known in info.values()), np.uint8)
+    plan = Plan(nodes, observers, {}, frozenset(builder.unclamped), equalizable, activation_type)
     return dataclasses.replace(plan, gains=plan_gains(info, plan, builder.groups.is_alone))

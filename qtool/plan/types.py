@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from qtool.config.schema import Choice
 from qtool.decisions import Decision, Decisions
 from qtool.formats.format import NodePlan
+from qtool.numerics.ranges import CodeType
 from qtool.ops.layer import Layer
 
 
@@ -47,6 +48,7 @@ class Plan:
     gains: Mapping[str, Smoothing]
     unclamped: frozenset[str]  # outputs that only a Relu or Clip reads; they take its range
     equalizable: tuple[EqualizationGroup, ...]
+    activation_type: CodeType  # of all tensors with a static range
 
     def equalized(self) -> list[EqualizationGroup]:
         """The groups that hold a quantized tensor, and whose layers all agree to be rescaled."""
@@ -65,7 +67,7 @@ class Plan:
             if planned.format.rounds
         )
         ranges = tuple((o.tensors, o.choice.method, o.choice.percentile) for o in self.observers.values())
-        return nodes, ranges, tuple(self.gains.items()), tuple(self.equalized())
+        return nodes, ranges, tuple(self.gains.items()), tuple(self.equalized()), self.activation_type.__name__
 
     def decisions(self, config: str) -> Decisions:
         nodes = {

@@ -14,14 +14,16 @@ _CALLS = {
     "Min": "Min(x, x)",
     "DepthToSpace": "DepthToSpace <blocksize = 2> (x)",
     "SpaceToDepth": "SpaceToDepth <blocksize = 2> (x)",
+    "Where": "Where(mask, x, x)",
 }
 
 
 @functools.cache
-def lacks_uint8_kernel(op: str) -> bool:
+def lacks_kernel(op: str, dtype: str = "uint8") -> bool:
     if op not in _CALLS:
         return False
-    text = f'<ir_version: 8, opset_import: ["": 13]> probe (uint8[1,4,2,2] x) => (uint8[] y) {{ y = {_CALLS[op]} }}'
+    signature = f"({dtype}[1,4,2,2] x, bool mask) => ({dtype}[] y)"
+    text = f'<ir_version: 8, opset_import: ["": 13]> probe {signature} {{ y = {_CALLS[op]} }}'
     try:
         Session(ir.serde.deserialize_model(onnx.parser.parse_model(text)), 1, unoptimized)
     except RuntimeRefusal:

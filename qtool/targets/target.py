@@ -1,4 +1,4 @@
-"""A CPU class as plain data: the prices that the cost model works with. docs/formats.md describes its file."""
+"""A target as plain data: a CPU class's prices, and its runtime's profile. docs/formats.md describes its file."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import msgspec
 import tomli_w
 
 from qtool.config.read import TARGET_FOLDER, target_names
+from qtool.config.schema import Profile
 from qtool.errors import InputError, nearest
 from qtool.files import read_text
 from qtool.limits import MAX_CONFIG_BYTES
@@ -33,7 +34,7 @@ class Passes(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     reorder: Price  # to or from blocks of channels
 
 
-class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """Prices are nanoseconds on one core."""
 
     version: int
@@ -47,6 +48,7 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     operators: dict[str, Pair]
     attention: dict[str, Price]  # per multiply-add
     kernels: dict[Kernel, dict[str, dict[Term, Price]]]
+    profile: Profile = Profile()
 
     def __post_init__(self) -> None:
         for kernel in KERNELS:

@@ -8,7 +8,7 @@ from runtimes import not_on_old
 from written import quantized
 
 from qtool.config.read import rule_table
-from qtool.runtime.probe import lacks_uint8_kernel
+from qtool.runtime.probe import lacks_kernel
 
 SAME = {"kernel_shape": [3, 3], "pads": [1] * 4}
 DOUBLE = floats([1, 1, 2, 2])
@@ -117,7 +117,7 @@ def test_an_operator_runs_on_codes_when_its_inputs_are_quantized(op):
     net, (kernel, build) = Net(), OPERATORS[op]
     x = net.input(("batch", *IMAGE[1:]) if op == "ConstantOfShape" else IMAGE)
     result = quantized(net, build(net, net.conv(x), net.conv(x)))
-    if lacks_uint8_kernel("Max" if op in ("Relu", "Clip") else op):
+    if lacks_kernel("Max" if op in ("Relu", "Clip") else op):
         assert result.float("it") and result.sqnr > 26
         return
     assert result.kernel("it") == kernel and result.int8("it")
