@@ -15,6 +15,7 @@ import numpy as np
 from qtool.limits import MAX_FEED_BYTES
 
 _CACHE = re.compile("past|cache", re.IGNORECASE)
+_CACHE_OUTPUT = re.compile(r"present[._]|past_key_values?[._].*out")
 _ENCODER = re.compile("encoder|cross", re.IGNORECASE)
 
 Feed = dict[str, np.ndarray]
@@ -30,15 +31,33 @@ class InputSpec:
     shape: tuple[int | str | None, ...] | None
     has_default: bool = False  # a feed may leave it out
 
-    @property
-    def is_cache(self) -> bool:
-        """Whether it holds a decoder's keys or values, for as many earlier positions as there are."""
-        axes = self.shape or ()
-        grows = len(axes) > 2 and not all(isinstance(size, int) for size in axes[1:])
-        return grows and self.dtype.kind == "f" and bool(_CACHE.search(self.name))
-
 
 Run = Callable[[Feed], Outputs]
+
+
+@dataclass(frozen=True)
+class Cache:
+    """The tensors that hold a decoder's keys and values. Other models have none.
+
+    An export for the first step has only `outputs`. `fed_back` maps an output to the input that it fills next.
+    """
+
+    inputs: frozenset[str] = frozenset()
+    outputs: frozenset[str] = frozenset()
+    fed_back: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, inputs: Sequence[InputSpec], outputs: Sequence[str] = ()) -> Cache:
+        """Find a model's cache by the names that exporters give it. As an input, it is a float tensor that can grow."""
+
+        def can_grow(axes: Sequence[int | str | None]) -> bool:
+            return len(axes) > 2 and not all(isinstance(size, int) for size in axes[1:])
+
+        growing = (spec.name for spec in inputs if spec.dtype.kind == "f" and can_grow(spec.shape or ()))
+        taken = [name for name in growing if _CACHE.search(name)]
+        pairs = {re.sub("^past(_key_values)?", "present", name): name for name in taken}
+        fed_back = {output: name for output, name in pairs.items() if output in outputs}
+        return cls(frozenset(taken), frozenset(filter(_CACHE_OUTPUT.match, outputs)), fed_back)
 
 
 @dataclass(frozen=True)
@@ -49,6 +68,7 @@ class Workload:
     """
 
     state: Mapping[str, str] = field(default_factory=dict)
+    cache: Cache = field(default_factory=Cache)
     ordered: ClassVar[bool] = False  # whether a feed continues the one before it
 
     def calls(self, run: Run, feeds: Iterable[Feed]) -> Iterator[tuple[Feed, Outputs]]:
@@ -97,12 +117,12 @@ def synthetic_feed_fits(inputs: tuple[InputSpec, ...], length: int) -> bool:
 
 
 def _synthetic_shapes(inputs: tuple[InputSpec, ...], length: int, past: int, new: int) -> Iterator[list[int]]:
-    decoder = any(spec.is_cache for spec in inputs)
+    cache = Cache.of(inputs).inputs
     for spec in inputs:
         axes = spec.shape or ()
         sizes = [length if axis else 1 for axis in range(len(axes))]
-        if decoder and axes and not _ENCODER.search(spec.name):
-            positions = past if spec.is_cache else new
+        if cache and axes and not _ENCODER.search(spec.name):
+            positions = past if spec.name in cache else new
             sizes = [1 if not axis or "batch" in str(name) else positions for axis, name in enumerate(axes)]
             if "mask" in spec.name:
                 sizes[-1] = past + new
@@ -119,7 +139,7 @@ def synthetic_feed(
     A decoder gets `new` tokens after a cache of `past` ones, both `length` unless given, with a mask and positions
     to match.
     """
-    rng, decoder = np.random.default_rng(seed), any(spec.is_cache for spec in inputs)
+    rng, decoder = np.random.default_rng(seed), bool(Cache.of(inputs).inputs)
     past, new = (length if count is None else count for count in (past, new))
     feed = {}
     for spec, shape in zip(inputs, _synthetic_shapes(inputs, length, past, new), strict=True):

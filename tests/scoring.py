@@ -20,9 +20,11 @@ class Scored:
         reference = Reference(ir.serde.deserialize_model(model), 1)
         self.names = [output.name for output in model.graph.output]
         self.calls = [Call(feed, reference.run(feed)) for feed in feeds]
+        self.reference = reference
         clues = take_clues(iter(self.calls), lambda call: call.outputs)
         self.card = Scorecard(reference, clues, state or {}, replace(DEFAULT, **settings))
-        self.kinds = [self.card.kinds[name] for name in self.names]
+        self.readings = {name: reading for reading in self.card.readings for name in reading.metric.outputs}
+        self.kinds = [self.readings[name].metric.kind for name in self.names]
 
     def assess(self, alter=lambda *outputs: outputs):
         """`alter` takes a copy of each output, and returns the other model's: a tuple, or one array."""

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from qtool.feeds import Feed, InputSpec, Outputs, Run, Workload
+from qtool.feeds import Cache, Feed, InputSpec, Outputs, Run, Workload
 
 _STEPS = 2  # enough to read a cache that the model filled itself, and one that it added to
 _MIN_PROMPT = 6
@@ -37,7 +37,8 @@ class Decoder(Workload):
 
     def episodes(self, run: Run, feeds: Iterable[Feed]) -> Iterator[list[tuple[Feed, Outputs]]]:
         for feed in feeds:
-            length = self._tokens(feed)
+            ids = _token_ids(feed)
+            length = 0 if ids is None else ids.shape[1]
             if not self._is_prompt(feed) or length < _MIN_PROMPT + _STEPS:
                 yield [(feed, run(feed))]
                 continue
@@ -57,10 +58,6 @@ class Decoder(Workload):
     def _is_prompt(self, feed: Feed) -> bool:
         return not any(feed[name].size for name in self.state.values() if "encoder" not in name)
 
-    def _tokens(self, feed: Feed) -> int:
-        ids = _token_ids(feed)
-        return 0 if ids is None else ids.shape[1]
-
 
 def _token_ids(feed: Feed) -> np.ndarray | None:
     return next((a for name, a in feed.items() if re.fullmatch("(decoder_)?input_ids", name) and a.ndim == 2), None)
@@ -76,10 +73,8 @@ def _stretch(name: str, array: np.ndarray, length: int, start: int, stop: int) -
 
 
 def workload_of(state: Mapping[str, str], inputs: Sequence[InputSpec] = (), outputs: Sequence[str] = ()) -> Workload:
-    """`state` is what the user asked to be carried. Without any, a model's caches tell that it is a decoder."""
+    """Return how to drive a model: as a stream if the user gave a `state`, or as a decoder if it has a cache."""
+    cache = Cache.of(inputs, outputs)
     if state:
-        return Stream(state)
-    caches = [spec.name for spec in inputs if spec.is_cache]
-    pairs = {re.sub("^past(_key_values)?", "present", name): name for name in caches}
-    given_back = {output: name for output, name in pairs.items() if output in outputs}
-    return Decoder(given_back) if given_back else Workload()
+        return Stream(state, cache)
+    return Decoder(cache.fed_back, cache) if cache.fed_back else Workload(cache=cache)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from qtool.feeds import Outputs
 from qtool.metrics.answers import check_labels, count_answers
 from qtool.metrics.classes import Classes
-from qtool.metrics.metric import Call, Clues, Metric, Tally
+from qtool.metrics.metric import Call, Metric, Tally
 from qtool.metrics.padding import real_key
 from qtool.metrics.signal import FLOOR_DB
 from qtool.numerics.fidelity import ErrorMeter, as_array
@@ -32,15 +32,6 @@ class ChosenClasses(Metric):
     default_goals: ClassVar[Mapping[str, float]] = {"min_sqnr": FLOOR_DB}
     answers_are = "answers"
     takes_labels = True
-    dtype_kinds: ClassVar[str] = "biu"
-
-    @classmethod
-    def read(cls, clues: Clues) -> Self | None:
-        fits = all(as_array(value).dtype.kind in cls.dtype_kinds for value in clues.values)
-        return cls(clues.name) if fits else None
-
-    def is_evident(self, clues: Clues) -> bool:
-        return True
 
     def keep(self, wanted: Call) -> _KeptChoices:
         answers, real = as_array(wanted.outputs[self.name]), wanted.outputs.get(real_key(self.name))
@@ -65,4 +56,3 @@ class NamedClasses(ChosenClasses):
     """Strings. Labels are positions, so they go to the scores that stand beside these."""
 
     takes_labels = False
-    dtype_kinds = "OUS"

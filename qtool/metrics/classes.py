@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
@@ -11,19 +10,13 @@ import numpy as np
 
 from qtool.feeds import Outputs
 from qtool.metrics.answers import NO_ANSWER, check_labels, count_answers
-from qtool.metrics.metric import Call, Clues, Metric, Tally
-from qtool.metrics.padding import is_per_token, real_key
-from qtool.metrics.signal import FLOOR_DB, in_unit_range
+from qtool.metrics.metric import Call, Metric, Tally
+from qtool.metrics.padding import real_key
+from qtool.metrics.signal import FLOOR_DB
 from qtool.numerics import logits as numerics
 from qtool.numerics.fidelity import ErrorMeter, as_array
-from qtool.numerics.logit_signs import look_like_logits
-from qtool.ops.patterns.heads import Head
 
-_MIN_VOCABULARY = 1000
-_SURE = 30.0  # the margin of an answer that nothing will change
-_NAMED = re.compile("logit|prob(?!e|lem)|class|label", re.IGNORECASE)
-_NAMED_OTHERWISE = re.compile("embed|hidden|feat|box|token$", re.IGNORECASE)
-_CLUE_ROWS = 32  # of each call
+_SAFE_MARGIN = 30.0  # the margin of an answer that nothing will change
 # Most of a row's logits belong to classes that nobody reads, and a model can keep its answers at 15 dB. The floor is
 # for data without close calls, on which agreement says little.
 _LOGITS_FLOOR_DB = 10.0
@@ -46,7 +39,7 @@ class Classes(Metric):
 
     axis: int = -1
     probabilities: bool = False
-    guessed: bool = False  # only the values suggest logits, so an error in a row's offset may matter
+    offset_counts: bool = False  # whether a shift of a whole row is an error, as it would be for measurements
     band: float = 1.0  # the margins within which answers count as close calls
 
     kind = "classes"
@@ -54,32 +47,8 @@ class Classes(Metric):
     answers_are = "answers"
     has_divergence = takes_labels = True
 
-    @classmethod
-    def read(cls, clues: Clues) -> Self | None:
-        arrays = [array for array in map(_scores, clues.values) if array.size]
-        if not arrays or any(array.dtype.kind != "f" for array in arrays):
-            return None
-        axes, bounded = _likely_axes(arrays[0].shape, clues.head), in_unit_range(arrays)
-        for axis in axes:
-            if arrays[0].shape[axis] > 1 and (bounded or clues.head == Head.SOFTMAX):
-                chances = (array[:1] if array.ndim > 2 else array for array in arrays)
-                if all(_sums_to_one(part if bounded else np.exp(np.minimum(part, 1)), axis) for part in chances):
-                    return cls(clues.name, axis, probabilities=bounded)
-        if arrays[0].shape[axes[0]] < 2 or (arrays[0].ndim == 1 and bounded):
-            return None
-        return cls(clues.name, axes[0], bounded, guessed=not _is_declared(clues))
-
-    def is_evident(self, clues: Clues) -> bool:
-        rows = [self.rows(value)[:_CLUE_ROWS] for value in clues.values if _scores(value).size]
-        if self.probabilities:
-            return all(_sums_to_one(part, -1) for part in rows)
-        is_last_layer = clues.head == Head.LAYER and _scores(clues.values[0]).ndim < 4
-        is_last_layer |= clues.head == Head.CHANNELS and _scores(clues.values[0]).ndim < 3
-        same_width = [part for part in rows if part.shape[-1] == rows[0].shape[-1]]
-        return not self.guessed or (is_last_layer and look_like_logits(np.concatenate(same_width)))
-
     def rows(self, output: Any, real: np.ndarray | None = None) -> np.ndarray:
-        array = _scores(output)
+        array = as_scores(output)
         if real is not None and array.ndim == 2:  # the classes are the tokens themselves, as in a span's start
             return np.where(real, array, 0 if self.probabilities else -np.inf).astype(np.float32)
         array = np.moveaxis(array, self.axis, -1)
@@ -91,7 +60,7 @@ class Classes(Metric):
         return np.log(np.maximum(scores, np.float32(1e-30))) if self.probabilities else scores
 
     def keep(self, wanted: Call) -> KeptScores:
-        shape = _scores(wanted.outputs[self.name]).shape
+        shape = as_scores(wanted.outputs[self.name]).shape
         real = wanted.outputs.get(real_key(self.name)) if self.axis == -1 else None
         rows = self.rows(wanted.outputs[self.name], real)
         sample = numerics.Sample.of(self.logits(rows))
@@ -110,7 +79,7 @@ class Classes(Metric):
 
     def compare(self, kept: KeptScores, got: Outputs) -> Tally:
         count = len(kept.best)
-        if _scores(got[self.name]).shape != kept.shape:
+        if as_scores(got[self.name]).shape != kept.shape:
             return self._with_answers(_ruined(count), kept, np.full(count, NO_ANSWER))
         rows = self.rows(got[self.name], kept.real)
         best, scores = rows.argmax(-1), kept.sample.take(rows)
@@ -124,7 +93,7 @@ class Classes(Metric):
             error = ErrorMeter.of(kept.scores, scores)
             loss = ErrorMeter.of(np.sqrt(np.sqrt(np.abs(kept.scores))), np.sqrt(np.sqrt(np.abs(scores))))
         else:
-            error = loss = ErrorMeter.of(*numerics.centred(wanted[valid], found[valid], with_shift=self.guessed))
+            error = loss = ErrorMeter.of(*numerics.centred(wanted[valid], found[valid], with_shift=self.offset_counts))
         tally = Tally(
             error.signal,
             error.noise,
@@ -136,7 +105,7 @@ class Classes(Metric):
         )
         close = np.flatnonzero(kept.margins < self.band)
         moves = numerics.margins(found[close], wanted[close].argmax(-1)) - kept.margins[close]
-        risks = np.minimum(np.abs(moves), _SURE) / (2 * self.band)
+        risks = np.minimum(np.abs(moves), _SAFE_MARGIN) / (2 * self.band)
         tally.at_risk = float(risks.sum())
         tally.drop_at_risk = 0.0 if kept.stakes is None else float(risks @ kept.stakes[close])
         return self._with_answers(tally, kept._replace(best=np.where(valid, kept.best, NO_ANSWER)), best)
@@ -153,17 +122,6 @@ class Tokens(Classes):
     default_goals: ClassVar[Mapping[str, float]] = {"max_kl": 0.015}
     answers_are = "tokens"
 
-    @classmethod
-    def read(cls, clues: Clues) -> Self | None:
-        return (plain := super().read(clues)) and replace(plain, guessed=False)
-
-    def is_evident(self, clues: Clues) -> bool:
-        shape, feed = _scores(clues.values[0]).shape, clues.calls[0].feed
-        from_ids = len(shape) == 3 and any(is_per_token(feed, (shape[0], *ids.shape[1:])) for ids in feed.values())
-        is_vocabulary = shape[-1] >= _MIN_VOCABULARY or Head.CACHE in clues.heads.values()
-        is_projection = clues.head == Head.LAYER and not _NAMED_OTHERWISE.search(clues.name)
-        return from_ids and is_vocabulary and (is_projection or _is_declared(clues))
-
     def compare(self, kept: KeptScores, got: Outputs) -> Tally:
         tally = super().compare(kept, got)
         tally.loss, tally.loss_scale = tally.divergence, tally.positions
@@ -177,45 +135,17 @@ class Probability(Classes):
     kind = "probability"
     default_goals: ClassVar[Mapping[str, float]] = {"min_sqnr": FLOOR_DB, "min_agreement": 98.0}
 
-    @classmethod
-    def read(cls, clues: Clues) -> Self | None:
-        return cls(clues.name, probabilities=True) if in_unit_range(clues.floats) else None
-
-    def is_evident(self, clues: Clues) -> bool:
-        first = clues.floats[0]
-        is_picture = first.ndim == 4 and 3 in (first.shape[1], first.shape[-1])
-        is_named = bool(re.search("prob(?!e|lem)", clues.name, re.IGNORECASE))
-        return is_named or (clues.head == Head.SIGMOID and not is_picture and not _NAMED_OTHERWISE.search(clues.name))
-
     def rows(self, output: Any, real: np.ndarray | None = None) -> np.ndarray:
-        array = _scores(output).astype(np.float32, copy=False)
+        array = as_scores(output).astype(np.float32, copy=False)
         yes = (array if real is None else array[real]).ravel()
         return np.stack([1 - yes, yes], axis=-1)
 
     def compare(self, kept: KeptScores, got: Outputs) -> Tally:
         tally = super().compare(kept, got)
-        if _scores(got[self.name]).shape == kept.shape:
+        if as_scores(got[self.name]).shape == kept.shape:
             error = ErrorMeter.of(kept.scores[:, 1], self.rows(got[self.name], kept.real)[:, 1])
             tally.signal, tally.noise = error.signal, error.noise
         return tally
-
-
-def _is_declared(clues: Clues) -> bool:
-    """Whether the graph or the output's name says that it holds classes."""
-    return clues.head == Head.SOFTMAX or bool(_NAMED.search(clues.name) and not _NAMED_OTHERWISE.search(clues.name))
-
-
-def _likely_axes(shape: tuple[int, ...], head: Head) -> tuple[int, ...]:
-    """Those that may hold the classes, the likelier first. Images hold them as channels."""
-    if len(shape) < 3:
-        return (-1,)
-    channels_last = len(shape) == 3 or shape[1] == shape[2] != shape[3]
-    return (-1, 1) if channels_last and head != Head.CHANNELS else (1, -1)
-
-
-def _sums_to_one(chances: np.ndarray, axis: int) -> bool:
-    sums = chances.sum(axis, np.float64)
-    return bool(np.allclose(sums[np.isfinite(sums)], 1, atol=2e-2))
 
 
 def _ruined(rows: int) -> Tally:
@@ -223,7 +153,7 @@ def _ruined(rows: int) -> Tally:
     return Tally(rows, rows, rows, rows, at_risk=rows, positions=rows, divergence=20.0 * rows)
 
 
-def _scores(output: Any) -> np.ndarray:
+def as_scores(output: Any) -> np.ndarray:
     if isinstance(output, list) and output and all(isinstance(item, dict) for item in output):
         output = np.stack([as_array(item) for item in output])  # one map of class scores for each sample
     array = np.atleast_1d(as_array(output))

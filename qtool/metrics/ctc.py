@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 
 from qtool.metrics.answers import NO_ANSWER
 from qtool.metrics.classes import Classes, KeptScores
-from qtool.metrics.metric import Call, Clues, Tally
-from qtool.metrics.padding import is_per_token
+from qtool.metrics.metric import Call, Tally
 from qtool.metrics.signal import FLOOR_DB
 from qtool.numerics import logits as numerics
 from qtool.numerics.sequences import collapse, edit_distance, flips_matter
-from qtool.ops.patterns.heads import Head
-
-_MIN_BLANK_SHARE, _MIN_CLASSES = 0.25, 8
-_MIN_LEAD = 2.0  # nats
 
 
 @dataclass(frozen=True)
@@ -31,31 +26,6 @@ class CTC(Classes):
     default_goals: ClassVar[Mapping[str, float]] = {"min_sqnr": FLOOR_DB, "min_agreement": 99.5}
     answers_are = "symbols"
     takes_labels = False
-
-    @classmethod
-    def read(cls, clues: Clues) -> Self | None:
-        plain = super().read(clues)
-        if plain is None or not clues.floats or any(array.ndim != 3 for array in clues.floats):
-            return None
-        time_first = plain.axis == -1 and _is_time_first(clues)
-        return replace(plain, guessed=False, blank=int(_wins(clues, plain.axis).argmax()), time_first=time_first)
-
-    def is_evident(self, clues: Clues) -> bool:
-        wins = _wins(clues, self.axis)
-        if is_per_token(clues.calls[0].feed, clues.floats[0].shape) or len(wins) < _MIN_CLASSES:
-            return False
-        has_blank = self.blank in (0, len(wins) - 1) and wins[self.blank] >= _MIN_BLANK_SHARE * wins.sum()
-        plain = Classes.read(clues)
-        holds_classes = plain is not None and plain.is_evident(clues)
-        is_last_layer = clues.head in (Head.LAYER, Head.CHANNELS) and not self.probabilities
-        return bool(has_blank and np.count_nonzero(wins) > 2) and (
-            holds_classes or (is_last_layer and self._is_sure(clues))
-        )
-
-    def _is_sure(self, clues: Clues) -> bool:
-        """A recognizer is sure of most frames, unlike a measurement that happens to be the largest."""
-        frames = np.concatenate([self.rows(array) for array in clues.floats])
-        return bool(np.median(numerics.margins(frames, frames.argmax(-1))) > _MIN_LEAD)
 
     def rows(self, output: Any, real: np.ndarray | None = None) -> np.ndarray:
         return super().rows(output.swapaxes(0, 1) if self.time_first else output)
@@ -81,19 +51,3 @@ class CTC(Classes):
     def _sequences(self, kept: KeptScores, frames: np.ndarray) -> np.ndarray:
         count = kept.shape[self.time_first]
         return frames.reshape(count, len(frames) // max(count, 1))
-
-
-def _is_time_first(clues: Clues) -> bool:
-    """The batch is the axis that is as long as an input's first. Where the inputs do not tell, it is the shorter."""
-    call = next(call for call in clues.calls if call.outputs[clues.name].size)
-    lead = call.outputs[clues.name].shape[:2]
-    batches = {len(array) for array in call.feed.values() if array.ndim > 1 and array.shape[:2] != lead}
-    if (lead[0] in batches) == (lead[1] in batches) or lead[1] == 1:
-        return bool(lead[0] > lead[1])
-    return lead[1] in batches
-
-
-def _wins(clues: Clues, axis: int) -> np.ndarray:
-    """In how many frames each class is the best."""
-    best = np.concatenate([array.argmax(axis).ravel() for array in clues.floats])
-    return np.bincount(best, minlength=clues.floats[0].shape[axis])

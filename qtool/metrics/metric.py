@@ -9,7 +9,6 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from qtool.feeds import Feed, Outputs
-from qtool.ops.patterns.heads import Head
 
 
 class Call(NamedTuple):
@@ -18,31 +17,6 @@ class Call(NamedTuple):
     feed: Feed
     outputs: Outputs
     labels: np.ndarray | None = None
-
-
-@dataclass(frozen=True)
-class Clues:
-    """What tells an output's kind: its name, the nodes that make it, and its values on a few calls."""
-
-    name: str
-    heads: Mapping[str, Head]  # of all outputs
-    calls: Sequence[Call]
-    state: Mapping[str, str]  # the outputs that are carried into a later call
-    score_cutoff: float = 0.0  # below which a detector returns no row
-
-    @property
-    def head(self) -> Head:
-        return self.heads[self.name]
-
-    @property
-    def values(self) -> list[Any]:
-        return [call.outputs[self.name] for call in self.calls]
-
-    @property
-    def floats(self) -> list[np.ndarray]:
-        """The values that are not empty, if all are arrays of floats."""
-        arrays = [value for value in self.values if isinstance(value, np.ndarray) and value.dtype.kind == "f"]
-        return [array for array in arrays if array.size] if len(arrays) == len(self.calls) else []
 
 
 @dataclass(slots=True)
@@ -84,15 +58,6 @@ class Metric:
     has_sqnr: ClassVar[bool] = True
     has_divergence: ClassVar[bool] = False
     takes_labels: ClassVar[bool] = False
-
-    @classmethod
-    def read(cls, clues: Clues) -> Self | None:
-        """The metric for an output that is known to be of this kind, or None if its values rule that out."""
-        return cls(clues.name)
-
-    def is_evident(self, clues: Clues) -> bool:
-        """Whether the output is of this kind beyond reasonable doubt."""
-        return False
 
     @property
     def outputs(self) -> tuple[str, ...]:

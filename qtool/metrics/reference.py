@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from qtool.feeds import Feed, Outputs
-from qtool.graph.query import RANDOM_OPS, name_of, top_graphs
+from qtool.feeds import Cache, Feed, Outputs
+from qtool.graph.query import RANDOM_OPS, input_specs, name_of, output_names, top_graphs
 from qtool.metrics.metric import Call
 from qtool.metrics.padding import Padding, real_key
 from qtool.metrics.signal import Part, Signal, origins_key
@@ -26,10 +26,11 @@ class Reference:
     one, which positions are real."""
 
     def __init__(self, model: ir.Model, threads: int, may_saturate: bool = False) -> None:
-        self.heads = {name_of(value): head_of(value) for value in model.graph.outputs}
+        self.caches = Cache.of(input_specs(model), output_names(model)).outputs
+        self.heads = {name_of(v): Head.OTHER if v.name in self.caches else head_of(v) for v in model.graph.outputs}
         self.score_cutoff = max(map(score_cutoff, model.graph.outputs), default=0.0)
         self.is_random = any(node.op_type in RANDOM_OPS for graph in top_graphs(model) for node in graph.all_nodes())
-        candidates = (value for value in model.graph.outputs if self.heads[name_of(value)] != Head.CACHE)
+        candidates = (value for value in model.graph.outputs if value.name not in self.caches)
         self._joined = {name_of(value): found for value in candidates if (found := joined_from(value))}
         parts = {name_of(value) for found in self._joined.values() for value in found}
         self._tracer = Tracer(model, parts, threads, may_saturate)
@@ -40,7 +41,7 @@ class Reference:
     def run(self, feed: Feed) -> Outputs:
         shapes: dict[str, tuple[int, ...]] = {}
         outputs = self._tracer.run(feed, lambda name, array: shapes.update({name: array.shape}))
-        read = {name: output for name, output in outputs.items() if self.heads[name] != Head.CACHE}
+        read = {name: output for name, output in outputs.items() if name not in self.caches}
         outputs |= {real_key(name): real for name, real in self._padding.real_positions(feed, read).items()}
         return outputs | {origins_key(name): origins(found[0], found, shapes) for name, found in self._joined.items()}
 

@@ -14,12 +14,12 @@ from qtool.errors import InputError
 from qtool.feeds import Outputs
 from qtool.metrics.classes import Classes, Probability
 from qtool.metrics.goals import ACCURACY, AGREEMENT, DIVERGENCE, GOAL_TYPES, OWN, Goal, GoalType
-from qtool.metrics.kinds import as_stated, readings, tell_kinds
-from qtool.metrics.metric import Call, Clues, Metric, Tally
+from qtool.metrics.kinds import choose_readings, confirmed, recognize
+from qtool.metrics.metric import Call, Metric, Tally
 from qtool.metrics.own import OwnMetric
+from qtool.metrics.recognition.clues import Clues, Evidence
 from qtool.metrics.reference import Reference
 from qtool.metrics.signal import Part, Signal, State
-from qtool.ops.patterns.heads import Head
 
 Kept = dict[str, Any]  # by metric
 Tallied = dict[str, Tally]
@@ -45,7 +45,10 @@ def stated_goals(config: Config) -> dict[GoalType, float]:
 
 
 class Scorecard:
-    """`metrics` has the headline first. `defaults` are the goals of the kinds, whether or not the config heeds them.
+    """The metrics and goals by which a model is compared with its reference.
+
+    `readings` says how each output is read, and why. `metrics` has the headline first. `defaults` are the goals of the
+    kinds, whether or not the config applies them.
 
     Caches can be far larger than all else, and nobody reads them, so they are compared only `with_caches`.
     """
@@ -60,14 +63,14 @@ class Scorecard:
         *,
         with_caches: bool = False,
     ) -> None:
-        clues, stated = Clues("", reference.heads, calls, state, reference.score_cutoff), stated_goals(config)
-        self.metrics = tell_kinds(clues, config.output_kinds)
+        clues = Clues("", reference.heads, calls, state, reference.caches, reference.score_cutoff)
+        self.readings, stated = choose_readings(clues, config.output_kinds), stated_goals(config)
         labelled = any(call.labels is not None for call in calls)
         for needed in (AGREEMENT, DIVERGENCE, ACCURACY):
             if needed in stated or (needed is ACCURACY and labelled):
                 self._find_answers(needed, clues, config)
-        self.kinds = {name: metric.kind for metric in self.metrics for name in metric.outputs}
-        caches = [m for m in self.metrics if isinstance(m, State) and reference.heads[m.name] == Head.CACHE]
+        self.metrics = [reading.metric for reading in self.readings]
+        caches = [m for m in self.metrics if isinstance(m, State) and m.name in reference.caches]
         carried = [m for m in self.metrics if isinstance(m, State) and m.name in state]
         self.metrics = [metric for metric in self.metrics if with_caches or metric not in caches]
         self.metrics += [part for m in self.metrics if type(m) is Signal for part in reference.parts_of(m, calls)]
@@ -96,17 +99,17 @@ class Scorecard:
         return {metric.name: metric.compare(kept[metric.name], got) for metric in self.metrics}
 
     def _find_answers(self, needed: GoalType, clues: Clues, config: Config) -> None:
-        """To ask about answers is to say that there are some: the first output that can hold classes does."""
-        if any(map(needed.applies, self.metrics)):
+        """If no output has the answers that a goal needs, read the first one that can hold classes as classes."""
+        metrics = [reading.metric for reading in self.readings]
+        if any(map(needed.applies, metrics)):
             return
-        for index, metric in enumerate(self.metrics):
+        first, flag = metrics[0], "--labels" if needed is ACCURACY else needed.flag
+        for index, metric in enumerate(metrics):
             if type(metric) is Signal and metric.name not in config.output_kinds:
-                options = readings(replace(clues, name=metric.name), Classes.kind, Probability.kind)
-                if found := next(filter(needed.applies, options), None):
-                    self.metrics[index] = as_stated(found)
-                    return
-        first = self.metrics[0]
-        flag = "--labels" if needed is ACCURACY else needed.flag
+                for option in recognize(replace(clues, name=metric.name), (Classes.kind, Probability.kind)):
+                    if needed.applies(option.metric):
+                        self.readings[index] = confirmed(option, Evidence("user", f"{flag} needs answers"))
+                        return
         fact = (
             f"cannot be measured: output '{first.name}' is read as {first.kind}, and holds no classes or probabilities"
         )

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from qtool.feeds import Outputs
-from qtool.metrics.metric import Call, Clues, Metric, Tally
-from qtool.metrics.padding import is_per_token, real_key
+from qtool.metrics.metric import Call, Metric, Tally
+from qtool.metrics.padding import real_key
 from qtool.numerics.fidelity import ErrorMeter, as_array, mask_entries
-from qtool.ops.patterns.heads import Head
 
 FLOOR_DB = 20.0  # the error is a tenth of the signal
-_MIN_EMBEDDING = 32
-_ROUNDING = 1e-5  # onnxruntime's Sigmoid can end a little outside its range
 
 
 class _KeptSignal(NamedTuple):
@@ -32,13 +28,6 @@ class Signal(Metric):
 
     kind = "signal"
     default_goals: ClassVar[Mapping[str, float]] = {"min_sqnr": FLOOR_DB}
-
-    @classmethod
-    def read(cls, clues: Clues) -> Self | None:
-        return cls(clues.name, in_unit_range(clues.floats))
-
-    def is_evident(self, clues: Clues) -> bool:
-        return True
 
     def counted(self, wanted: Call) -> np.ndarray | None:
         values = wanted.outputs[self.outputs[0]]
@@ -92,19 +81,6 @@ class Embedding(Signal):
     kind = "embedding"
     answers_are = "vectors"
 
-    @classmethod
-    def read(cls, clues: Clues) -> Self | None:
-        return cls(clues.name) if clues.floats and all(array.ndim for array in clues.floats) else None
-
-    def is_evident(self, clues: Clues) -> bool:
-        first = clues.floats[0]
-        if first.ndim not in (2, 3) or first.shape[-1] < _MIN_EMBEDDING:
-            return False
-        unit_length = np.allclose(np.linalg.norm(first.astype(np.float32), axis=-1), 1, atol=1e-2)
-        of_tokens = clues.head == Head.NORMALIZATION and is_per_token(clues.calls[0].feed, first.shape)
-        named = re.search("embed|hidden_state", clues.name, re.IGNORECASE)
-        return bool(named or of_tokens or (unit_length and not in_unit_range(clues.floats)))
-
     def compare(self, kept: _KeptSignal, got: Outputs) -> Tally:
         tally, wanted, found = super().compare(kept, got), kept.values, got[self.name]
         real = slice(None) if kept.counted is None else kept.counted[..., 0]
@@ -125,23 +101,7 @@ class State(Signal):
 
     kind = "state"
 
-    def is_evident(self, clues: Clues) -> bool:
-        others = [n for n, head in clues.heads.items() if n not in clues.state and head not in (Head.STATE, Head.CACHE)]
-        if not others or clues.head == Head.CACHE:
-            return bool(others)
-        fed = {array.shape for call in clues.calls for array in call.feed.values() if array.dtype.kind == "f"}
-        fits = all(array.shape in fed for array in clues.floats) and clues.name != others[0]
-        named = re.search(r"state|^(new_|next_)?[hc](n|t|_?out)?$", clues.name, re.IGNORECASE)
-        return clues.name in clues.state or (fits and bool(clues.floats) and (clues.head == Head.STATE or bool(named)))
-
 
 def origins_key(output: str) -> str:
     """Where a reference call says, for each element of a joined output, which tensor it came from."""
     return f"{output}\0origins"
-
-
-def in_unit_range(arrays: list[np.ndarray]) -> bool:
-    """NaN counts neither way."""
-    ends = [float(end.reduce(array, None)) for array in arrays if array.size for end in (np.fmin, np.fmax)]
-    ends = [end for end in ends if not np.isnan(end)]
-    return bool(ends) and min(ends) >= -_ROUNDING and max(ends) <= 1 + _ROUNDING

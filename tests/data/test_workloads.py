@@ -6,7 +6,7 @@ from nets import open_session
 from onnx_ir import serde
 
 from qtool.data.workloads import Decoder, Stream, workload_of
-from qtool.feeds import Workload
+from qtool.feeds import Cache, Workload
 from qtool.graph.query import input_specs, output_names
 
 
@@ -34,6 +34,18 @@ def test_a_feed_with_a_filled_cache_is_one_call():
     model = llama()
     _, episode, whole = driven(model, feed_for(model, 12, past=5))
     assert len(episode) == 1 and np.array_equal(episode[0][1]["logits"], whole["logits"])
+
+
+def test_every_workload_knows_the_cache():
+    model = serde.deserialize_model(llama())
+    inputs, outputs = input_specs(model), output_names(model)
+    cache = workload_of({}, inputs, outputs).cache
+    assert cache.fed_back["present.1.value"] == "past_key_values.1.value"
+    assert cache.outputs == set(cache.fed_back) == set(outputs) - {"logits"}
+    assert cache.inputs == set(cache.fed_back.values())
+    assert workload_of(cache.fed_back, inputs, outputs) == Stream(cache.fed_back, cache)
+    first_step = [spec for spec in inputs if spec.name not in cache.inputs]
+    assert workload_of({}, first_step, outputs) == Workload(cache=Cache(outputs=cache.outputs))
 
 
 def test_a_stream_carries_its_state_until_a_feed_brings_its_own():

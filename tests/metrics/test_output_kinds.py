@@ -7,6 +7,8 @@ from onnx import TensorProto
 from scoring import named, scored
 
 import qtool
+from qtool.metrics.kinds import recognize
+from qtool.metrics.recognition.clues import Clues
 
 
 def layer(net, width, lead=(16,)):
@@ -73,6 +75,27 @@ HEADS = {
 def test_kind(head):
     net, (kind, build) = Net(), HEADS[head]
     assert scored(net, build(net)).kinds == [kind]
+
+
+@pytest.mark.parametrize(
+    ("head", "source"),
+    [("softmax", "graph"), ("named logits", "name"), ("one stands out", "values"), ("class embedding", "name")],
+)
+def test_a_reading_has_its_evidence(head, source):
+    net = Net()
+    y = HEADS[head][1](net)
+    assert scored(net, y).readings[y].evidence.source == source
+    assert scored(net, y, output_kinds={y: "classes"}).readings[y].evidence.source == "user"
+
+
+def test_an_output_has_several_readings():
+    net = Net()
+    y = named(net, net.Softmax(layer(net, 40)), "probs")
+    found = scored(net, y)
+    readings = recognize(Clues(y, found.reference.heads, found.calls, state={}, caches=()))
+    sources = {reading.metric.kind: reading.evidence and reading.evidence.source for reading in readings}
+    assert (sources["classes"], sources["probability"], sources["embedding"]) == ("graph", "name", None)
+    assert "ctc" not in sources
 
 
 def test_the_best_classes_and_their_scores_are_no_detections():

@@ -15,7 +15,7 @@ from onnx_ir.passes.common import ShapeInferencePass
 from qtool.analysis.execution.inspected import InspectedModel
 from qtool.analysis.execution.runs import Kernel
 from qtool.errors import InputError
-from qtool.feeds import Feed, InputSpec, synthetic_feed, synthetic_feed_fits
+from qtool.feeds import Cache, Feed, InputSpec, synthetic_feed, synthetic_feed_fits
 from qtool.graph.query import input_at, shape_of
 from qtool.ops.kernels import is_layer
 from qtool.ops.layers.attention import inputs_with_head_sizes
@@ -91,7 +91,7 @@ def _prompt_and_step(inspected: InspectedModel, specs: tuple[InputSpec, ...]) ->
 def _made_up_feeds(inspected: InspectedModel) -> tuple[list[Feed], str]:
     """Feeds that the model runs on, or why there are none."""
     specs = inputs_with_head_sizes(inspected.model)
-    if any(spec.is_cache for spec in specs) and (calls := list(_prompt_and_step(inspected, specs))):
+    if Cache.of(specs).inputs and (calls := list(_prompt_and_step(inspected, specs))):
         return calls, ""
     free = any(spec.shape is None or not all(isinstance(size, int) for size in spec.shape[1:]) for spec in specs)
     refusal = ""

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
-from qtool.feeds import InputSpec
+from qtool.feeds import Cache, InputSpec
 from qtool.graph.query import attribute, input_at, input_specs, op_of, rank_of, shape_of
 from qtool.numerics.layouts import Layout
 from qtool.ops.layer import LayerKind
@@ -55,9 +55,11 @@ def inputs_with_head_sizes(model: ir.Model, *, defaults_too: bool = False) -> tu
         width = (shape_of(node.outputs[0]) or (None,))[-1] if op_of(node) in KIND.operators else None
         if width and (heads := attribute(node, "num_heads")):
             head_sizes |= {value.name: width // heads for value in node.inputs[1:5] if value is not None}
+    specs = input_specs(model, defaults_too=defaults_too)
+    known = Cache.of(specs).inputs.intersection(head_sizes)
     return tuple(
         replace(spec, shape=(*spec.shape[:-1], head_sizes[spec.name]))
-        if spec.name in head_sizes and spec.is_cache and spec.shape and not isinstance(spec.shape[-1], int)
+        if spec.name in known and spec.shape and not isinstance(spec.shape[-1], int)
         else spec
-        for spec in input_specs(model, defaults_too=defaults_too)
+        for spec in specs
     )

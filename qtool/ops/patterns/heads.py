@@ -8,7 +8,7 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
-from qtool.graph.query import bodies, constant, input_at, name_of, op_of, scalar
+from qtool.graph.query import bodies, constant, input_at, op_of, scalar
 from qtool.ops.layers.convolution import CONVOLUTION
 from qtool.ops.layers.recurrent import RECURRENT
 from qtool.ops.spec import Movement
@@ -21,7 +21,6 @@ _NORMALIZING = re.compile("Normalization|ReduceMean|Sqrt")
 _ADJUSTING = ("Cast", "Add", "Sub", "Mul", "Div", "Where")
 _PICKING = ("Split", "Gather")  # some of the first input's values
 _RESIZING = ("Resize", "Upsample")
-_CACHE = re.compile(r"present[._]|past_key_values?[._].*out")
 
 
 class Head(Enum):
@@ -33,15 +32,12 @@ class Head(Enum):
     NORMALIZATION = auto()
     SELECTION = auto()  # rows that were picked by their scores
     STATE = auto()  # a recurrent layer's last state
-    CACHE = auto()  # an attention layer's keys or values
 
 
 _SQUASHING = {"Softmax": Head.SOFTMAX, "LogSoftmax": Head.SOFTMAX, "Sigmoid": Head.SIGMOID}
 
 
 def head_of(output: ir.Value) -> Head:
-    if _CACHE.match(name_of(output)):
-        return Head.CACHE
     return Head.SELECTION if list(_selections(output)) else _head(output, _REACH)
 
 

@@ -56,8 +56,7 @@ def choose_check_feeds(model: ir.Model, feeds: Iterable[Feed], workload: Workloa
 
 def made_up_feeds(model: ir.Model, session: Session) -> list[Feed]:
     """Return one synthetic feed on which the model runs, or none if no tried length works."""
-    sized = {spec.name: spec for spec in inputs_with_head_sizes(model) if spec.is_cache}
-    specs = tuple(sized.get(spec.name, spec) for spec in input_specs(model))
+    specs = inputs_with_head_sizes(model)
     for length in (32, 224, 1):
         if not synthetic_feed_fits(specs, length):
             continue

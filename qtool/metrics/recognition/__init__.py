@@ -1,0 +1,1 @@
+"""Recognising what an output holds. Each recognizer is a function from `Clues` to a `Reading`, or to None."""
