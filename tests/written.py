@@ -13,7 +13,6 @@ from nets import open_session
 
 import qtool
 from qtool.analysis.execution.kernels import kernels_by_node
-from qtool.analysis.execution.matching import every_node
 from qtool.decisions import stored_decisions
 
 FULL = 'extends = "full"\n'
@@ -22,6 +21,14 @@ _MOVERS = {
     "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool", "Identity", "Flatten", "Split", "Gather",
     "GatherElements", "Tile", "Expand", "DepthToSpace", "ReduceMax", "ReduceMin", "Resize", "Relu", "Clip",
 }  # fmt: skip
+
+
+def every_node(graph):
+    for node in graph.node:
+        yield node
+        for found in node.attribute:
+            if found.HasField("g"):
+                yield from every_node(found.g)
 
 
 def override(**keys):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from qtool.graph.query import attribute, constant, input_at, is_constant, producer, scalar, shape_of
+from qtool.graph.query import attribute, constant, input_at, is_constant, producer, scalar, shape_of, top_graphs
 from qtool.ops.kernels import DEQUANTIZE, QUANTIZE, kernel_spec
 from qtool.ops.spec import RUNTIME_DOMAIN, Movement
 from qtool.ops.table import spec_of, spec_of_kernel
@@ -28,8 +28,7 @@ class TensorScale:
 
 
 def is_quantized(model: ir.Model) -> bool:
-    graphs = [model.graph, *(function.graph for function in model.functions.values())]
-    ops = {node.op_type for graph in graphs for node in graph.all_nodes()}
+    ops = {node.op_type for graph in top_graphs(model) for node in graph.all_nodes()}
     return any(spec_of_kernel(op).converts or kernel_spec(op).integer or kernel_spec(op).blocked for op in ops)
 
 

@@ -15,6 +15,7 @@ from qtool.analysis.execution.speed import token_rates
 from qtool.analysis.execution.work import int8_percent
 from qtool.analysis.fidelity.comparison import Rate
 from qtool.decisions import Decision
+from qtool.errors import listed
 from qtool.feeds import Feed, Workload
 from qtool.ops.table import spec_of_kernel
 from qtool.runtime.session import Session, open_optimized
@@ -48,7 +49,7 @@ def verify_model(
     kernels = kernels_by_node(model, optimized)
     notes = []
     if broken := [name for name in promised if name in kernels and kernels[name].runs and not kernels[name].int8]:
-        names = ", ".join(broken[:3]) + (", ..." if len(broken) > 3 else "")
+        names = listed(broken, quote="")
         notes.append(f"this onnxruntime runs {len(broken)} quantized layers in float ({names}); see `qtool inspect`")
     speedup, rates = _time(original, session, feeds, workload) if original else (None, ())
     share = int8_percent(work, kernels)

@@ -55,7 +55,7 @@ class KernelSpec:
     qdq: QdqFusion = QdqFusion.NONE
 
     # Fusion.
-    hearts: tuple[str, ...] = ()  # it replaces a pattern of small nodes around one of these
+    fused_from: tuple[str, ...] = ()  # it replaces a pattern of small nodes around one of these
     holds_layers: bool = False  # that pattern includes products
     ends_pattern: bool = False  # it can be among a pattern's last nodes
     joins_branches: bool = False  # as a residual Add does, so it may belong to the pattern on either side
@@ -106,12 +106,12 @@ _KERNELS: dict[str, KernelSpec] = {
     "MatMulNBits": KernelSpec(blocked=True),
     "GatherBlockQuantized": _OTHER_TYPE,
     # Fused patterns.
-    "Gelu": KernelSpec(hearts=("Erf",)),
-    "BiasGelu": KernelSpec(hearts=("Erf", "Gelu")),
-    "FastGelu": KernelSpec(hearts=("Tanh", "Gelu")),
-    "QuickGelu": KernelSpec(hearts=("Sigmoid",)),
-    **dict.fromkeys(("LayerNormalization", "SimplifiedLayerNormalization"), KernelSpec(hearts=("Sqrt",))),
-    "SkipLayerNormalization": KernelSpec(hearts=("Sqrt", "LayerNormalization")),
+    "Gelu": KernelSpec(fused_from=("Erf",)),
+    "BiasGelu": KernelSpec(fused_from=("Erf", "Gelu")),
+    "FastGelu": KernelSpec(fused_from=("Tanh", "Gelu")),
+    "QuickGelu": KernelSpec(fused_from=("Sigmoid",)),
+    **dict.fromkeys(("LayerNormalization", "SimplifiedLayerNormalization"), KernelSpec(fused_from=("Sqrt",))),
+    "SkipLayerNormalization": KernelSpec(fused_from=("Sqrt", "LayerNormalization")),
     **dict.fromkeys(("Attention", "MultiHeadAttention", "GroupQueryAttention"), KernelSpec(holds_layers=True)),
     # Plain operators.
     "Add": replace(_ARITHMETIC, ends_pattern=True, joins_branches=True),

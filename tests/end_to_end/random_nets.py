@@ -8,9 +8,7 @@ import random
 import numpy as np
 from nets import IMAGE, ROWS, TOKENS, WIDTH, Net, floats
 from onnx import numpy_helper
-from written import FULL, override
-
-from qtool.analysis.execution.matching import every_node
+from written import FULL, every_node, override
 
 
 class RandomNet:

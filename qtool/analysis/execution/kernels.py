@@ -11,13 +11,7 @@ from qtool.analysis.execution.fusion import assign_nodes
 from qtool.analysis.execution.matching import GraphPairing, pair_graphs
 from qtool.analysis.execution.runs import FOLDED, REMOVED, Execution, Kernel, OptimizedNode
 from qtool.graph.query import RANDOM_OPS, bodies, is_constant, name_of
-from qtool.ops.kernels import (
-    DEQUANTIZE,
-    QUANTIZE,
-    OutputType,
-    kernel_spec,
-    multiplies_integers,
-)
+from qtool.ops.kernels import DEQUANTIZE, QUANTIZE, OutputType, kernel_spec, multiplies_integers
 from qtool.ops.table import spec_of_kernel
 
 _EIGHT_BITS = (onnx.TensorProto.UINT8, onnx.TensorProto.INT8)

@@ -26,14 +26,6 @@ _INLINED = re.compile(r"(?:_if_(then_branch|else_branch)_)+")
 _REACH = 48  # nodes searched around a clue; the bound keeps the whole pairing linear
 
 
-def every_node(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for found in node.attribute:
-            if found.HasField("g"):
-                yield from every_node(found.g)
-
-
 @dataclass(frozen=True)
 class GraphPairing:
     """One graph of the model beside its optimized form. `origins` has an entry, or None, for each optimized node."""
@@ -170,7 +162,7 @@ class _Matcher:
 
 def _could_become(node: ir.Node, kernel: onnx.NodeProto) -> bool:
     spec = kernel_spec(kernel.op_type)
-    return kernel_spec(node.op_type).computes == spec.computes or node.op_type in spec.hearts
+    return kernel_spec(node.op_type).computes == spec.computes or node.op_type in spec.fused_from
 
 
 def _readers(values: Iterable[ir.Value]) -> list[ir.Node]:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import onnx
 import onnx_ir as ir
 
+from qtool.ops.kernels import KernelSpec, kernel_spec
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -41,6 +43,10 @@ class OptimizedNode:
     origin: ir.Node | None
     writes_codes: bool
     dequantized_weight: tuple[int, ...] = ()
+
+    @property
+    def spec(self) -> KernelSpec:
+        return kernel_spec(self.kernel.op)
 
 
 @dataclass(frozen=True)

@@ -103,9 +103,8 @@ def compare_layers(
                 probe.add(*pair)
     compared = {probe.value: probe for probe in probes if probe.error.signal}
     layers = _along_the_graph(inspected.model, compared)
-    worst = sorted((value for value in layers if _loss(layers[value]) > 1.001), key=lambda v: -_loss(layers[v]))[
-        :_WORST
-    ]
+    lossy = (value for value in layers if _loss(layers[value]) > 1.001)
+    worst = sorted(lossy, key=lambda value: -_loss(layers[value]))[:_WORST]
     histograms = _histograms([compared[value] for value in worst], _traces(before, read, workload))
     described = zip(worst, histograms, strict=True)
     return tuple(layers.values()), tuple(dataclasses.replace(layers[v], histogram=h) for v, h in described)
@@ -217,10 +216,8 @@ def _histograms(probes: list[_Probe], traces: Iterator[Trace]) -> list[Distribut
                 values = probe.aim(array)[_real(array)].astype(np.float64)
                 counts[index] += np.histogram(values, _BINS, ends[index])[0]
                 if probe.params:
-                    (low, high), margin = (
-                        probe.params.range,
-                        min(probe.params.scale / 2, (probe.high - probe.low) / _BINS),
-                    )
+                    low, high = probe.params.range
+                    margin = min(probe.params.scale / 2, (probe.high - probe.low) / _BINS)
                     clipped[index] += int(np.count_nonzero((values < low - margin) | (values > high + margin)))
     return [
         Distribution(*pair, tuple(row.tolist()), 100 * outside / max(int(row.sum()), 1) if probe.params else None)

@@ -12,7 +12,7 @@ from qtool.analysis.inspection import Inspection, names
 from qtool.analysis.report import Finding, Severity
 from qtool.analysis.wording import amount, counted, percent, tally
 from qtool.graph.query import is_constant
-from qtool.ops.kernels import DEQUANTIZE, DYNAMIC_QUANTIZE, QUANTIZE, kernel_spec
+from qtool.ops.kernels import DEQUANTIZE, DYNAMIC_QUANTIZE, QUANTIZE
 from qtool.ops.table import spec_of_kernel
 
 _NOTABLE_OVERHEAD = 0.10
@@ -22,7 +22,7 @@ _NEGLIGIBLE_LOSS = 0.002
 
 def find(inspection: Inspection) -> Iterator[Finding]:
     flow = _Flow(inspection)
-    whole = inspection.computing_ns + flow.conversion_ns(flow.passes)
+    whole = inspection.computing_ns + flow.conversion_ns(flow.conversions)
     if whole:
         yield from _overhead(inspection, flow, whole)
         yield from _islands(inspection, flow, whole)
@@ -34,7 +34,7 @@ class _Flow:
     def __init__(self, inspection: Inspection) -> None:
         inspected, self._target = inspection.inspected, inspection.target
         self.sources: dict[OptimizedNode, list[OptimizedNode]] = {}
-        self.passes: dict[OptimizedNode, float] = {}
+        self.conversions: dict[OptimizedNode, float] = {}
         makers: dict[str, OptimizedNode] = {}
         elements: dict[OptimizedNode, float] = {}
         inputs = {value.name for graph in inspected.model.graphs() for value in graph.inputs if not is_constant(value)}
@@ -50,12 +50,11 @@ class _Flow:
             else:  # a copy or a layout change, the size of what it reads
                 elements[kernel_node] = elements[sources[0]] if sources else 0.0
             if spec_of_kernel(kernel_node.kernel.op).converts:
-                self.passes[kernel_node] = elements[kernel_node]
+                self.conversions[kernel_node] = elements[kernel_node]
 
     def conversion_ns(self, kernel_nodes: Iterable[OptimizedNode]) -> float:
         return sum(
-            conversion_ns(self._target, kernel_node.kernel.op, self.passes.get(kernel_node, 0.0))
-            for kernel_node in kernel_nodes
+            conversion_ns(self._target, node.kernel.op, self.conversions.get(node, 0.0)) for node in kernel_nodes
         )
 
     def detours(self) -> list[OptimizedNode]:
@@ -63,7 +62,7 @@ class _Flow:
 
         def follows_dq(kernel_node: OptimizedNode) -> bool:
             return any(
-                source.kernel.op == DEQUANTIZE or (kernel_spec(source.kernel.op).changes_layout and follows_dq(source))
+                source.kernel.op == DEQUANTIZE or (source.spec.changes_layout and follows_dq(source))
                 for source in self.sources[kernel_node]
             )
 
@@ -72,11 +71,7 @@ class _Flow:
 
     def islands(self) -> list[list[OptimizedNode]]:
         """Sets of optimized nodes joined by 8-bit tensors, with the Q and DQ nodes on their shores."""
-        parent = {
-            kernel_node: kernel_node
-            for kernel_node in self.sources
-            if kernel_node.kernel.int8 or kernel_node in self.passes
-        }
+        parent = {node: node for node in self.sources if node.kernel.int8 or node in self.conversions}
 
         def root(kernel_node: OptimizedNode) -> OptimizedNode:
             while parent[kernel_node] is not kernel_node:
@@ -96,13 +91,13 @@ class _Flow:
 
 def _computes(kernel_node: OptimizedNode) -> bool:
     spec = spec_of_kernel(kernel_node.kernel.op)
-    return not (spec.converts or spec.reads_shape or kernel_spec(kernel_node.kernel.op).changes_layout)
+    return not (spec.converts or spec.reads_shape or kernel_node.spec.changes_layout)
 
 
 def _overhead(inspection: Inspection, flow: _Flow, whole: float) -> Iterator[Finding]:
-    elements = sum(flow.passes.values())
-    measured = inspection.time_share(flow.passes)
-    estimate = flow.conversion_ns(flow.passes) / whole
+    elements = sum(flow.conversions.values())
+    measured = inspection.time_share(flow.conversions)
+    estimate = flow.conversion_ns(flow.conversions) / whole
     share = estimate if measured is None else measured
     unfused = unfused_groups(inspection)
     detours = [kernel_node for kernel_node in flow.detours() if kernel_node.origin not in unfused]
@@ -112,7 +107,7 @@ def _overhead(inspection: Inspection, flow: _Flow, whole: float) -> Iterator[Fin
         yield Finding(
             "conversion-overhead",
             "warning",
-            f"Q/DQ overhead: {counted(len(flow.passes), 'conversion')} take {figure} of the time",
+            f"Q/DQ overhead: {counted(len(flow.conversions), 'conversion')} take {figure} of the time",
             f"The model leaves 8 bits for float kernels ({tally(detour.kernel.op for detour in detours)}), converting "
             f"{amount(elements)} values a run.",
             "Rewrite those operators to ones that fuse, or leave the cheap layers around them in float.",
@@ -126,12 +121,7 @@ def _islands(inspection: Inspection, flow: _Flow, whole: float) -> Iterator[Find
     loss = 0.0
     unfused = unfused_groups(inspection)
     for island in flow.islands():
-        readers = (
-            reader
-            for kernel_node in island
-            if kernel_node.origin
-            for reader in kernel_node.origin.outputs[0].consumers()
-        )
+        readers = (reader for member in island if member.origin for reader in member.origin.outputs[0].consumers())
         if not any(kernel_node.kernel.int8 for kernel_node in island) and any(reader in unfused for reader in readers):
             continue  # what is left of a group that did not fuse, which has a finding of its own
         cost = flow.conversion_ns(island)
@@ -141,10 +131,8 @@ def _islands(inspection: Inspection, flow: _Flow, whole: float) -> Iterator[Find
             losing.append(island)
             loss += cost - saving
     if loss / whole >= _NEGLIGIBLE_LOSS:
-        kernel_nodes = [kernel_node for island in losing for kernel_node in island]
-        inside = [
-            kernel_node.kernel.op for kernel_node in kernel_nodes if kernel_node.kernel.int8 and _computes(kernel_node)
-        ]
+        members = [member for island in losing for member in island]
+        inside = [member.kernel.op for member in members if member.kernel.int8 and _computes(member)]
         content = f"too little work ({tally(inside, 2)})" if inside else "no int8 kernel at all"
         severity: Severity = "warning" if loss / whole >= _NOTABLE_LOSS else "note"
         yield Finding(
@@ -153,10 +141,7 @@ def _islands(inspection: Inspection, flow: _Flow, whole: float) -> Iterator[Find
             f"{counted(len(losing), 'int8 island')} where Q and DQ cost more than int8 saves",
             f"Between their Q and DQ passes is {content}. Narrow and depthwise layers gain little in int8.",
             "Leave these nodes in float (qtool quantize --exclude), or join them to the int8 layers nearby.",
-            names(
-                kernel_node.origin
-                for kernel_node in sorted(kernel_nodes, key=lambda kernel_node: not kernel_node.kernel.int8)
-            ),
+            names(member.origin for member in sorted(members, key=lambda member: not member.kernel.int8)),
             min(loss / whole, 1.0),
         )
 

@@ -56,10 +56,7 @@ def _explain(kind: str, reason: str | None) -> tuple[Severity, str, str]:
         twin = spec.integer_twin.rpartition(".")[2]
         return "warning", cause, f"Use {twin}, the one int8 {kind} kernel, as qtool quantize does."
     if spec.layer not in (CONVOLUTION, PRODUCT):
-        return (
-            "note",
-            f"onnxruntime has no int8 {kind}.",
-            "Only another architecture avoids this; it caps the speed-up.",
-        )
+        cause = f"onnxruntime has no int8 {kind}."
+        return "note", cause, "Only another architecture avoids this; it caps the speed-up."
     cause = "The quantizer skipped them, so they cap the speed-up."
     return "warning", cause, "Quantize them too: qtool quantize with --data covers convolutions and products."

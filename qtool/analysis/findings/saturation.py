@@ -14,7 +14,6 @@ from qtool.analysis.wording import counted
 from qtool.graph.query import attribute, constant, input_at, producer, scalar
 from qtool.numerics.pairs import saturating_pairs
 from qtool.numerics.ranges import LEVELS, QuantParams
-from qtool.ops.kernels import kernel_spec
 from qtool.ops.layers import LAYER_KINDS
 from qtool.ops.layers.convolution import CONVOLUTION
 from qtool.ops.layers.recurrent import RECURRENT
@@ -24,11 +23,7 @@ from qtool.runtime.cpu import can_saturate
 
 
 def find(inspection: Inspection) -> Iterator[Finding]:
-    layers = [
-        s.origin
-        for s in inspection.inspected.execution.nodes
-        if kernel_spec(s.kernel.op).saturates and s.origin is not None
-    ]
+    layers = [node.origin for node in inspection.inspected.execution.nodes if node.spec.saturates and node.origin]
     counts = {node: sum(saturating_pairs(rows, _highest_code(node)) for rows in _weight_rows(node)) for node in layers}
     pairs = {node: count for node, count in counts.items() if count}
     if pairs:
