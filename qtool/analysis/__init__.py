@@ -1,1 +1,1 @@
-"""Explaining a model: which kernels run, what is wrong, and how it compares. Reports are plain data."""
+"""This package explains a model, as plain data: its kernels, its faults and its distance from a reference."""

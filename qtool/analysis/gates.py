@@ -1,4 +1,4 @@
-"""Limits that a model must meet. A limit that cannot be measured is a usage error, never a pass."""
+"""Checks a model against the user's limits. A limit that cannot be measured is a usage error, never a pass."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from qtool.metrics.goals import GoalResult
 
 @dataclass(frozen=True)
 class Limits:
-    """The two gates that are not goals of `quantize` as well."""
+    """The gates that only `inspect` has. The others are the goals of `quantize`."""
 
     int8: float | None = None
     speedup: float | None = None

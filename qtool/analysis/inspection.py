@@ -1,4 +1,4 @@
-"""All that was measured on a model, which the findings and the node table are drawn from."""
+"""Holds all that was measured on a model. The findings and the node table are drawn from it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from qtool.targets.target import Target
 
 @dataclass(frozen=True)
 class Inspection:
-    """`kernel_ms` is the profiler's time for each optimized node, and is empty unless there is a comparison."""
+    """The measurements. `kernel_ms` has the profiler's times, and is empty unless there is a comparison."""
 
     inspected: InspectedModel
     work: Work
@@ -50,7 +50,7 @@ class Inspection:
 
     @functools.cached_property
     def computing_ns(self) -> float:
-        """The estimated time of all kernels but the conversions."""
+        """Return the estimated time of all kernels but the conversions."""
         inspected = self.inspected
         return sum(
             float_and_int8_ns(self.target, kernel_node.origin, self.work.sizes)[kernel_node.kernel.int8]
@@ -65,7 +65,7 @@ class Inspection:
         return sum(self.kernel_ms.get(kernel_node, 0.0) for kernel_node in set(kernel_nodes)) / total if total else None
 
     def weigh(self, nodes: list[ir.Node]) -> tuple[float, str]:
-        """The nodes' share of the time where it was measured, or else of the multiply-adds; also in words."""
+        """Return the nodes' share of the measured time, or else of the multiply-adds, and a phrase that states it."""
         optimized_of = self.inspected.execution.optimized_of
         if (share := self.time_share(optimized_of[node] for node in nodes if node in optimized_of)) is not None:
             return share, f" ({percent(share)} of the time)"

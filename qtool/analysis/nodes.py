@@ -1,4 +1,4 @@
-"""The node table, and its totals by operator, family and kernel."""
+"""Builds the node table, and its totals by operator, family and kernel."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def node_rows(inspection: Inspection, findings: Iterable[Finding]) -> tuple[Node
 
 
 def _undecided(node: ir.Node, kernel: Kernel, inspection: Inspection, findings: list[Finding]) -> tuple[str, str]:
-    """The rule and reason of a node that qtool added, or of any node that another tool wrote."""
+    """Return the rule and reason of a node that qtool added, or of any node that another tool wrote."""
     rule = ADDED if inspection.decisions and inspection.quantized else NO_RULE
     kernel_node = inspection.inspected.execution.optimized_of.get(node)
     if cause := next((finding.cause for finding in findings if finding.code == "unfused"), None):
@@ -92,7 +92,7 @@ def left_in_float(inspection: Inspection, rows: tuple[NodeRow, ...]) -> tuple[Fl
 
 
 def fallbacks(decisions: Mapping[str, Decision], rows: Iterable[NodeRow]) -> tuple[FallbackGroup, ...]:
-    """The search's moves, those that removed most noise first. In each, the heaviest node leads."""
+    """Group the nodes that the search moved together, the heaviest first. Groups that removed most noise lead."""
     members: dict[tuple[float, float, str], list[str]] = defaultdict(list)
     for row in sorted(rows, key=lambda row: (-row.multiply_adds, -row.weight_bytes)):
         if (found := decisions.get(row.name)) and found.noise_percent is not None:

@@ -1,4 +1,4 @@
-"""Reading scales, ranges and weight codes from a quantized graph, in any of the forms that quantizers write."""
+"""Reads scales, ranges and weight codes from a quantized graph, in any of the forms that quantizers write."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def is_quantized(model: ir.Model) -> bool:
     return any(spec_of_kernel(op).converts or kernel_spec(op).integer or kernel_spec(op).blocked for op in ops)
 
 
-def quantizer(node: ir.Node | None) -> bool:
+def is_quantizer(node: ir.Node | None) -> bool:
     return node is not None and node.op_type == QUANTIZE
 
 
@@ -46,18 +46,18 @@ def transposer_of(value: ir.Value | None) -> ir.Node | None:
 
 
 def output_scale(node: ir.Node) -> TensorScale | None:
-    """The scale and zero point of a node that writes integer codes with one constant scale."""
+    """Return the scale and zero point of a node that writes integer codes with one constant scale."""
     position = kernel_spec(node.op_type).output_scale
     return None if position is None else _scale_at(node, position)
 
 
 def conversion_scale(node: ir.Node) -> TensorScale | None:
-    """The scale and zero point of a Q or a DQ with one constant scale."""
+    """Return the scale and zero point of a Q or a DQ with one constant scale."""
     return _scale_at(node, 1)
 
 
 def _scale_at(node: ir.Node, position: int) -> TensorScale | None:
-    scale, zero = scalar(_direct(input_at(node, position))), constant(_direct(input_at(node, position + 1)))
+    scale, zero = scalar(_past_no_ops(input_at(node, position))), constant(_past_no_ops(input_at(node, position + 1)))
     if zero is None:
         zero = np.zeros((), ir.DataType(attribute(node, "output_dtype") or ir.DataType.UINT8).numpy())
     if scale is None or zero.size != 1 or zero.dtype.kind not in "iu":
@@ -65,8 +65,8 @@ def _scale_at(node: ir.Node, position: int) -> TensorScale | None:
     return TensorScale(scale, int(zero.item()), zero.dtype)
 
 
-def _direct(value: ir.Value | None) -> ir.Value | None:
-    """PyTorch's exporter passes constants through Identity and through Casts to the type that they have."""
+def _past_no_ops(value: ir.Value | None) -> ir.Value | None:
+    """Return the value behind any Identities and Casts that change nothing, which PyTorch puts after constants."""
     while value is not None and (step := value.producer()):
         spec, source = kernel_spec(step.op_type), input_at(step, 0)
         if not (spec.vanishes or (spec.casts and source is not None and source.dtype in (None, attribute(step, "to")))):
@@ -76,8 +76,8 @@ def _direct(value: ir.Value | None) -> ir.Value | None:
 
 
 def weight_codes(value: ir.Value | None) -> np.ndarray | None:
-    """The integer codes behind a weight, whether stored so or quantized by a Q on a float constant."""
-    value = _direct(value)
+    """Return the integer codes of a weight, whether they are stored or made by a Q on a float constant."""
+    value = _past_no_ops(value)
     if turn := transposer_of(value):
         codes = weight_codes(input_at(turn, 0))
         return None if codes is None else codes.transpose(attribute(turn, "perm"))
@@ -90,7 +90,7 @@ def weight_codes(value: ir.Value | None) -> np.ndarray | None:
 
 
 def _quantize_constant(node: ir.Node) -> np.ndarray | None:
-    weight, scale, zero = (constant(_direct(input_at(node, index))) for index in range(3))
+    weight, scale, zero = (constant(_past_no_ops(input_at(node, index))) for index in range(3))
     if weight is None or scale is None or zero is None or zero.dtype.kind not in "iu" or scale.ndim > 1:
         return None
     shape = [1] * weight.ndim
@@ -103,5 +103,5 @@ def _quantize_constant(node: ir.Node) -> np.ndarray | None:
 
 
 def is_per_channel(conversion: ir.Node) -> bool:
-    scale = _direct(input_at(conversion, 1))
+    scale = _past_no_ops(input_at(conversion, 1))
     return is_constant(scale) and any(size != 1 for size in shape_of(scale) or ())

@@ -1,4 +1,4 @@
-"""The report on a calibration file: each tensor's range, and whether a few values stretch it."""
+"""Reports on a calibration file: each tensor's range, and whether outliers stretch it."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def calibration_report(path: Path) -> Report:
 
 
 def stretch(tensor: TensorRange) -> float:
-    """How many times wider the whole range is than the bulk's."""
+    """Return how many times wider the whole range is than that of the bulk."""
     return _width(tensor.seen) / _width(tensor.bulk) if _width(tensor.bulk) else 1.0
 
 
@@ -43,7 +43,7 @@ def _width(ends: tuple[float, float]) -> float:
 
 
 def _bulk(values: np.ndarray, counts: np.ndarray, seen: tuple[float, float]) -> tuple[float, float]:
-    """The range of 99% of the values. Zeros are left out: they are exact in any range, and may be most."""
+    """Return the range of 99% of the values. Zeros are left out: they are exact in any range, and may be most."""
     kept = (values != 0) & without_masks(values)
     if not kept.any():
         return seen

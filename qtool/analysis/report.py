@@ -1,4 +1,4 @@
-"""What `inspect` finds, as plain data. Field names are the JSON keys that docs/inspect.md lists."""
+"""Holds what `inspect` finds, as plain data. Field names are its documented JSON keys."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ ADDED, NO_RULE = UNDECIDED = ("added", "none")
 
 @dataclass(frozen=True)
 class Finding:
-    """`impact`, from 0 to 1, is roughly how much of the model is affected; it orders findings of one severity."""
+    """A fault. `impact`, from 0 to 1, is the rough share of the model affected, and orders those of one severity."""
 
     code: str
     severity: Severity
@@ -27,7 +27,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Gate:
-    """`bounds` hold the true figure, as far as the measurement can tell."""
+    """A limit and its measured value. `bounds` are the value's confidence interval."""
 
     name: str
     limit: float
@@ -44,7 +44,7 @@ class Gate:
 
 @dataclass(frozen=True)
 class NodeRow:
-    """`kernel` and `int8` are what runs now. The planned ones are what qtool chose, or would choose."""
+    """One node. `kernel` and `int8` are what runs now, and the planned ones what qtool chose, or would choose."""
 
     name: str
     op: str
@@ -62,7 +62,7 @@ class NodeRow:
     findings: tuple[str, ...] = ()
 
     def state(self, *, planned: bool) -> Literal["int8", "float", "absent"]:
-        """How the node runs, or with `planned` how it would."""
+        """Return how the node runs, or with `planned` how it would."""
         if self.planned_int8 if planned else self.int8:
             return "int8"
         return "absent" if self.kernel in ("folded", "removed") else "float"
@@ -113,7 +113,7 @@ class FallbackGroup:
 
 @dataclass(frozen=True)
 class TensorRange:
-    """`seen` holds every value, `bulk` all but the rarest, and `chosen` is the range of least squared error."""
+    """A tensor's ranges: `seen` of all values, `bulk` of all but the rarest, and `chosen` of least squared error."""
 
     name: str
     seen: tuple[float, float]
@@ -154,12 +154,12 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        """Whether every gate was met."""
+        """Return whether every gate was met."""
         return all(gate.passed for gate in self.gates)
 
     @property
     def is_preview(self) -> bool:
-        """Whether the nodes are those of a float model, shown with what a config would do to them."""
+        """Return whether the nodes are those of a float model, shown with what a config would do to them."""
         return self.planned_int8_percent is not None
 
     @property
@@ -171,7 +171,7 @@ class Report:
         return self.comparison.outputs if self.comparison else ()
 
     def to_dict(self) -> dict[str, Any]:
-        """The JSON document, in which a comparison's fields are at the top level."""
+        """Return the JSON document, in which a comparison's fields are at the top level."""
         document = asdict(self)
         comparison, calibration, nodes = (document.pop(key) for key in ("comparison", "calibration", "nodes"))
         extra = {"calibration": calibration} if calibration else comparison or {}

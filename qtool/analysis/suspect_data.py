@@ -1,4 +1,4 @@
-"""Signs that data cannot calibrate a model. Every check agrees with such data, so the user has to be told."""
+"""Warns of data that cannot calibrate a model. Every fidelity check passes on such data, so the user must be told."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from qtool.ops.patterns.heads import normalizes_itself
 from qtool.plan.node_info import NodeInfo
 
 # A normalized layer gives values of about 1. Pixels that are 255 times too large leave it this far above that.
-_TOO_LOUD = 25
+_TOO_LARGE = 25
 
 
-def doubts_about_data(calibration: Calibration, info: Mapping[str, NodeInfo]) -> list[str]:
+def data_warnings(calibration: Calibration, info: Mapping[str, NodeInfo]) -> list[str]:
     return [*_constant(calibration), *_unscaled_pixels(calibration, info), *_unreached(calibration, info)]
 
 
@@ -46,7 +46,7 @@ def _unscaled_pixels(calibration: Calibration, info: Mapping[str, NodeInfo]) -> 
     if statistics := calibration.tensors.get(first.layer.output) or calibration.tensors.get(written):
         values, counts = statistics.histogram.points()
         size = float(np.sqrt(np.square(values) @ counts / max(counts.sum(), 1)))
-        if (times := size / max(float(np.sqrt(np.mean(np.square(bias)))), 1.0)) > _TOO_LOUD:
+        if (times := size / max(float(np.sqrt(np.mean(np.square(bias)))), 1.0)) > _TOO_LARGE:
             yield (
                 f"input '{name}' holds pixels from 0 to 255, and the first layer's outputs are {times:.0f} times as "
                 "large as its normalization expects; scale the pixels as in training, with --mean and --std for images"
@@ -55,7 +55,7 @@ def _unscaled_pixels(calibration: Calibration, info: Mapping[str, NodeInfo]) -> 
 
 def _are_pixels(array: np.ndarray) -> bool:
     is_image = array.ndim == 4 and array.size > 0 and array.dtype.kind == "f"
-    return is_image and bool(array.min() >= 0 and _TOO_LOUD < array.max() <= 255)
+    return is_image and bool(array.min() >= 0 and _TOO_LARGE < array.max() <= 255)
 
 
 def _unreached(calibration: Calibration, info: Mapping[str, NodeInfo]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The last stage of `quantize`: load the result as a user would, see which kernels run, and time it."""
+"""Runs the last stage of `quantize`: loads the result as a user would, sees which kernels run, and times it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from qtool.analysis.execution.corrections import as_they_run
+from qtool.analysis.execution.corrections import corrected_decisions
 from qtool.analysis.execution.kernels import kernels_by_node
 from qtool.analysis.execution.remainder import float_remainder, remainder_sentences
 from qtool.analysis.execution.speed import token_rates
@@ -44,7 +44,7 @@ def verify_model(
     workload: Workload,
     threads: int,
 ) -> Verification:
-    """`work` has each node's multiply-adds, and `promised` names the layers that should run on int8 kernels."""
+    """Load and time the model. `work` has each node's multiply-adds, and `promised` the layers planned as int8."""
     session, optimized = open_optimized(model, threads)
     kernels = kernels_by_node(model, optimized)
     notes = []
@@ -59,11 +59,11 @@ def verify_model(
         notes.append("int8 gains no speed here: the result is slower than the float model; try --tune")
     holders = float_remainder(model, work, kernels, {name: decision.reason for name, decision in decisions.items()})
     notes += remainder_sentences(holders)
-    return Verification(share, speedup, tuple(notes), as_they_run(decisions, model, kernels), rates)
+    return Verification(share, speedup, tuple(notes), corrected_decisions(decisions, model, kernels), rates)
 
 
 def _time(original: Session, session: Session, feeds: list[Feed], workload: Workload) -> tuple[float, tuple[Rate, ...]]:
-    """The speed-up of a language model is that of a step, since a reply takes many."""
+    """Return the speed-up and any token rates. A language model's speed-up is that of a step: a reply takes many."""
     if rates := token_rates(original, session, feeds, workload):
         return rates[-1].model / rates[-1].reference, rates
     times = alternate([original, session], feeds, _TIMING_SECONDS)

@@ -1,4 +1,4 @@
-"""Numbers and names as a reader sees them."""
+"""Formats numbers and names for a reader."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from qtool.numerics.fidelity import EXACT_DB
 
 
 def visible(text: str) -> str:
-    """Text with its control characters spelled out, so that a name can break no line and steer no display."""
+    """Return the text with control characters escaped, so that a name cannot break a line or control a terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def shorten(name: str, width: int) -> str:
-    """Keep a long name's end, which is the part that tells it from its neighbours."""
+    """Cut a long name at its start, since the end tells it from its neighbours."""
     name = visible(name)
     return name if len(name) <= width else "..." + name[len(name) - max(width - 3, 1) :]
 
@@ -24,7 +24,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def tally(words: Iterable[str], most: int = 3) -> str:
-    """Such as '18 Div, 9 HardSigmoid'."""
+    """Return the counts of the commonest words, such as '18 Div, 9 HardSigmoid'."""
     counts = Counter(words)
     return ", ".join(f"{n} {word}" for word, n in counts.most_common(most)) + (", ..." if len(counts) > most else "")
 
@@ -37,7 +37,7 @@ def amount(number: float, unit: str = "") -> str:
 
 
 def percent(part: float, whole: float = 1.0) -> str:
-    """A share that never rounds to none or all unless it is."""
+    """Format a share, which is shown as 0% or 100% only if it is exactly that."""
     share = 100 * part / whole if whole else 0.0
     if 0 < share < 0.1 or 99.9 < share < 100:
         return "<0.1%" if share < 1 else ">99.9%"

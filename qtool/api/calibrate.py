@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from qtool.analysis.suspect_data import doubts_about_data
+from qtool.analysis.suspect_data import data_warnings
 from qtool.api.goals import goal_files
 from qtool.api.settings import load_config
 from qtool.api.stages import calibrate_model, load_float_model, open_feeds, prepare_model
@@ -62,8 +62,8 @@ def calibrate(
     with stage("calibrating", 0.8):
         found = calibrate_model(source, prepared, settings, feeds, threads)
     check_held_out(found, prepared.model, feeds.source, threads)
-    for doubt in doubts_about_data(found, prepared.info):
-        logger.warning("%s", doubt)
+    for warning in data_warnings(found, prepared.info):
+        logger.warning("%s", warning)
     write_calibration(found, target)
     counts = found.feed_count, len(found.held_out), len(found.held_out) + len(found.samples), len(found.tensors)
     return CalibrateResult(target, target.stat().st_size, found.fingerprint, *counts)

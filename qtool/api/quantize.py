@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from qtool.analysis.suspect_data import doubts_about_data
+from qtool.analysis.suspect_data import data_warnings
 from qtool.api.calibration_files import from_calibrations, read_calibrations
 from qtool.api.goals import GoalOptions, as_settings, check_labels_arrived, goal_files, own_metric, stored_with_labels
 from qtool.api.quantize_result import QuantizeResult, result_of
@@ -149,7 +149,7 @@ def quantize(
         saved = replace(settings, target=cpu.as_setting(Path(save_config).parent))
         saved = saved if saved.metric else replace(saved, max_metric_drop=None)
         write_text(Path(save_config), config_text(saved, outcome.choices))
-    notes = doubts_about_data(found, prepared.info) if found.feed_count else []
+    notes = data_warnings(found, prepared.info) if found.feed_count else []
     if feeds and feeds.count and found.feed_count < feeds.count:
         notes.append(f"the time limit left room for {found.feed_count:,} of the {feeds.count:,} feeds")
     if outcome.assessment.unjudged:

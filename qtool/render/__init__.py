@@ -1,1 +1,1 @@
-"""Reports as terminal text, Markdown and HTML. Nothing here measures anything."""
+"""This package turns reports into terminal text, Markdown and HTML. It measures nothing."""

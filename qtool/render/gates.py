@@ -1,4 +1,4 @@
-"""A gate's figure, limit and verdict in words."""
+"""Puts a gate's figure, limit and verdict into words."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ _DIGITS = {"%": 1, "dB": 1, "x": 2, "points": 2}
 
 
 def figure_of(gate: Gate) -> str:
-    """The measured value, with as many digits as it takes to show which side of the limit it is on."""
+    """Format the measured value, with as many digits as it takes to show which side of the limit it is on."""
     form, fewest = ("f", _DIGITS[gate.unit]) if gate.unit in _DIGITS else ("g", 3)
     within = gate.passed or _is_within(gate.value, gate)
     texts = [f"{gate.value:z.{digits}{form}}" for digits in range(fewest, 13)]

@@ -1,4 +1,4 @@
-"""A report's headline figures in words, shared by the terminal, Markdown and HTML."""
+"""Puts a report's headline figures into words, for the terminal, Markdown and HTML alike."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def subtitle_of(report: Report) -> str:
 
 
 def facts_of(report: Report) -> Iterator[tuple[str, str]]:
-    """Label and text of each figure that is not a table's row."""
+    """Yield the label and text of each figure that is not a table's row."""
     if found := report.calibration:
         yield "Model", f"{found.model} (fingerprint {found.fingerprint[:12]})"
         yield "Feeds", f"{found.feeds:,}"
@@ -65,7 +65,7 @@ def machine_of(latency: Latency) -> str:
 
 
 def answer_facts(comparison: Comparison) -> Iterator[tuple[str, str]]:
-    """What a report leads with: the answers, accuracy, and then decibels. State and caches are left to the tables."""
+    """Yield what a report leads with: answers, accuracy, then SQNR. State and caches are left to the tables."""
     outputs = comparison.read_outputs
     for output in [output for output in outputs if output.agreement is not None][:_SHOWN_OUTPUTS]:
         yield "Answers", fidelity.answers_of(output) + f" in {shorten(output.name, 20)}" * (len(outputs) > 1)
@@ -77,8 +77,8 @@ def answer_facts(comparison: Comparison) -> Iterator[tuple[str, str]]:
         yield "KL", fidelity.divergence_of(outputs[0])
     for output in [outputs[0], *sorted(outputs[1:], key=lambda output: output.sqnr_db)][:_SHOWN_OUTPUTS]:
         yield "SQNR", f"{sqnr_of(output)} in {shorten(output.name, 24)}, read as {output.kind}"
-    if doubt := fidelity.too_little_data(comparison.goals, comparison.feeds):
-        yield "Data", doubt
+    if warning := fidelity.too_little_data(comparison.goals, comparison.feeds):
+        yield "Data", warning
 
 
 def sqnr_of(output: OutputError) -> str:

@@ -1,4 +1,4 @@
-"""A report as GitHub-flavoured Markdown, for a CI job summary."""
+"""Renders a report as GitHub-flavoured Markdown, for a CI job summary."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def _facts(facts: Iterator[tuple[str, str]]) -> str:
 
 
 def _code(name: str) -> str:
-    """A code span that no name can leave. A pipe would end a table's cell, and is spelled out."""
+    """Return the name as a code span that it cannot break out of. A pipe would end a table's cell, so it is escaped."""
     name = visible(name).replace("|", r"\x7c")
     longest = max(map(len, re.findall("`+", name)), default=0)
     fence, pad = "`" * (longest + 1), " " * bool(longest)

@@ -1,4 +1,4 @@
-"""A report's tables as rows of text, shared by the terminal, Markdown and HTML."""
+"""Builds a report's tables as rows of text, for the terminal, Markdown and HTML alike."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class TextTable:
 
 
 def _table(title: str, items: Iterable[T], *columns: tuple[str, Kind, Callable[[T], str]]) -> TextTable:
-    """A column with nothing in it is left out."""
+    """Build a table with a row for each item, leaving out the columns that are empty."""
     items = list(items)
     filled = [(heading, kind, cells) for heading, kind, cell in columns if any(cells := [*map(cell, items)])]
     rows = zip(*(cells for _, _, cells in filled), strict=True)
@@ -200,7 +200,7 @@ def tensor_table(report: Report, *, marked_first: bool = False) -> TextTable:
 
 
 def detail_tables(report: Report) -> list[TextTable]:
-    """The tables between the findings and the node table that have any rows."""
+    """Return the tables that go between the findings and the node table, without the empty ones."""
     makers = (
         output_table,
         change_table,
@@ -215,5 +215,5 @@ def detail_tables(report: Report) -> list[TextTable]:
 
 
 def item_table(report: Report) -> TextTable:
-    """The long table: a model's nodes, or a calibration file's tensors."""
+    """Return the long table: a model's nodes, or a calibration file's tensors."""
     return tensor_table(report) if report.calibration else node_table(report)

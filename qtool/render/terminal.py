@@ -1,4 +1,4 @@
-"""A report in the terminal. The summary fits 80 columns by 24 lines, and the findings get what room is left."""
+"""Renders a report for the terminal. The summary fits 80 columns by 24 lines; findings get what room is left."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _DROPPED_FIRST = ("Family", "Weights", "ms", "Findings", "Work")
 
 
 def render_terminal(report: Report, listed: Report | None, columns: int | None, *, full: bool) -> Text:
-    """The summary, or with `full` all details. `listed` holds the nodes to put before it, if any.
+    """Return the summary, or with `full` all details. `listed` holds the nodes to put before it, if any.
 
     `columns` is None for a pipe, where tables are for grep and nothing in them is cut.
     """
@@ -114,7 +114,7 @@ def _finding(finding: Finding, width: int) -> list[Text]:
 
 
 def _fit_findings(findings: tuple[Finding, ...], width: int, room: int) -> list[Text]:
-    """The gravest findings in full, and the titles of the rest, as far as the room goes."""
+    """Return the most severe findings in full, and the titles of the rest, as far as the room goes."""
     lines: list[Text] = []
     explaining = True
     for index, finding in enumerate(findings):
@@ -169,7 +169,7 @@ def _gates(report: Report, width: int) -> Iterator[Text]:
 
 
 def _table(table: TextTable, width: int, *, whole: bool = False) -> Iterator[Text]:
-    """Aligned rows. Prose that does not fit is cut, or with `whole` goes below its row when it is new."""
+    """Yield aligned rows. Prose that does not fit is cut, or with `whole` goes below its row unless it repeats."""
     if not table.rows:
         return
     rows = [tuple(map(visible, row)) for row in (table.headings, *table.rows)]

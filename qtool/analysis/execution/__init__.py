@@ -1,1 +1,1 @@
-"""What onnxruntime runs for a model: kernels, fusions, work and speed."""
+"""This package finds out what onnxruntime runs for a model: kernels, fusions, multiply-adds and speed."""

@@ -1,4 +1,4 @@
-"""The decisions that only the runtime's optimizer can settle, taken from the kernels that it chose."""
+"""Corrects the decisions that only the runtime's optimizer can settle, from the kernels that it chose."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from qtool.ops.table import spec_of
 _CODES = (ir.DataType.INT8, ir.DataType.UINT8)
 
 
-def as_they_run(
+def corrected_decisions(
     decisions: Mapping[str, Decision], model: ir.Model, kernels: Mapping[str, Kernel]
 ) -> dict[str, Decision]:
-    """Corrects bias Adds, and nodes that came quantized. Any other difference is a fault, and stays visible."""
+    """Correct bias Adds, and nodes that came quantized. Any other difference is a fault, and stays visible."""
     corrected = dict(decisions)
     for node in model.graph.all_nodes():
         decision, kernel = decisions.get(name := name_of(node)), kernels.get(name)
@@ -35,7 +35,7 @@ def as_they_run(
 
 
 def _came_quantized(node: ir.Node, planned: Collection[str]) -> bool:
-    """Whether it has codes of its own, or stands at a Q or DQ that qtool did not add."""
+    """Return whether the node has codes of its own, or is next to a Q or DQ that qtool did not add."""
     beside = (node, *node.predecessors(), *node.successors())
     has_codes = any(value is not None and is_constant(value) and value.dtype in _CODES for value in node.inputs)
     return has_codes or any(spec_of(other).converts and other.name in planned for other in beside)

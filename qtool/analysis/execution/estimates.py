@@ -1,4 +1,4 @@
-"""What a model's kernels take by the search's cost model, in nanoseconds per feed. A measured time replaces these."""
+"""Estimates kernels' times from a target's prices, in nanoseconds per feed, for use where none was measured."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from qtool.ops.table import spec_of
 from qtool.targets.costs import node_costs
 from qtool.targets.target import Target, shipped_target
 
-_MIDDLING_CLASS = "avx2"  # the same everywhere, so that findings do not depend on who looks
+_DEFAULT_CLASS = "avx2"  # the same everywhere, so that findings do not depend on the machine
 
 
 @functools.cache
 def prices_for(made_for: str | None) -> Target:
-    """Those of the class that a model was made for, if it names one."""
+    """Return the prices of the CPU class that a model was made for, if it names one, without the cost of a call."""
     # Made-up input is a batch of one, on which the fixed price of a call would hide what the model's form costs.
-    target = shipped_target(made_for if made_for in target_names() else _MIDDLING_CLASS)
+    target = shipped_target(made_for if made_for in target_names() else _DEFAULT_CLASS)
     kernels = {
         kernel: {name: prices | {"call": 0.0} for name, prices in formats.items()}
         for kernel, formats in target.kernels.items()

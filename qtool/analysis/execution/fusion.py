@@ -1,4 +1,4 @@
-"""Which optimized node took in each of the model's nodes that has none of its own."""
+"""Works out which optimized node each of the model's nodes was fused into."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def assign_nodes(
         if kernel_spec(node.op_type).ends_pattern:
             assign(node, (maker for maker in makers(node) if maker.spec.fused_from and _is_pattern(maker)))
     named = {name_of(value) for node in nodes for value in node.outputs}
-    for node in reversed(computed):  # and back to the tensors that survive, which in a blocked layout none do
+    for node in reversed(computed):  # then back to the tensors that survive; in a blocked layout, none do
         spec = kernel_spec(node.op_type)
         near = spec.ends_pattern and not spec.joins_branches and len(node.outputs[0].consumers()) == 1
         later = [reader for reader in readers(node) if _is_pattern(reader) and (near or reader.node.output[0] in named)]

@@ -1,4 +1,4 @@
-"""A model opened for inspection: its nodes, a default session, and what that session runs."""
+"""Opens a model for inspection: its nodes, a default session, and what that session runs."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from qtool.runtime.session import RuntimeRefusal, Session, open_optimized
 
 @contextmanager
 def attributed_to(path: Path, doing: str, remedy: str) -> Iterator[None]:
-    """The model is the user's, so onnxruntime's refusal is bad input."""
+    """Report onnxruntime's refusal as bad input, since the model is the user's."""
     try:
         yield
     except RuntimeRefusal as refusal:
@@ -33,7 +33,7 @@ def running_on(path: Path, feeds: Feeds) -> AbstractContextManager[None]:
 
 @dataclass(frozen=True)
 class InspectedModel:
-    """`listed` is every node in order, with the Constant nodes that `model` now holds as initializers."""
+    """An open model. `listed` is every node in order, with the Constants that `model` now holds as initializers."""
 
     path: Path
     model: ir.Model
@@ -45,12 +45,12 @@ class InspectedModel:
     threads: int
 
     def is_fixed(self, value: ir.Value | None) -> bool:
-        """Whether the value is a weight, or is computed from weights alone."""
+        """Return whether the value is a weight, or is computed from weights alone."""
         return value is not None and (value.const_value is not None or value.producer() in self.constants)
 
 
 def open_inspected(model: ir.Model, path: Path, threads: int, *, as_in_file: bool = True) -> InspectedModel:
-    """Takes over `model`: its functions are inlined and its nodes get distinct names."""
+    """Open the model, and change it in place: its functions are inlined and its nodes get distinct names."""
     loading = functools.partial(attributed_to, path, "load it", "export or quantize the model again")
     names = [node.name for node in model.graph.all_nodes()]
     plain = not model.functions and all(names) and len(set(names)) == len(names)

@@ -1,4 +1,4 @@
-"""Which kernel onnxruntime really runs for each node of a model."""
+"""Finds the kernel that onnxruntime really runs for each node of a model."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ _EIGHT_BITS = (onnx.TensorProto.UINT8, onnx.TensorProto.INT8)
 
 
 def label_of(node: ir.Node) -> str:
-    """A node's name; a node without one goes by its first output."""
+    """Return the node's name, or that of its first output if it has none."""
     return name_of(node) or next(filter(None, map(name_of, node.outputs)), node.op_type)
 
 
 def kernels_by_node(model: ir.Model, optimized: onnx.GraphProto) -> dict[str, Kernel]:
-    """Each node's kernel, by `label_of` the node. `optimized` comes from `open_optimized`."""
+    """Return each node's kernel, by `label_of` the node. `optimized` comes from `open_optimized`."""
     return {label_of(node): kernel for node, kernel in execution_of(model, optimized).kernels.items()}
 
 
@@ -50,7 +50,7 @@ def execution_of(model: ir.Model, optimized: onnx.GraphProto) -> Execution:
 
 
 def constant_nodes(model: ir.Model) -> set[ir.Node]:
-    """The nodes whose result does not depend on any input."""
+    """Return the nodes whose result does not depend on any input."""
     found: set[ir.Node] = set()
     for node in model.graph.all_nodes():
         fixed = all(value is None or is_constant(value) or value.producer() in found for value in node.inputs)
@@ -66,14 +66,14 @@ def _source(node: ir.Node) -> ir.Node | None:
 def _holds_codes(
     node: ir.Node, kernels: Mapping[ir.Node, Kernel], optimized_of: Mapping[ir.Node, OptimizedNode]
 ) -> bool:
-    """Whether the node's result is still in 8 bits at run time."""
+    """Return whether the node's result is still in 8 bits at run time."""
     if node in optimized_of and node.op_type != DEQUANTIZE:
         return optimized_of[node].writes_codes
     return kernels.get(node, REMOVED).int8
 
 
 def _kernel_nodes(pairing: GraphPairing, codes: set[str], stored: dict[str, tuple[int, ...]]) -> list[OptimizedNode]:
-    """The optimized nodes with their kernels. Adds the 8-bit tensors to `codes`, and the weights to `stored`."""
+    """Return the optimized nodes with their kernels. Add 8-bit tensors to `codes`, and weights to `stored`."""
     graph = pairing.optimized
     types = {v.name: v.type.tensor_type.elem_type for v in (*graph.input, *graph.value_info, *graph.output)}
     types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
@@ -97,7 +97,7 @@ def _kernel_nodes(pairing: GraphPairing, codes: set[str], stored: dict[str, tupl
 
 
 def _gives_codes(node: onnx.NodeProto, codes: set[str]) -> bool:
-    """Whether the first output is 8-bit. The optimized graph states the types of few tensors, or none."""
+    """Return whether the first output is 8-bit. The optimized graph states the types of few tensors, or none."""
     spec = kernel_spec(node.op_type)
     match spec.output_type:
         case OutputType.INPUT:

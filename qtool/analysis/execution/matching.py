@@ -1,4 +1,4 @@
-"""GraphPairing the nodes of onnxruntime's optimized graph with the nodes of the model that they came from.
+"""Pairs the nodes of onnxruntime's optimized graph with the nodes of the model that they came from.
 
 The optimizer keeps no record of this. It leaves clues, tried here from the surest to the weakest: a node's name,
 the name of its output, the name of its weight, and its place after nodes that are already paired.
@@ -18,7 +18,7 @@ from qtool.graph.query import attribute, input_at, is_constant, name_of, produce
 from qtool.ops.kernels import DEQUANTIZE, QUANTIZE, is_layer, kernel_spec
 from qtool.ops.table import spec_of
 
-_DECORATION = re.compile(
+_DECORATION = re.compile(  # what the optimizer adds to a name
     r"^(?:fused |(?:_inlfunc_|_if_(?:then|else)_branch_)+)|(?:_token_\d+|/duplicated|/\w+Fusion/?|(?:_bn)?_nchwc)+$"
 )
 _BRANCHES = ("then_branch", "else_branch")
@@ -36,11 +36,11 @@ class GraphPairing:
 
 
 def pair_graphs(graph: ir.Graph, optimized: onnx.GraphProto) -> Iterator[GraphPairing]:
-    """The pairing of a graph, then those of its subgraphs."""
+    """Yield the pairing of a graph, then those of its subgraphs."""
     holders = [node for node in optimized.node if any(found.HasField("g") for found in node.attribute)]
-    kept = {_plain(name) for node in holders for name in (node.name, *node.output)} - {""}
+    kept = {_undecorated(name) for node in holders for name in (node.name, *node.output)} - {""}
     names = (name for node in optimized.node for name in (node.name, *node.output))
-    inlined = {(found[1], _plain(name)) for name in names if (found := _INLINED.match(name))}
+    inlined = {(found[1], _undecorated(name)) for name in names if (found := _INLINED.match(name))}
     nodes = list(_with_inlined_branches(graph, kept, inlined))
     origins = _Matcher(nodes, list(optimized.node)).solve()
     yield GraphPairing(nodes, optimized, origins)
@@ -50,19 +50,19 @@ def pair_graphs(graph: ir.Graph, optimized: onnx.GraphProto) -> Iterator[GraphPa
                 yield from pair_graphs(body, found.g)
 
 
-def _plain(name: str) -> str:
+def _undecorated(name: str) -> str:
     return _DECORATION.sub("", name)
 
 
 def _with_inlined_branches(graph: ir.Graph, kept: set[str], inlined: set[tuple[str, str]]) -> Iterator[ir.Node]:
-    """An If whose condition is constant gives way to one branch, whose nodes and tensors are renamed after it."""
+    """Yield the graph's nodes, with those of each branch that the runtime inlined for a constant condition."""
 
     def traces(branch: str, body: ir.Graph) -> int:
         return sum((branch, name) in inlined for node in body for name in (node.op_type, *map(name_of, node.outputs)))
 
     for node in graph:
         branches = {found.name: found.as_graph() for found in node.attributes.values() if found.name in _BRANCHES}
-        if branches and kept.isdisjoint([_plain(name_of(node)), *map(_plain, map(name_of, node.outputs))]):
+        if branches and kept.isdisjoint([_undecorated(name_of(node)), *map(_undecorated, map(name_of, node.outputs))]):
             taken = max(branches, key=lambda branch: traces(branch, branches[branch]))
             yield from _with_inlined_branches(branches[taken], kept, inlined)
         yield node
@@ -101,13 +101,13 @@ class _Matcher:
         return None
 
     def _value(self, name: str) -> ir.Value | None:
-        return self._values.get(name) or self._values.get(_plain(name))
+        return self._values.get(name) or self._values.get(_undecorated(name))
 
     def _by_name(self, kernel: onnx.NodeProto) -> list[ir.Node | None]:
         return [self._named.get(kernel.name)]
 
     def _by_decorated_name(self, kernel: onnx.NodeProto) -> list[ir.Node | None]:
-        return [] if kernel.name.endswith("_nchwc") else [self._named.get(_plain(kernel.name))]
+        return [] if kernel.name.endswith("_nchwc") else [self._named.get(_undecorated(kernel.name))]
 
     def _by_output(self, kernel: onnx.NodeProto) -> Iterator[ir.Node]:
         # A blocked-layout kernel is named after the tensor that it replaces.
@@ -121,7 +121,7 @@ class _Matcher:
 
     def _by_weight(self, kernel: onnx.NodeProto) -> Iterator[ir.Node]:
         for name in kernel.input if is_layer(kernel.op_type) else ():
-            users = self._weighted.get(name) or self._weighted.get(_plain(name))
+            users = self._weighted.get(name) or self._weighted.get(_undecorated(name))
             while users and users[0] not in self._free:
                 users.popleft()
             if users and len(users) == 1:  # a shared weight does not tell its users apart
@@ -149,7 +149,7 @@ class _Matcher:
     def _search(
         self, starts: Iterable[ir.Node | None], neighbours: Callable[[ir.Node], Iterable[ir.Node | None]]
     ) -> Iterator[ir.Node]:
-        """Nodes that may be unpaired, nearest first. A layer ends the search, as does a paired node but Q or DQ."""
+        """Yield nodes that may be unpaired, nearest first. Stop at a layer, or at a paired node that is no Q or DQ."""
         queue, seen = deque(starts), set[ir.Node]()
         while queue and len(seen) < _REACH:
             node = queue.popleft()

@@ -1,4 +1,4 @@
-"""Which operators hold the work and the weights that stay in float, and why."""
+"""Finds the operators that hold the work and the weights that stay in float, and says why."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from qtool.analysis.execution.runs import Kernel
 from qtool.analysis.report import FloatHolder
 from qtool.analysis.wording import percent
 
-_MUCH = 20.0  # percent of the work, or of the weights
+_LARGE_SHARE = 20.0  # percent of the work, or of the weights
 _FEW_BYTES = 100_000  # in a model this small, biases and scales alone are a large share
-_NOTABLE = 1.0
+_NOTABLE_SHARE = 1.0
 
 
 def stored_tensors(model: ir.Model) -> dict[ir.Node, list[ir.TensorProtocol]]:
-    """Each stored tensor counts once, for the first node that uses it on an activation."""
+    """Return each node's stored tensors. A tensor counts once, for the first node that uses it on an activation."""
     constants, seen = constant_nodes(model), set[ir.Value]()
 
     def stored(node: ir.Node) -> Iterator[ir.TensorProtocol]:
@@ -37,7 +37,7 @@ def stored_tensors(model: ir.Model) -> dict[ir.Node, list[ir.TensorProtocol]]:
 def float_remainder(
     model: ir.Model, work: Mapping[str, float], kernels: Mapping[str, Kernel], reasons: Mapping[str, str]
 ) -> tuple[FloatHolder, ...]:
-    """The operators that hold a notable share, the largest first. The mappings go by node name."""
+    """Return the operators that hold a notable share in float, the largest first. The mappings go by node name."""
     members: dict[str, list[tuple[float, int, str]]] = defaultdict(list)
     all_work = all_bytes = 0.0
     for node, tensors in stored_tensors(model).items():
@@ -58,7 +58,7 @@ def float_remainder(
         return FloatHolder(op, len(held), *shares, size, max(by_reason, key=by_reason.__getitem__))
 
     holders = sorted((holder(op, held) for op, held in members.items()), key=_largest_share, reverse=True)
-    return tuple(found for found in holders if _largest_share(found) >= _NOTABLE)
+    return tuple(found for found in holders if _largest_share(found) >= _NOTABLE_SHARE)
 
 
 def _largest_share(holder: FloatHolder) -> float:
@@ -66,14 +66,14 @@ def _largest_share(holder: FloatHolder) -> float:
 
 
 def remainder_sentences(holders: tuple[FloatHolder, ...], most: int = 3) -> list[str]:
-    """One for each of the largest holders if much stays in float, and otherwise none."""
+    """Return a sentence for each of the largest holders if much stays in float, and otherwise none."""
     weights = sum(found.weight_percent for found in holders if found.weight_bytes >= _FEW_BYTES)
-    if max(sum(found.work_percent for found in holders), weights) < _MUCH:
+    if max(sum(found.work_percent for found in holders), weights) < _LARGE_SHARE:
         return []
     sentences = []
     for found in holders:
-        parts = [f"{percent(found.work_percent, 100)} of the work"] * (found.work_percent >= _NOTABLE)
-        if found.weight_percent >= _NOTABLE and found.weight_bytes >= _FEW_BYTES:
+        parts = [f"{percent(found.work_percent, 100)} of the work"] * (found.work_percent >= _NOTABLE_SHARE)
+        if found.weight_percent >= _NOTABLE_SHARE and found.weight_bytes >= _FEW_BYTES:
             parts.append(f"{percent(found.weight_percent, 100)} of the weights")
         if parts:
             why = f": {found.reason.rstrip('.')}" if found.reason else ""

@@ -1,4 +1,4 @@
-"""What onnxruntime runs for a model, as plain data."""
+"""Describes what onnxruntime runs for a model, as plain data."""
 
 from __future__ import annotations
 

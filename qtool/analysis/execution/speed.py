@@ -1,4 +1,4 @@
-"""Latency against the reference, and where the time goes according to onnxruntime's profiler."""
+"""Measures latency against the reference, and where the time goes according to onnxruntime's profiler."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from qtool.runtime.timing import alternate
 _TIMING_SECONDS = 6.0
 _PHASE_SECONDS = 0.5
 _ROUNDS, _MOST_ROUNDS = 9, 576
-_DOUBT_SECONDS = 30.0
+_MOST_SECONDS = 30.0
 _RISK = 0.0025  # of a wrong bound, on each side; so small because up to seven looks add theirs up
 _PROFILED_MS = 1000.0
 _PROFILED_PASSES = (3, 15)  # the fewest and the most passes over the feeds
@@ -42,8 +42,8 @@ class Profile:
 def measure_latency(
     reference: Session, model: Session, feeds: list[Feed], threads: int, limit: float | None = None
 ) -> Latency:
-    """With a `limit`, the rounds are doubled until the speed-up is surely on one side of it, or the time is up."""
-    sessions, deadline = [reference, model], time.perf_counter() + _DOUBT_SECONDS
+    """Time both models. With a `limit`, double the rounds until the speed-up is surely on one side, or time is up."""
+    sessions, deadline = [reference, model], time.perf_counter() + _MOST_SECONDS
     times = alternate(sessions, feeds, _TIMING_SECONDS if limit is None else math.inf, _ROUNDS)
 
     def bounds() -> tuple[float, float] | None:
@@ -59,7 +59,7 @@ def measure_latency(
 
 
 def token_rates(reference: Session, model: Session, feeds: list[Feed], workload: Workload) -> tuple[Rate, ...]:
-    """For a language model, of the first call in each phase."""
+    """Return a language model's tokens per second in each phase, timed on the phase's first call."""
     phases = {found[0]: (found[1], feed) for feed in reversed(feeds) if (found := workload.phase_of(feed))}
     rates = []
     for phase, (tokens, feed) in sorted(phases.items()):
@@ -69,7 +69,7 @@ def token_rates(reference: Session, model: Session, feeds: list[Feed], workload:
 
 
 def median_bounds(values: np.ndarray) -> tuple[float, float] | None:
-    """The sign test's interval for the median, which assumes nothing about the noise. Too few values have none."""
+    """Return the sign test's interval for the median, which assumes nothing of the noise. Too few values have none."""
     ordered, count = np.sort(values), len(values)
     chances = itertools.accumulate(math.comb(count, below) / 2**count for below in range(count // 2))
     rank = sum(chance <= _RISK for chance in chances)
@@ -101,7 +101,7 @@ def profile(model: ir.Model | Path, feeds: list[Feed], threads: int, feed_ms: fl
 
 
 def kernel_times(reference: Profile, model: Profile) -> tuple[KernelTime, ...]:
-    """Both profiles side by side, the model's slowest kernel first."""
+    """Return both profiles side by side, the model's slowest kernel first."""
     times = (
         KernelTime(
             op,

@@ -1,4 +1,4 @@
-"""How many multiply-adds each node does, and the share of them that runs on int8 kernels."""
+"""Counts each node's multiply-adds, and the share of them that runs on int8 kernels."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Work:
 
 
 def int8_percent(work: Mapping[str, float], kernels: Mapping[str, Kernel]) -> float:
-    """Of the multiply-adds that onnxruntime does, the percent on int8 kernels. Both arguments go by node name."""
+    """Return the percentage of the multiply-adds done at run time that are in int8. Both arguments go by node name."""
     running = [(amount, kernels[name].int8) for name, amount in work.items() if name in kernels and kernels[name].runs]
     total = sum(amount for amount, _ in running)
     return 100 * (sum(amount for amount, int8 in running if int8) / total) if total else 0.0
@@ -77,7 +77,7 @@ def measure_work(inspected: InspectedModel, feeds: list[Feed]) -> Work:
 
 
 def _prompt_and_step(inspected: InspectedModel, specs: tuple[InputSpec, ...]) -> Iterator[Feed]:
-    """Those of the two that the decoder takes. A merged export runs one of its branches for each."""
+    """Yield a synthetic prompt and step, if the decoder runs on them. A merged export has a branch for each."""
     length = _LENGTHS[0]
     declared = inspected.model.graph.outputs[0].shape
     steps_only = declared is not None and len(declared) > 2 and str(declared[1]) == "1"
@@ -89,7 +89,7 @@ def _prompt_and_step(inspected: InspectedModel, specs: tuple[InputSpec, ...]) ->
 
 
 def _made_up_feeds(inspected: InspectedModel) -> tuple[list[Feed], str]:
-    """Feeds that the model runs on, or why there are none."""
+    """Return synthetic feeds that the model runs on, and the reason if there are none."""
     specs = inputs_with_head_sizes(inspected.model)
     if Cache.of(specs).inputs and (calls := list(_prompt_and_step(inspected, specs))):
         return calls, ""

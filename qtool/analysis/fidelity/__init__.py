@@ -1,1 +1,1 @@
-"""Comparing a model with its float reference, by outputs and by layers."""
+"""This package compares a model with its float reference, output by output and layer by layer."""

@@ -1,4 +1,4 @@
-"""The first answers that changed, each traced back to its sample in the user's data."""
+"""Lists the first answers that changed, each traced back to its sample in the user's data."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class ChangeLog:
         self._feed = self._samples = 0
 
     def add(self, first: Call, tallies: Sequence[Tallied]) -> None:
-        """Takes the changes out of the tallies of one feed's calls."""
+        """Move the changes from the tallies of one feed's calls into the log."""
         state = self._feeds.workload.state.values()
         leading = (len(array) for name, array in first.feed.items() if name not in state and np.ndim(array))
         batch = next(leading, 1) if first.labels is None else len(first.labels)
@@ -47,7 +47,7 @@ class ChangeLog:
         return tuple(map(self._located, self._changes))
 
     def _located(self, change: ChangedAnswer) -> ChangedAnswer:
-        """A feed's first axis numbers its samples only if the counts add up, and the feeds may be in another order."""
+        """Add the sample's position and file. The first axis numbers the samples only if the counts add up."""
         order, files = self._feeds.sample_order, self._feeds.sample_files
         if change.sample is None or self._samples != len(order):
             return replace(change, sample=None)

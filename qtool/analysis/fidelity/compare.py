@@ -1,4 +1,4 @@
-"""Running a model beside its float reference: fidelity, accuracy and speed."""
+"""Runs a model beside its float reference, to measure fidelity, accuracy and speed."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def check_interface(model: ir.Model, reference: ModelFile) -> None:
 
 
 def first_feeds(inspected: InspectedModel, feeds: Feeds) -> list[Feed]:
-    """A few whole feeds, their state included, that the model is known to run on."""
+    """Return a few complete feeds, their state included, that the model is known to run on."""
     with running_on(inspected.path, feeds):
         stream = feeds.workload.calls(inspected.session.run, itertools.islice(feeds, _TIMED_FEEDS))
         found = [feed for feed, _ in stream]
@@ -59,7 +59,7 @@ def compare(
     rescaled: Mapping[str, int],
     min_speedup: float | None,
 ) -> tuple[Comparison, dict[OptimizedNode, float]]:
-    """The comparison, and the milliseconds that each of the model's optimized nodes takes on `calls`."""
+    """Return the comparison, and the milliseconds that each of the model's optimized nodes takes on `calls`."""
     threads, workload = inspected.threads, feeds.workload
     _open(reference, threads)  # and let go, so that the float weights are never in two sessions at once
     for graph in top_graphs(reference.model):

@@ -1,4 +1,4 @@
-"""A model beside its reference, as plain data. Field names are the JSON keys that docs/inspect.md lists."""
+"""Holds the comparison of a model with its reference, as plain data. Field names are the JSON keys of `inspect`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from qtool.metrics.signal import State
 
 @dataclass(frozen=True, kw_only=True)
 class OutputError(OutputFidelity):
-    """`compared` is false if the reference's output was empty or not finite throughout."""
+    """One output's figures. `compared` is false if the reference's output was empty or not finite throughout."""
 
     cosine: float | None
     max_error: float | None
@@ -20,7 +20,7 @@ class OutputError(OutputFidelity):
 
 @dataclass(frozen=True)
 class ChangedAnswer:
-    """`place` numbers the answers of a feed, and `sample` the samples of the data. All count from 0."""
+    """An answer that changed. `place` counts the answers of a feed and `sample` the data's samples, from 0."""
 
     output: str
     feed: int
@@ -61,7 +61,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class Latency:
-    """`speedup_bounds` hold the median speed-up with 99.5% confidence; too few rounds give none."""
+    """Both models' times. `speedup_bounds` is the 99.5% confidence interval of the median, if the rounds give one."""
 
     model_ms: Spread
     reference_ms: Spread
@@ -127,5 +127,5 @@ class Comparison:
 
     @property
     def read_outputs(self) -> list[OutputError]:
-        """Those that a user reads: state and caches count through their effect on these."""
+        """Return the outputs that a user reads. State and caches count only through their effect on these."""
         return [output for output in self.outputs if output.kind != State.kind] or list(self.outputs)

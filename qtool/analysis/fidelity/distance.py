@@ -1,4 +1,4 @@
-"""Two plain figures for an output of any kind: its cosine with the reference's, and the largest error."""
+"""Measures an output's cosine similarity with the reference's, and its largest absolute error."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from qtool.numerics.fidelity import as_array, mask_entries
 
 @dataclass
 class Distance:
-    """Both figures are None if the shapes differ, if only one side is finite, or if there were no numbers."""
+    """Running sums. Both figures are None if shapes differ, if only one side is finite, or if there are no numbers."""
 
     _products: np.ndarray = field(default_factory=lambda: np.zeros(3))  # wanted by got, and each by itself
     _largest: float = -math.inf

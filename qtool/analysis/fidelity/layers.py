@@ -1,4 +1,4 @@
-"""Error along the graph: the tensors that have the same name in both models, compared on a few feeds.
+"""Measures the error along the graph, by comparing on a few feeds the tensors that have one name in both models.
 
 Only tensors that exist at run time are shown, so that looking at them undoes no fusion: the codes that an int8
 kernel writes, and the float results of the other kernels.
@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from qtool.analysis.execution.inspected import InspectedModel
 from qtool.analysis.fidelity.comparison import Distribution, LayerError
-from qtool.analysis.quantized import TensorScale, output_scale, quantizer
+from qtool.analysis.quantized import TensorScale, is_quantizer, output_scale
 from qtool.feeds import Feed, Workload
 from qtool.graph.query import bodies, captured, defined_in, input_at, name_of, sole_reader
 from qtool.numerics.fidelity import EXACT_DB, ErrorMeter, noise_ratio
@@ -40,7 +40,7 @@ Trace = Mapping[str, list[np.ndarray]]
 
 @dataclass
 class _Probe:
-    """`value` in the model is compared with `tensor` in the reference; `node` answers for the difference."""
+    """`value` in the model is compared with `tensor` in the reference. The difference is put down to `node`."""
 
     node: ir.Node
     value: ir.Value
@@ -55,11 +55,11 @@ class _Probe:
 
     @property
     def name(self) -> str:
-        """The tensor's name in the model's stored decisions."""
+        """Return the tensor's name in the model's stored decisions."""
         return self.tensor + PACKED * self.packed
 
     def pairs(self, wanted: Trace, got: Trace) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The tensor as it should be in the model and as it is, both in float."""
+        """Yield the expected and the actual values of the tensor, both in float."""
         for reference, found in zip(wanted[self.tensor], got[name_of(self.value)], strict=False):
             if self.packed:
                 reference = reference.reshape(-1, reference.shape[-1])[got[KEPT_TOKENS][0]]
@@ -67,14 +67,14 @@ class _Probe:
                 if self.params:
                     with np.errstate(all="ignore"):
                         found = (found.astype(np.float32) - self.params.zero) * np.float32(self.params.scale)
-                yield self.aim(reference), found.clip(*self.useful)
+                yield self.expected(reference), found.clip(*self.useful)
 
-    def aim(self, reference: np.ndarray) -> np.ndarray:
-        """The reference's tensor, with the changes that cost nothing."""
+    def expected(self, reference: np.ndarray) -> np.ndarray:
+        """Return the reference's tensor with the model's intended changes: its channel gains and harmless clipping."""
         return (reference * self.gains).clip(*self.useful)
 
     def add(self, wanted: np.ndarray, got: np.ndarray) -> None:
-        real = _real(wanted)
+        real = _unmasked(wanted)
         if not real.all():
             wanted, got = wanted[real], got[real]
         if wanted.size:
@@ -85,7 +85,7 @@ class _Probe:
 def compare_layers(
     inspected: InspectedModel, reference: ir.Model, read: Read, workload: Workload, rescaled: Mapping[str, int]
 ) -> tuple[tuple[LayerError, ...], tuple[LayerError, ...]]:
-    """Every compared tensor in graph order, and those where most error enters, with histograms."""
+    """Return every compared tensor in graph order, and those where most error enters, with histograms."""
     tensors = {name_of(value): value for graph in reference.graphs() for value in defined_in(graph)}
     probes = list(_probes(inspected, _as_named_in(inspected.model, tensors)))
     if not probes:
@@ -111,7 +111,7 @@ def compare_layers(
 
 
 def _fit_gains(probes: list[_Probe], axes: Mapping[str, int], traces: Iterator[tuple[Trace, Trace]]) -> None:
-    """The gains are folded into the weights, so they are read off the tensors by least squares."""
+    """Estimate the channel gains from the tensors by least squares, since they are folded into the weights."""
     sums: dict[int, np.ndarray] = {}
     for pair in traces if probes else ():
         for index, probe in enumerate(probes):
@@ -124,12 +124,12 @@ def _fit_gains(probes: list[_Probe], axes: Mapping[str, int], traces: Iterator[t
         probes[index].gains = gains.astype(np.float32)
 
 
-def _real(array: np.ndarray) -> np.ndarray:
+def _unmasked(array: np.ndarray) -> np.ndarray:
     return (array > _MASK) & np.isfinite(array)
 
 
 def _as_named_in(model: ir.Model, tensors: Mapping[str, ir.Value]) -> Mapping[str, ir.Value]:
-    """The reference's tensors by the names that they have in a model that may skip padding."""
+    """Return the reference's tensors by the names that they have in a model that may skip padding."""
     own = {name_of(value) for value in defined_in(model.graph)}
     if KEPT_TOKENS not in own or KEPT_TOKENS in tensors:
         return tensors
@@ -146,7 +146,7 @@ def _probes(inspected: InspectedModel, in_reference: Mapping[str, ir.Value]) -> 
             continue
         value, owner = node.outputs[0], execution.optimized_of[node].origin or node
         if params := output_scale(node):
-            source = input_at(node, 0) if quantizer(node) else None
+            source = input_at(node, 0) if is_quantizer(node) else None
             restored = [r.outputs[0] for r in value.consumers() if r.op_type == DEQUANTIZE]
             # A graph output's name goes to the DQ; onnxruntime's QLinear form adds a suffix to the float name.
             names = [name_of(v) for v in (source, *restored) if v] + [name_of(value).removesuffix("_quantized")]
@@ -160,7 +160,7 @@ def _probes(inspected: InspectedModel, in_reference: Mapping[str, ir.Value]) -> 
                 yield _Probe(owner, value, name_of(compared), params, useful=useful_range(compared), packed=packed)
         elif value.name in in_reference and _computes(node):
             exists = value.name in surviving or value.is_graph_output()
-            if exists and not (value.consumers() and all(map(quantizer, value.consumers()))):
+            if exists and not (value.consumers() and all(map(is_quantizer, value.consumers()))):
                 tensor = name_of(in_reference[name_of(value)])
                 yield _Probe(owner, value, tensor, None, packed=tensor != value.name)
 
@@ -171,7 +171,7 @@ def _computes(node: ir.Node) -> bool:
 
 
 def _traces(tracer: Tracer, read: Read, workload: Workload) -> Iterator[Trace]:
-    """For each feed, the wanted tensors. The next feed's take their place."""
+    """Yield the traced tensors for each feed. Each result is valid only until the next."""
     seen: dict[str, list[np.ndarray]] = defaultdict(list)
     for _ in workload.calls(lambda feed: tracer.run(feed, lambda name, array: seen[name].append(array)), read()):
         yield seen
@@ -213,7 +213,7 @@ def _histograms(probes: list[_Probe], traces: Iterator[Trace]) -> list[Distribut
     for seen in traces if probes else ():
         for index, probe in enumerate(probes):
             for array in seen[probe.tensor]:
-                values = probe.aim(array)[_real(array)].astype(np.float64)
+                values = probe.expected(array)[_unmasked(array)].astype(np.float64)
                 counts[index] += np.histogram(values, _BINS, ends[index])[0]
                 if probe.params:
                     low, high = probe.params.range

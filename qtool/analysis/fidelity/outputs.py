@@ -1,4 +1,4 @@
-"""A model's outputs beside the reference's, judged by the scorecard that `quantize` uses."""
+"""Compares a model's outputs with the reference's, by the scorecard that `quantize` uses."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ def compare_outputs(
 
 
 def _episode_pairs(feeds: Feeds, *models: tuple[Run, Path]) -> Iterator[tuple[Episode, ...]]:
-    """Each model carries its own state, so that drift is measured; the data is read once for both."""
+    """Yield each model's calls for each feed, reading the data once. Each keeps its own state, so drift is measured."""
     current: list[Feed] = []
 
     def stream(run: Run, path: Path) -> Iterator[Episode]:

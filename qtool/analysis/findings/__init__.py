@@ -1,4 +1,4 @@
-"""What is wrong with a quantized model, each with its cause and a remedy. One check a file."""
+"""This package finds the faults of a quantized model, each with its cause and a remedy. Each file is one check."""
 
 from __future__ import annotations
 
@@ -11,6 +11,6 @@ _SEVERITIES = ("error", "warning", "note")
 
 
 def find_all(inspection: Inspection) -> tuple[Finding, ...]:
-    """Every finding, the gravest first."""
+    """Return every finding, the most severe first."""
     found = [finding for check in _CHECKS for finding in check.find(inspection)]
     return tuple(sorted(found, key=lambda finding: (_SEVERITIES.index(finding.severity), -finding.impact)))

@@ -1,4 +1,4 @@
-"""Weights with one scale for all channels, where the small channels are left only a few codes."""
+"""Finds weights with one scale for all channels, where the small channels are left only a few codes."""
 
 from __future__ import annotations
 
@@ -22,21 +22,22 @@ _NOTABLE_CHANNELS = 0.1
 
 def find(inspection: Inspection) -> Iterator[Finding]:
     running = (node for node, kernel in inspection.inspected.execution.kernels.items() if kernel.runs)
-    starved = {node: share for node in running if (share := _starved_share(node)) >= _NOTABLE_CHANNELS}
-    if starved:
+    coarse = {node: share for node in running if (share := _coarse_share(node)) >= _NOTABLE_CHANNELS}
+    if coarse:
         yield Finding(
             "coarse-weights",
             "warning",
-            f"One weight scale is too coarse for the channels of {counted(len(starved), 'layer')}",
-            f"The largest channel sets the scale, and up to {max(starved.values()):.0%} of a layer's channels keep "
+            f"One weight scale is too coarse for the channels of {counted(len(coarse), 'layer')}",
+            f"The largest channel sets the scale, and up to {max(coarse.values()):.0%} of a layer's channels keep "
             "under 4 bits.",
             "Give each output channel its own scale (qtool quantize, or per_channel=True).",
-            names(sorted(starved, key=lambda node: -starved[node])),
-            inspection.work.share(list(starved)),
+            names(sorted(coarse, key=lambda node: -coarse[node])),
+            inspection.work.share(list(coarse)),
         )
 
 
-def _starved_share(node: ir.Node) -> float:
+def _coarse_share(node: ir.Node) -> float:
+    """Return the share of a layer's channels that use few codes, or 0 if it has a scale for each channel."""
     kind = spec_of(node).layer
     if kind not in (CONVOLUTION, PRODUCT):
         return 0.0

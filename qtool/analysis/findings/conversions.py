@@ -1,4 +1,4 @@
-"""Time lost to Q and DQ passes: over the whole model, and on islands of int8 that do not repay them."""
+"""Finds time lost to Q and DQ passes: over the whole model, and on int8 islands that save less than they cost."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class _Flow:
         )
 
     def detours(self) -> list[OptimizedNode]:
-        """Float optimized nodes that read a DQ, and so make the model leave 8 bits."""
+        """Return the float nodes that read a DQ, and so make the model leave 8 bits."""
 
         def follows_dq(kernel_node: OptimizedNode) -> bool:
             return any(
@@ -70,7 +70,7 @@ class _Flow:
         return [kernel_node for kernel_node in floats if _computes(kernel_node) and follows_dq(kernel_node)]
 
     def islands(self) -> list[list[OptimizedNode]]:
-        """Sets of optimized nodes joined by 8-bit tensors, with the Q and DQ nodes on their shores."""
+        """Return the sets of optimized nodes that are joined by 8-bit tensors, with the Q and DQ nodes around them."""
         parent = {node: node for node in self.sources if node.kernel.int8 or node in self.conversions}
 
         def root(kernel_node: OptimizedNode) -> OptimizedNode:

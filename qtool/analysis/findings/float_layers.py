@@ -1,4 +1,4 @@
-"""Heavy layers of a quantized model that nobody quantized."""
+"""Finds the heavy layers of a quantized model that were never quantized."""
 
 from __future__ import annotations
 

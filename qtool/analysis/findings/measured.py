@@ -1,4 +1,4 @@
-"""What running the model showed. These are symptoms: the other checks name causes, and so come first."""
+"""Reports what running the model showed. These are symptoms, so they come after the checks that name causes."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from qtool.analysis.wording import counted, in_decibels, milliseconds, shorten
 from qtool.metrics.goals import SQNR
 from qtool.metrics.kinds import METRICS
 
-_RUINED_DB = 10.0
-_POOR_DB = {metric.kind: metric.default_goals.get(SQNR.key, _RUINED_DB) for metric in reversed(METRICS)}
+_UNUSABLE_DB = 10.0
+_POOR_DB = {metric.kind: metric.default_goals.get(SQNR.key, _UNUSABLE_DB) for metric in reversed(METRICS)}
 
 
 def find(inspection: Inspection) -> Iterator[Finding]:
@@ -44,7 +44,7 @@ def _emptiness(comparison: Comparison) -> Iterator[Finding]:
 
 
 def _fidelity(comparison: Comparison) -> Iterator[Finding]:
-    poor = [o for o in comparison.read_outputs if o.sqnr_db < _POOR_DB.get(o.kind, _RUINED_DB)]
+    poor = [o for o in comparison.read_outputs if o.sqnr_db < _POOR_DB.get(o.kind, _UNUSABLE_DB)]
     if not (worst := min(poor, key=lambda output: output.sqnr_db, default=None)):
         return
     cause = "No inner tensor has the same name in both models, so the error cannot be traced to a layer."
@@ -56,7 +56,7 @@ def _fidelity(comparison: Comparison) -> Iterator[Finding]:
             f"to {in_decibels(layer.sqnr_db)}."
         )
         remedy = "Leave the worst layers in float (qtool quantize --exclude), or calibrate on data more like this."
-    severity: Severity = "error" if worst.sqnr_db < _RUINED_DB else "warning"
+    severity: Severity = "error" if worst.sqnr_db < _UNUSABLE_DB else "warning"
     title = f"Output {shorten(worst.name, 24)} is far from the reference: {in_decibels(worst.sqnr_db)}"
     yield Finding("low-fidelity", severity, title, cause, remedy, tuple(w.node for w in comparison.worst_layers[:3]))
 

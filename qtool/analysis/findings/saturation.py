@@ -1,4 +1,4 @@
-"""Weights whose neighbouring products overflow 16 bits on x86 CPUs without VNNI."""
+"""Finds weights whose neighbouring products overflow 16 bits on x86 CPUs without VNNI."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def find(inspection: Inspection) -> Iterator[Finding]:
 
 
 def _highest_code(layer: ir.Node) -> int:
-    """Of the layer's input, as far as a Clip before it limits that."""
+    """Return the highest code that the layer's input can have, which a Clip before it may lower."""
     dequantize = producer(input_at(layer, 0), "DequantizeLinear")
     codes = input_at(dequantize, 0) if dequantize else None
     if (clip := producer(codes, "Clip")) and (high := constant(input_at(clip, 2))) is not None:
@@ -70,7 +70,7 @@ def _float_weight(node: ir.Node) -> np.ndarray | None:
 
 
 def _weight_rows(node: ir.Node) -> Iterator[np.ndarray]:
-    """A layer's int8 weights as [output channel, K], in the order that its kernel pairs them."""
+    """Yield a layer's int8 weights as [output channel, K], in the order in which its kernel pairs them."""
     for position in (1, 2) if spec_of(node).layer == RECURRENT else (spec_of(node).weight,):
         codes = weight_codes(input_at(node, position))
         if codes is None and (weight := _float_weight(node)) is not None and weight.any():

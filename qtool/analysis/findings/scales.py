@@ -1,4 +1,4 @@
-"""Scales that leave a tensor no usable codes."""
+"""Finds scales that leave a tensor no usable codes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from qtool.analysis.inspection import Inspection, names
-from qtool.analysis.quantized import TensorScale, output_scale, quantizer
+from qtool.analysis.quantized import TensorScale, is_quantizer, output_scale
 from qtool.analysis.report import Finding
 from qtool.analysis.wording import counted
 from qtool.graph.query import input_at
@@ -24,7 +24,7 @@ _SMALLEST_MASK = -5e3  # masks of -1e4 are common; so low a value is told from r
 def find(inspection: Inspection) -> Iterator[Finding]:
     faults: dict[str, list[tuple[ir.Node, TensorScale]]] = defaultdict(list)
     for node in inspection.inspected.model.graph.all_nodes():
-        if quantizer(node) and inspection.inspected.is_fixed(input_at(node, 0)):
+        if is_quantizer(node) and inspection.inspected.is_fixed(input_at(node, 0)):
             continue
         if (params := output_scale(node)) and (fault := _fault(node, params)):
             faults[fault].append((node, params))

@@ -1,4 +1,4 @@
-"""QDQ groups that onnxruntime runs in float, and the reason for each."""
+"""Finds the QDQ groups that onnxruntime runs in float, and the reason for each."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from qtool.analysis.quantized import (
     conversion_scale,
     dequantizer_of,
     is_per_channel,
-    quantizer,
+    is_quantizer,
     transposer_of,
     weight_codes,
 )
@@ -124,7 +124,7 @@ def _asks_for_int8(node: ir.Node, inspection: Inspection) -> bool:
     if kernel_spec(node.op_type).qdq is QdqFusion.NONE:
         return False
     activations = [value for value in _operands(node) if not inspection.inspected.is_fixed(value)]
-    return bool(activations) and all(map(dequantizer_of, activations)) and any(map(quantizer, _after(node)[1]))
+    return bool(activations) and all(map(dequantizer_of, activations)) and any(map(is_quantizer, _after(node)[1]))
 
 
 def _runs_on_codes(node: ir.Node) -> bool:
@@ -137,7 +137,7 @@ def _has_addend(node: ir.Node) -> bool:
 
 
 def _source(value: ir.Value | None) -> ir.Node | None:
-    """The DQ behind an operand, which a weight may reach through a Transpose."""
+    """Return the DQ behind an operand, which a weight may reach through a Transpose."""
     turn = transposer_of(value)
     return dequantizer_of(input_at(turn, 0) if turn and weight_codes(value) is not None else value)
 
@@ -147,7 +147,7 @@ def _operands(node: ir.Node) -> list[ir.Value | None]:
 
 
 def _after(node: ir.Node) -> tuple[ir.Node | None, list[ir.Node]]:
-    """The Relu or Clip that follows a node, if any, and the readers after that."""
+    """Return the Relu or Clip that follows a node, if any, and the readers after that."""
     clamp = sole_reader(node.outputs[0], *CLAMPS)
     return clamp, list((clamp or node).outputs[0].consumers())
 
@@ -161,7 +161,7 @@ def _diagnose(node: ir.Node, inspected: InspectedModel) -> FusionFault:
         return FusionFault(f"onnxruntime has no int8 {node.op_type}.", "Remove their Q and DQ nodes.")
     sources = [_source(value) for value in _operands(node)]
     inputs = [source for source in sources if source is not None]
-    outputs = [reader for reader in _after(node)[1] if quantizer(reader)]
+    outputs = [reader for reader in _after(node)[1] if is_quantizer(reader)]
     activations = [source for source in inputs if not inspected.is_fixed(source.outputs[0])]
     scales = [params for params in map(conversion_scale, (*activations, *outputs)) if params]
     if len(inputs) < len(sources):
@@ -187,7 +187,7 @@ def _diagnose(node: ir.Node, inspected: InspectedModel) -> FusionFault:
 
 
 def _is_signed_with_fan_out(node: ir.Node | None) -> bool:
-    if node is None or not quantizer(node) or not (params := conversion_scale(node)) or params.dtype != np.int8:
+    if node is None or not is_quantizer(node) or not (params := conversion_scale(node)) or params.dtype != np.int8:
         return False
     results = [reader.outputs[0] for reader in node.outputs[0].consumers()]
     return sum(len(value.uses()) + value.is_graph_output() for value in results) > 1
@@ -217,13 +217,13 @@ def _layer_fault(node: ir.Node, inputs: list[ir.Node]) -> FusionFault | None:
         if x is not None and w is not None and b is not None and x.size == 1 and w.size == b.size:
             return None if np.allclose(b.ravel(), x.item() * w.ravel(), _BIAS_SCALE_TOLERANCE, 0) else _BIAS
     elif spec_of(node).layer == PRODUCT and (bias is not None or _has_addend(node)):
-        return None if any(map(quantizer, _after(node)[1])) else _FLOAT_ADDEND
+        return None if any(map(is_quantizer, _after(node)[1])) else _FLOAT_ADDEND
     return None
 
 
 def _output_fault(node: ir.Node) -> FusionFault | None:
     clamp, readers = _after(node)
-    if not any(map(quantizer, readers)):
+    if not any(map(is_quantizer, readers)):
         return _NO_OUTPUT_Q if spec_of(node).layer == CONVOLUTION else None
     if len(readers) > 1 or (clamp or node).outputs[0].is_graph_output():
         return _SECOND_READER

@@ -1,4 +1,4 @@
-"""Weights that are turned back into float on every run."""
+"""Finds weights that are turned back into float on every run."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""A report as one self-contained HTML page."""
+"""This package renders a report as one self-contained HTML page."""

@@ -1,4 +1,4 @@
-"""Where the marks of the page's charts go. `templates/charts.html` draws them."""
+"""Computes the coordinates of the page's charts, which `templates/charts.html` draws."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _BARS = 14
 
 @dataclass(frozen=True)
 class ErrorDot:
-    """`rank` is the layer's place among the worst, or 0."""
+    """One tensor's dot. `rank` is the layer's place among the worst, or 0."""
 
     layer: LayerError
     x: float
@@ -38,7 +38,7 @@ class ErrorChart:
 
 
 def error_chart(layers: Sequence[LayerError], worst: Sequence[LayerError]) -> ErrorChart:
-    """SQNR of each compared tensor in graph order, with the worst layers numbered as in their table."""
+    """Plot the SQNR of each compared tensor in graph order, with the worst layers numbered as in their table."""
     top, bottom = 18, ErrorChart.height - 28
     values = [min(max(layer.sqnr_db, _LOWEST_DB), _HIGHEST_DB) for layer in layers]
     low = min(10 * math.floor(min(values) / 10), 0)
@@ -74,7 +74,7 @@ class TimeChart:
 
 
 def time_chart(times: Sequence[KernelTime]) -> TimeChart:
-    """For each operator, the reference's kernels and then those that replaced them. The slowest come first."""
+    """Plot for each operator the reference's kernels, then those that replaced them. The slowest come first."""
     alike: dict[str, list[tuple[str, str, float]]] = defaultdict(list)
     for time in sorted(times, key=lambda time: -time.reference_ms):
         alike[time.computes] += [(time.kernel, "reference", time.reference_ms)] * bool(time.reference_ms)
@@ -105,7 +105,7 @@ class HistogramBar:
 
 @dataclass(frozen=True)
 class HistogramChart:
-    """`band` is the quantized range, and `beyond` says which of its ends lie outside the picture."""
+    """A histogram. `band` is the quantized range, and `beyond` says which of its ends lie outside the picture."""
 
     bins: list[HistogramBar]
     band: HistogramBar | None
@@ -116,7 +116,7 @@ class HistogramChart:
 
 
 def histogram_chart(found: Distribution, chosen: tuple[float, float] | None) -> HistogramChart:
-    """A tensor's values on a log scale, over a band for the quantized range."""
+    """Plot a tensor's values on a log scale, over a band for the quantized range."""
     span, room = found.high - found.low, HistogramChart.bottom - HistogramChart.top
     ends = chosen or (found.low, found.high)
     low = min(found.low, max(ends[0], found.low - span)) - span / 40

@@ -1,4 +1,4 @@
-"""What the templates are given. The page loads nothing, and its content security policy lets it load nothing."""
+"""Fills the page's templates. The page loads nothing, and its content security policy enforces that."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def render_html(report: Report) -> str:
         subtitle=subtitle_of(report),
         tiles=tiles_of(report),
         facts=facts_of(report),
-        doubt=too_little_data(report.comparison.goals, report.comparison.feeds) if report.comparison else "",
+        data_warning=too_little_data(report.comparison.goals, report.comparison.feeds) if report.comparison else "",
         changes=changes,
         fallbacks=fallbacks,
         tables=[table for table in detail_tables(report) if table not in (changes, fallbacks)],
@@ -57,7 +57,7 @@ def render_html(report: Report) -> str:
 
 
 def _printable(value: object) -> object:
-    """Applied to all that a template prints: coordinates get one decimal, and control characters are spelled out."""
+    """Format whatever a template prints: coordinates get one decimal, and control characters are escaped."""
     if isinstance(value, float):
         return f"{value:.1f}"
     return visible(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
@@ -72,7 +72,7 @@ def _is_minor(row: NodeRow) -> bool:
 
 
 def _marks(report: Report) -> list[tuple[str, str]]:
-    """For each row of the long table, its classes and the numbers of the findings that name it."""
+    """Return, for each row of the long table, its CSS classes and the numbers of the findings that name it."""
     numbers: dict[str, list[str]] = {}
     for number, finding in enumerate(report.findings):
         for name in finding.nodes:

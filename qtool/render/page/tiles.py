@@ -1,4 +1,4 @@
-"""The large figures at the top of the page, the answers first."""
+"""Gives the large figures at the top of the page, the answers first."""
 
 from __future__ import annotations
 
