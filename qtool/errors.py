@@ -30,3 +30,7 @@ def listed(names: Iterable[str], quote: str = "'") -> str:
     names = [f"{quote}{name}{quote}" for name in names]
     rest = len(names) - _MOST_LISTED
     return f"{', '.join(names[:_MOST_LISTED])} and {rest} more" if rest > 1 else ", ".join(names)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -9,23 +9,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qtool.data.items import Item, Items, counted
+from qtool.data.items import Item, Items
 from qtool.data.request import Request
-from qtool.data.shapes import batch_axis, check_size, fixed_batch, show
-from qtool.errors import InputError
+from qtool.data.shapes import batch_axis, check_size, fixed_size, show
+from qtool.errors import InputError, counted
 from qtool.feeds import Feed
 
 
 class Batch(NamedTuple):
-    """`places` names each item in it, for messages."""
+    """The arrays of one or more items. `places` names each item, for messages."""
 
     places: Sequence[str]
     arrays: Feed
     starts_stream: bool
 
 
-class Batches:
-    """Iterates over the batches, decoding their items anew each time."""
+class Batcher:
+    """Chooses the `positions` of the items to read, and groups those items into `count` batches."""
 
     def __init__(self, items: Items, request: Request, source: str) -> None:
         if not items.count:
@@ -35,21 +35,19 @@ class Batches:
         self._size, self._is_fixed = _batch_size(items, request)
         budget = min(items.count, options.max_feeds * self._size if options.max_feeds else items.count)
         if options.state:
-            self._chosen, self._starts = _stream_heads(items.streams or [items.count], budget)
+            self.positions, self._starts = _stream_beginnings(items.streams or [items.count], budget)
         else:
-            self._chosen, self._starts = _evenly(items.count, budget), frozenset()
-        self.count = math.ceil(len(self._chosen) / self._size)
-        self._repeats = -len(self._chosen) % self._size if self._is_fixed else 0
-        if items.check:
-            items.check(self._chosen)
+            self.positions, self._starts = _evenly(items.count, budget), frozenset()
+        self.count = math.ceil(len(self.positions) / self._size)
+        self._repeats = -len(self.positions) % self._size if self._is_fixed else 0
 
-    def __iter__(self) -> Iterator[Batch]:
-        stream = self._items.read(self._chosen)
+    def group(self, decoded: Iterator[Item]) -> Iterator[Batch]:
+        """Group the items that the reader decoded at `positions`."""
         for number in range(self.count):
-            group = list(itertools.islice(stream, self._size))
-            if len(group) < min(self._size, len(self._chosen) - number * self._size):
+            group = list(itertools.islice(decoded, self._size))
+            if len(group) < min(self._size, len(self.positions) - number * self._size):
                 raise InputError(self._source, "changed while it was being read", "run the command again")
-            arrays = _joined(group, self._size if self._is_fixed else len(group), self._items, self._request)
+            arrays = _join(group, self._size if self._is_fixed else len(group), self._items, self._request)
             yield Batch([item.where for item in group], arrays, number in self._starts)
 
     def describe(self) -> str:
@@ -63,23 +61,24 @@ class Batches:
         return description
 
     def sample_order(self) -> Sequence[int]:
-        """The position in the data of each sample that the batches hold."""
-        order = _sample_order(self._items, self._chosen)
+        """Return the position in the data of each sample that the batches hold."""
+        order = self.positions
+        if self._items.sizes:
+            offsets = [0, *itertools.accumulate(self._items.sizes)]
+            order = [sample for item in self.positions for sample in range(offsets[item], offsets[item + 1])]
         if not self._repeats:
             return order
         return [*order, *itertools.islice(itertools.cycle(order[self._repeats - self._size :]), self._repeats)]
 
 
 def _evenly(total: int, count: int) -> Sequence[int]:
-    """`count` positions, each in the middle of its share of the whole."""
+    """Return `count` positions that are spread evenly over `total`."""
     return range(total) if count >= total else [(2 * index + 1) * total // (2 * count) for index in range(count)]
 
 
-def _stream_heads(lengths: Sequence[int], budget: int) -> tuple[Sequence[int], frozenset[int]]:
-    """Unbroken runs from the starts of evenly chosen streams, and the feed numbers at which they begin."""
+def _stream_beginnings(lengths: Sequence[int], budget: int) -> tuple[Sequence[int], frozenset[int]]:
+    """Return positions in unbroken runs from the starts of evenly chosen streams, and each run's first feed."""
     offsets = [0, *itertools.accumulate(lengths)]
-    if budget >= offsets[-1]:
-        return range(offsets[-1]), frozenset(offsets[:-1]) - {offsets[-1]}
     streams = math.ceil(budget * len(lengths) / offsets[-1])
     while sum(lengths[stream] for stream in _evenly(len(lengths), streams)) < budget:
         streams += 1
@@ -93,13 +92,14 @@ def _stream_heads(lengths: Sequence[int], budget: int) -> tuple[Sequence[int], f
 
 
 def _batch_size(items: Items, request: Request) -> tuple[int, bool]:
-    """The items in a feed, and whether the model insists on that number."""
+    """Return the number of items in a feed, and whether the model fixes that number."""
     asked = request.options.batch_size
     if not items.are_samples:
-        if asked and any(size != asked for size in items.sizes):
+        if asked and any(size != asked for size in items.sizes or [1]):
             raise InputError("--batch-size", "the data holds ready feeds of another size", "drop the flag")
         return 1, False
-    fixed = fixed_batch([spec for spec in request.wanted if spec.name not in items.unbatched])
+    batched = (spec for spec in request.wanted if spec.shape and spec.name not in items.unbatched)
+    fixed = next((fixed_size(spec, batch_axis(spec)) for spec in batched), None)
     if asked and fixed and asked != fixed:
         raise InputError("--batch-size", f"the model's batch size is fixed at {fixed}", "drop the flag")
     size = fixed or asked or 1
@@ -109,7 +109,8 @@ def _batch_size(items: Items, request: Request) -> tuple[int, bool]:
     return size, bool(fixed)
 
 
-def _joined(group: list[Item], size: int, items: Items, request: Request) -> Feed:
+def _join(group: list[Item], size: int, items: Items, request: Request) -> Feed:
+    """Join samples into a batch of `size`, padding short ones and repeating them if there are too few."""
     if size == 1:
         return group[0].arrays
     batch = dict(group[0].arrays)
@@ -132,12 +133,3 @@ def _joined(group: list[Item], size: int, items: Items, request: Request) -> Fee
                 raise InputError(group[index].where, fact, "give the samples one shape, or use a batch size of 1")
         batch[name] = np.concatenate(list(itertools.islice(itertools.cycle(parts), size)), batch_axis(spec))
     return batch
-
-
-def _sample_order(items: Items, chosen: Sequence[int]) -> Sequence[int]:
-    if not items.sizes:
-        return chosen
-    offsets = [0, *itertools.accumulate(items.sizes)]
-    if len(chosen) == items.count:
-        return range(offsets[-1])
-    return [position for item in chosen for position in range(offsets[item], offsets[item + 1])]

@@ -17,23 +17,23 @@ _MASK_NAME = re.compile("mask|bias", re.IGNORECASE)
 
 
 def conform(batch: Batch, request: Request) -> Feed:
-    """The feed as onnxruntime wants it."""
+    """Return the batch as a feed with every input, each of the model's type and shape."""
     feed = {}
     for spec in request.inputs:
         if spec.name in request.options.state.values() and not batch.starts_stream:
             continue
         if (values := request.options.fill.get(spec.name)) is not None:
-            feed[spec.name] = _cast(_filled(spec, values, batch.arrays, request), spec, ["--fill"])
+            feed[spec.name] = _cast(_constant_input(spec, values, batch.arrays, request), spec, ["--fill"])
         elif spec.name in batch.arrays:
             feed[spec.name] = _cast(batch.arrays[spec.name], spec, batch.places)
         elif not spec.has_default:
-            feed[spec.name] = _filled(spec, (0,), batch.arrays, request).astype(spec.dtype)
+            feed[spec.name] = _constant_input(spec, (0,), batch.arrays, request).astype(spec.dtype)
     return feed
 
 
 def _cast(array: np.ndarray, spec: InputSpec, places: Sequence[str]) -> np.ndarray:
-    """A C-contiguous array of the input's type. Only the precision of floats may be lost."""
-    if not fits(array.shape, spec):
+    """Return a C-contiguous array of the input's type. Only the precision of floats may be lost."""
+    if not fits(array.shape, spec.shape):
         raise wrong_shape(array.shape, spec, places[0])
     takes_text = spec.dtype.kind == "O"
     if array.dtype.kind not in ("OUS" if takes_text else "biuf") and array.dtype != spec.dtype:
@@ -43,14 +43,14 @@ def _cast(array: np.ndarray, spec: InputSpec, places: Sequence[str]) -> np.ndarr
     if takes_text:
         texts = [item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in array.flat]
         return np.array(texts, object).reshape(array.shape)
-    if array.dtype.kind == "f" and not (finite := _usable(array, spec)).all():
+    if array.dtype.kind == "f" and not (finite := _is_valid(array, spec)).all():
         where, value, position = _first_fault(finite, array, spec, places)
         fact = f"'{spec.name}' holds {'NaN' if np.isnan(value) else 'infinity'} at {show(position)}"
         raise InputError(where, fact, "remove the sample or replace the value")
     with np.errstate(all="ignore"):
         result = np.asarray(array, spec.dtype, order="C")
     if result.dtype != array.dtype:
-        kept = result == array if spec.dtype.kind in "biu" else _usable(result, spec)
+        kept = result == array if spec.dtype.kind in "biu" else _is_valid(result, spec)
         if not kept.all():
             where, value, _ = _first_fault(kept, array, spec, places)
             fact = f"'{spec.name}' holds {value}, which the model's {spec.dtype.name} cannot"
@@ -58,8 +58,8 @@ def _cast(array: np.ndarray, spec: InputSpec, places: Sequence[str]) -> np.ndarr
     return result
 
 
-def _usable(array: np.ndarray, spec: InputSpec) -> np.ndarray:
-    """Finite values, and -inf in an additive mask: one that is named so, or that holds nothing else but zeros."""
+def _is_valid(array: np.ndarray, spec: InputSpec) -> np.ndarray:
+    """Mark the finite values, and -inf in an additive mask: one that is named so, or otherwise holds only zeros."""
     finite = np.isfinite(array)
     if finite.all() or not (_MASK_NAME.search(spec.name) or (finite.any() and not array[finite].any())):
         return finite
@@ -69,7 +69,7 @@ def _usable(array: np.ndarray, spec: InputSpec) -> np.ndarray:
 def _first_fault(
     good: np.ndarray, array: np.ndarray, spec: InputSpec, places: Sequence[str]
 ) -> tuple[str, float, Shape]:
-    """The item that holds the first bad value, that value, and its position in the item."""
+    """Return the item that holds the first bad value, that value, and its position in the item."""
     position = [int(index) for index in np.unravel_index(good.argmin(), array.shape)]
     value, item = array[tuple(position)], 0
     if len(places) > 1 and position:
@@ -77,12 +77,12 @@ def _first_fault(
     return places[item], value, tuple(position)
 
 
-def _filled(spec: InputSpec, values: Sequence[float], arrays: Feed, request: Request) -> np.ndarray:
-    """A constant input. Its dynamic axes follow the other inputs; a cache of past steps starts empty."""
+def _constant_input(spec: InputSpec, values: Sequence[float], arrays: Feed, request: Request) -> np.ndarray:
+    """Return an input filled with `values`. Its dynamic axes follow the other inputs, and a cache starts empty."""
     known: dict[int | str | None, int] = {}
     for name, array in arrays.items():
         known |= dict(zip(request.spec(name).shape or (), array.shape, strict=False))
-    batch = _samples_in(arrays, request)
+    batch = _batch_size(arrays, request)
     shape = []
     for axis, size in enumerate(spec.shape or ()):
         if isinstance(size, int):
@@ -101,7 +101,7 @@ def _filled(spec: InputSpec, values: Sequence[float], arrays: Feed, request: Req
         raise InputError("--fill", fact, "give one number, or one for each place on the last axis") from None
 
 
-def _samples_in(arrays: Feed, request: Request) -> int:
+def _batch_size(arrays: Feed, request: Request) -> int:
     for spec in request.wanted:
         if spec.name in arrays and arrays[spec.name].ndim > batch_axis(spec):
             return int(arrays[spec.name].shape[batch_axis(spec)])

@@ -29,7 +29,7 @@ _PREPROCESSORS = {
 
 
 def find_model(path: Path) -> Path:
-    """A folder stands for its model.onnx, or its only .onnx file. Any other path stands for itself."""
+    """Return a folder's model.onnx, or its only .onnx file. Any other path is returned as it is."""
     for folder in filter(os.path.isdir, (path, path / _SUBFOLDER)):
         models = sorted(file for file in folder.glob("[!.]*.[oO][nN][nN][xX]") if not file.is_dir())
         obvious = [file for file in models if file.name == "model.onnx"] or models
@@ -59,7 +59,10 @@ def find_preprocessor(models: Sequence[Path], kind: str) -> Path | None:
 
 
 def _beside(models: Sequence[Path], name: str) -> Iterator[Path]:
-    """Links are not followed, as a download cache keeps the files themselves under other names."""
+    """Yield the files of this name beside the models.
+
+    Links are not followed, as a download cache keeps the files themselves under other names.
+    """
     for model in models:
         folder = model.absolute().parent
         places = [model.parent, folder.parent] if folder.name == _SUBFOLDER else [model.parent]
@@ -69,7 +72,10 @@ def _beside(models: Sequence[Path], name: str) -> Iterator[Path]:
 def read_settings(
     location: str | os.PathLike[str], usual_name: str, sections: Sequence[str] = ()
 ) -> tuple[Path, dict[str, Any]]:
-    """The file's path, and its content or its first of the sections. A folder stands for its usual file."""
+    """Return a JSON file's path, and its content or the first of `sections` that it has.
+
+    If `location` is a folder, the file is the one of `usual_name` in it.
+    """
     path = Path(location, usual_name) if os.path.isdir(location) else Path(location)  # noqa: PTH112 (never raises)
     with opened(path):
         text = read_text(path, MAX_SETTINGS_BYTES)

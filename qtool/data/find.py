@@ -8,13 +8,13 @@ import unicodedata
 from collections import Counter
 from pathlib import Path
 
-from qtool.data.items import Reader, counted, log
+from qtool.data.items import Reader, log
 from qtool.data.readers import READERS
 from qtool.data.request import CUSTOM_READER, Request
-from qtool.errors import InputError, nearest
+from qtool.errors import InputError, counted, nearest
 from qtool.files import cause_of, opened
 
-_CLUTTER = frozenset({"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"})
+_SYSTEM_FILES = frozenset({"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"})
 _UNSUPPORTED = {
     ".heic .heif .svg .dng .cr2 .nef .psd": "convert the images to JPEG or PNG",
     ".m4a .aac .wma": "convert the audio to WAV or FLAC",
@@ -30,14 +30,14 @@ _NOT_DATA = re.compile(r"(readme|licen[cs]e|labels?|classes|vocab|merges)\.(txt|
 
 
 def find_data(root: Path, request: Request) -> tuple[Reader, list[Path]]:
-    """The reader, and its files in order."""
+    """Return the reader for a file or a folder, and the files that it is to read, in order."""
     try:
         root.stat()
     except FileNotFoundError:
         raise InputError(root, "does not exist", _similar_path(root)) from None
     except OSError as error:
         raise InputError(root, f"cannot be read ({cause_of(error)})", "check the path") from error
-    return _in_folder(root, request) if root.is_dir() else (_of_file(root, request), [root])
+    return _reader_of_folder(root, request) if root.is_dir() else (_reader_of_file(root, request), [root])
 
 
 def _similar_path(path: Path) -> str:
@@ -47,13 +47,13 @@ def _similar_path(path: Path) -> str:
         return "check the path"
 
 
-def _by_suffix(path: Path, request: Request) -> Reader | None:
+def _reader_by_suffix(path: Path, request: Request) -> Reader | None:
     suffix = path.suffix.lower()
     return next((reader for reader in READERS if suffix in reader.suffixes and reader.claims(path, request)), None)
 
 
-def _of_file(path: Path, request: Request) -> Reader:
-    if reader := _by_suffix(path, request):
+def _reader_of_file(path: Path, request: Request) -> Reader:
+    if reader := _reader_by_suffix(path, request):
         return reader
     with opened(path) as file:
         head = file.read(16)
@@ -62,7 +62,8 @@ def _of_file(path: Path, request: Request) -> Reader:
     raise InputError(path, "is not in a format that qtool reads", _REMEDY_FOR.get(path.suffix.lower(), _GENERAL_REMEDY))
 
 
-def _in_folder(folder: Path, request: Request) -> tuple[Reader, list[Path]]:
+def _reader_of_folder(folder: Path, request: Request) -> tuple[Reader, list[Path]]:
+    """Return the reader of the commonest format in a folder, and its files."""
     everything = _files_under(folder)
     if not everything:
         raise InputError(folder, "holds no data: it is empty", _GENERAL_REMEDY)
@@ -70,7 +71,7 @@ def _in_folder(folder: Path, request: Request) -> tuple[Reader, list[Path]]:
     groups: dict[Reader, list[Path]] = {reader: [] for reader in READERS}
     for path in everything:
         is_stray = _NOT_DATA.fullmatch(path.name) and path.stem not in input_names
-        if not is_stray and (reader := _by_suffix(path, request)) and reader.is_data(path):
+        if not is_stray and (reader := _reader_by_suffix(path, request)) and reader.is_data(path):
             groups[reader].append(path)
     unreadable = [path for path in everything if path.suffix.lower() in _REMEDY_FOR]
     found = [reader for reader in READERS if groups[reader]]
@@ -79,22 +80,22 @@ def _in_folder(folder: Path, request: Request) -> tuple[Reader, list[Path]]:
         fact = f"holds no data that qtool reads, only files such as {(unreadable or everything)[0].name}"
         raise InputError(folder, fact, _REMEDY_FOR.get(suffix, _GENERAL_REMEDY))
     # Text beside images or arrays is their labels or captions, however many files there are, unless it has a tokenizer.
-    rivals = [reader for reader in found if reader.annotates == bool(request.options.tokenizer)] or found
-    chosen = max(rivals, key=lambda reader: len(groups[reader]))
-    if skipped := [*unreadable, *(path for reader in rivals if reader is not chosen for path in groups[reader])]:
+    candidates = [reader for reader in found if reader.may_be_labels == bool(request.options.tokenizer)] or found
+    chosen = max(candidates, key=lambda reader: len(groups[reader]))
+    if skipped := [*unreadable, *(path for reader in candidates if reader is not chosen for path in groups[reader])]:
         others = counted(len(skipped), "other file")
         log.warning("%s is read as %s; skipping %s, such as %s", folder, chosen.name, others, skipped[0].name)
     return chosen, groups[chosen]
 
 
 def _natural_key(text: str) -> tuple[list[str | int], str]:
-    """Sorts 2 before 10, whatever the letter case and the file system's way of storing accents."""
+    """Return a key that sorts 2 before 10, and ignores letter case and how the file system stores accents."""
     parts = re.split(r"([0-9]+)", unicodedata.normalize("NFC", text).casefold())
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], text
 
 
 def _files_under(folder: Path) -> list[Path]:
-    """Every file at any depth, in natural order, less hidden files and what file managers leave behind."""
+    """Return every file at any depth in natural order, except hidden files and those of file managers."""
     found: list[Path] = []
     visited = set()
 
@@ -110,4 +111,4 @@ def _files_under(folder: Path) -> list[Path]:
 
 
 def is_content(name: str) -> bool:
-    return not name.startswith((".", "~$")) and name.lower() not in _CLUTTER
+    return not name.startswith((".", "~$")) and name.lower() not in _SYSTEM_FILES

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,34 +25,37 @@ class Item(NamedTuple):
 
 @dataclass(frozen=True)
 class Items:
-    """All that a reader found. `read` yields the items at the given positions, which ascend."""
+    """All the items that a reader found. `read` decodes those at the given positions, which ascend."""
 
     count: int
     read: Callable[[Sequence[int]], Iterator[Item]]
     description: str
-    are_samples: bool = True  # if so, they are grouped into batches
+    are_samples: bool = True  # samples are grouped into batches; other items are ready feeds
     unbatched: frozenset[str] = frozenset()  # inputs that are the same for every sample of a batch
-    padding: Mapping[str, float] = field(default_factory=dict)  # what lengthens a short sample in a batch
+    padding: Mapping[str, float] = field(default_factory=dict)  # by input, the value that pads a short sample
     streams: Sequence[int] = ()  # items in each stream, if there are several
-    sizes: Sequence[int] = ()  # samples in each item, unless the items are samples
+    sizes: Sequence[int] = ()  # samples in each item, if not 1
     sample_files: Sequence[Path] = ()
     found: Sequence[Path] = ()  # files of settings that the reader found beside the model
-    check: Callable[[Sequence[int]], None] | None = None  # a quick look at the chosen items, before the long work
+    check: Callable[[Sequence[int]], None] | None = None  # checks the chosen items cheaply, before the long work
 
 
 @dataclass(frozen=True)
 class Reader:
-    """One format. `read` gets the path that the user gave, the format's files under it, and the request."""
+    """The reader of one format. `read` gets the user's path, the format's files under it, and the request."""
 
     name: str
     read: Callable[[Path, Sequence[Path], Request], Items]
     suffixes: tuple[str, ...]
-    options: tuple[str, ...] = ()  # the fields of DataOptions that it heeds, beside those for any data
+    options: tuple[str, ...] = ()  # the fields of DataOptions that it uses, beside those for any data
     signatures: tuple[bytes, ...] = ()  # how its files begin, for one that has no known suffix
-    claims: Callable[[Path, Request], bool] = lambda path, request: True  # where two readers share a suffix
-    is_data: Callable[[Path], bool] = lambda path: True  # for a file that was found in a folder
-    annotates: bool = False  # beside another format, its files are labels or captions
+    claims: Callable[[Path, Request], bool] = lambda path, request: True  # decides between readers of one suffix
+    is_data: Callable[[Path], bool] = lambda path: True  # whether a file found in a folder is to be read
+    may_be_labels: bool = False  # beside another format, its files are labels or captions
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def positions_by_file(positions: Sequence[int], counts: Sequence[int]) -> Iterator[tuple[int, list[int]]]:
+    """Given how many items each file has, yield the number of each file that is needed, and the positions within it."""
+    offsets = [0, *itertools.accumulate(counts)]
+    for number, group in itertools.groupby(positions, lambda position: bisect.bisect(offsets, position) - 1):
+        yield number, [position - offsets[number] for position in group]

@@ -11,14 +11,14 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from qtool.data.find import is_content
-from qtool.data.items import counted, log
+from qtool.data.items import log
 from qtool.data.options import DataOptions
 from qtool.data.readers.arrays.npy import open_arrays
 from qtool.data.readers.tables import open_table
-from qtool.data.readers.tables.column_roles import LABEL_NAMES, ColumnRoles
+from qtool.data.readers.tables.columns import LABEL_NAMES, ColumnRoles
 from qtool.data.readers.tables.numbers import parse_number
 from qtool.data.readers.tables.table import Row, Table, name_key
-from qtool.errors import InputError, listed
+from qtool.errors import InputError, counted, listed
 from qtool.feeds import Feeds
 
 _FROM_FOLDERS = "folders"
@@ -31,7 +31,7 @@ _HEAD_LABEL = "give a column of class numbers, and head it 'label'"
 
 
 def read_labels(path: str | os.PathLike[str], feeds: Feeds) -> np.ndarray:
-    """One int64 label for each sample that the feeds give, in their order. The file covers all of the data.
+    """Return an int64 label for each sample that the feeds give, in their order. The file covers all of the data.
 
     The path "folders" takes them from the folders of the data.
     """
@@ -62,7 +62,7 @@ def _check_range(labels: np.ndarray, classes: int | None, source: object) -> Non
 
 
 def _from_folders(feeds: Feeds, classes: int | None) -> np.ndarray:
-    """Numbered in the order of their names, as torchvision's ImageFolder does."""
+    """Label each file by its folder. Folders are numbered in the order of their names, as in torchvision."""
     subject, root = f"--labels {_FROM_FOLDERS}", Path(os.path.expanduser(feeds.source))  # noqa: PTH111 (never raises)
     remedy = "give --data a folder with one folder of files for each class, or give a file of labels"
     if not (feeds.sample_files and root.is_dir()):
@@ -101,7 +101,7 @@ def _from_array(path: Path) -> np.ndarray:
 def _label_column(table: Table, names_files: bool) -> int:
     roles = ColumnRoles(table)
     if named := table.named(*LABEL_NAMES):
-        if roles.is_doubtful(named[0]):
+        if roles.is_ambiguous(named[0]):
             fact = f"has a column '{table.name_of(named[0])}' that may be the labels or a feature"
             raise InputError(table.path, fact, _HEAD_LABEL)
         return named[0]
@@ -132,7 +132,7 @@ def _from_rows(table: Table, rows: Sequence[Row], *, names_files: bool) -> np.nd
 
 
 def _match_files(table: Table, rows: Sequence[Row], feeds: Feeds) -> list[int]:
-    """The row of each sample, if the rows name files. A name may leave out folders and the extension."""
+    """Return the row of each sample, if the rows name files. A name may leave out folders and the extension."""
     columns = table.named(*_FILE_COLUMNS) or [column for column in table.columns if column not in table.numeric]
     if not (columns and feeds.sample_files):
         return []

@@ -72,7 +72,7 @@ class DataOptions:
             raise InputError("--pixel-max", f"is {self.pixel_max}", "give a positive number, such as 255")
 
     def given(self) -> list[str]:
-        """The fields that differ from their defaults."""
+        """Return the names of the fields that differ from their defaults."""
         return [name for name, value in vars(self).items() if value]
 
     def refuse_without_data(self) -> None:

@@ -32,6 +32,7 @@ class Request:
         return next(spec for spec in self.inputs if spec.name == name)
 
     def refuse_unfilled(self, filled: Sequence[str], source: object, kind: str) -> None:
+        """Raise InputError if the model needs an input beyond those that this kind of data has `filled`."""
         if missing := [spec for spec in self.wanted if spec.name not in filled]:
             name = missing[0].name
             remedy = f"add --fill {name}=VALUE or --state OUTPUT={name}, or {CUSTOM_READER}"
@@ -43,7 +44,7 @@ class Request:
 def make_request(
     inputs: tuple[InputSpec, ...], outputs: Sequence[str], options: DataOptions, models: Sequence[Path]
 ) -> Request:
-    """Check the names in the options against the model."""
+    """Return the request, after checking the names in the options against the model."""
     names = [spec.name for spec in inputs]
     for output in options.state:
         if output not in outputs:
@@ -56,16 +57,16 @@ def make_request(
                 raise InputError(flag, f"the model has no input '{name}'", nearest(name, names))
             if given.count(name) > 1:
                 raise InputError(flag, f"names the input '{name}' twice", "give each input once")
-    request = Request(tuple(_pinned(spec, options.shape.get(spec.name)) for spec in inputs), options, models)
+    request = Request(tuple(_with_shape(spec, options.shape.get(spec.name)) for spec in inputs), options, models)
     if not request.wanted:
         raise InputError("--data", "the model has no input left for data to supply", "check --state and --fill")
     return request
 
 
-def _pinned(spec: InputSpec, shape: tuple[int, ...] | None) -> InputSpec:
+def _with_shape(spec: InputSpec, shape: tuple[int, ...] | None) -> InputSpec:
     if shape is None:
         return spec
-    if not fits(shape, spec):
+    if not fits(shape, spec.shape):
         fact = f"{show(shape)} does not fit the input '{spec.name}' {show(spec.shape)}"
         raise InputError("--shape", fact, "give every axis, and change only the dynamic ones")
     return replace(spec, shape=tuple(shape))

@@ -17,7 +17,7 @@ from qtool.files import opened
 
 
 def load_function(script: Path, name: str | None, purpose: str) -> Any:
-    """`purpose` says what the function should be, for messages."""
+    """Run a script, and return its function `name`. `purpose` says what the function should be, for messages."""
     with opened(script) as file:
         code = file.read()
     with running(script, purpose):
@@ -34,7 +34,7 @@ def load_function(script: Path, name: str | None, purpose: str) -> Any:
 
 @contextmanager
 def running(script: Path, purpose: str) -> Iterator[None]:
-    """Run a user's code as Python would a script, but keep standard output for results and its errors short."""
+    """Surround a user's code: put its folder on the path, keep it off standard output, and shorten its errors."""
     folder = str(script.resolve().parent)
     sys.path.insert(0, folder)
     try:
@@ -56,7 +56,7 @@ def running(script: Path, purpose: str) -> Iterator[None]:
 
 @contextmanager
 def output_to_stderr() -> Iterator[None]:
-    """Also what C libraries and child processes print."""
+    """Send standard output to standard error, including what C libraries and child processes print."""
     sys.stdout.flush()
     original = os.dup(1)
     try:

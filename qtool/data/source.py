@@ -1,4 +1,4 @@
-"""Opening data. A feed passes once through four steps: find, decode (a reader), batch and conform."""
+"""Opening data: the four steps, in their order."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from qtool.data.batch import Batches
+from qtool.data.batch import Batcher
 from qtool.data.conform import conform
 from qtool.data.find import find_data
 from qtool.data.items import Items, log
@@ -31,57 +31,60 @@ _FUNCTION = re.compile(r"(.+\.py)(?::+([^/\\]*))?", re.IGNORECASE | re.DOTALL)
 def open_data(
     data: Data, inputs: tuple[InputSpec, ...], outputs: Sequence[str], options: DataOptions, models: Sequence[Path] = ()
 ) -> Feeds:
-    """Feeds for a model with these inputs and outputs. Raises InputError for what can be checked cheaply.
+    """Return the feeds for a model with these inputs and outputs. Faults that are cheap to find are raised now.
 
     A tokenizer or a preprocessor that the data needs, and the options do not give, is looked for beside `models`.
     """
     request = make_request(inputs, outputs, options, models)
     source = os.fspath(data) if isinstance(data, str | os.PathLike) else "data"
     items, files = _decode(data, source, request)
-    batches = Batches(items, request, source)
+    batcher = Batcher(items, request, source)
+    if items.check:
+        items.check(batcher.positions)
 
     def read() -> Iterator[Feed]:
-        return (conform(batch, request) for batch in batches)
+        decoded = items.read(batcher.positions)
+        return (conform(batch, request) for batch in batcher.group(decoded))
 
-    next(read())
-    description = batches.describe() + "".join(f"; found {path} beside the model" for path in items.found)
+    next(read())  # most faults show in the first feed
+    description = batcher.describe() + "".join(f"; found {path} beside the model" for path in items.found)
     log.info("data: %s", description)
     return Feeds(
         read,
-        batches.count,
+        batcher.count,
         source,
         description,
         state=dict(options.state),
         files=(*files, *items.found),
         sample_count=sum(items.sizes) if items.sizes else items.count,
-        sample_order=batches.sample_order(),
+        sample_order=batcher.sample_order(),
         sample_files=items.sample_files,
     )
 
 
 def _decode(data: Data, source: str, request: Request) -> tuple[Items, Sequence[Path]]:
-    """The items, and every file that they depend on."""
+    """Return the items of any kind of data, and every file that they depend on."""
     options = request.options
     if not isinstance(data, str | os.PathLike):
-        _refuse_idle(options, ARRAYS.options, "the data", ARRAYS.name)
+        _refuse_unused_flags(options, ARRAYS.options, "the data", ARRAYS.name)
         return read_objects(data, source, request), ()
     if not source:
         raise InputError("--data", "is empty", "give a file or a folder")
     if data == "random":
-        _refuse_idle(options, RANDOM_OPTIONS, source, "random numbers")
+        _refuse_unused_flags(options, RANDOM_OPTIONS, source, "random numbers")
         return read_random(request), ()
     root = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     if (function := _FUNCTION.fullmatch(str(root))) and not os.path.isdir(root):  # noqa: PTH112 (never raises)
-        _refuse_idle(options, ARRAYS.options, source, ARRAYS.name)
+        _refuse_unused_flags(options, ARRAYS.options, source, ARRAYS.name)
         return read_function(Path(function[1]), function[2], request), [Path(function[1])]
     reader, files = find_data(root, request)
-    _refuse_idle(options, reader.options, source, reader.name)
+    _refuse_unused_flags(options, reader.options, source, reader.name)
     settings = [Path(path) for path in (options.preprocessor, options.tokenizer) if path]
     return reader.read(root, files, request), [*files, *settings]
 
 
-def _refuse_idle(options: DataOptions, heeded: Sequence[str], source: str, kind: str) -> None:
-    """A flag that did nothing would leave the user believing in preprocessing that never happened."""
+def _refuse_unused_flags(options: DataOptions, used: Sequence[str], source: str, kind: str) -> None:
+    """Refuse a flag that the reader ignores, or the user would believe in preprocessing that never happened."""
     for name in options.given():
-        if name not in (*_FOR_ANY_DATA, *heeded):
+        if name not in (*_FOR_ANY_DATA, *used):
             raise InputError(flag_of(name), f"has no effect on {source}, which is read as {kind}", "drop the flag")

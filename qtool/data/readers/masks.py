@@ -11,18 +11,19 @@ from qtool.feeds import InputSpec
 
 
 def marks_padding(name: str) -> bool:
-    """PyTorch's key_padding_mask is true at padding, where an attention_mask is true at the content."""
+    """Return whether a mask is true at the padding, as PyTorch's key_padding_mask is, and not at the content."""
     return bool(re.search("key_?pad", name, re.IGNORECASE))
 
 
-def at_padding(spec: InputSpec) -> float:
+def mask_at_padding(spec: InputSpec) -> float:
     if not marks_padding(spec.name):
         return 0
     return -np.inf if spec.dtype.kind == "f" else 1  # as floats, it is added to the attention scores
 
 
 def mask_row(spec: InputSpec, content: int, length: int) -> np.ndarray:
-    return np.where(np.arange(length) < content, int(not marks_padding(spec.name)), at_padding(spec))
+    """Return the mask of a sequence that has `content` steps and is padded to `length`."""
+    return np.where(np.arange(length) < content, int(not marks_padding(spec.name)), mask_at_padding(spec))
 
 
 def warn_if_ambiguous(spec: InputSpec) -> None:

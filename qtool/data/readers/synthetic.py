@@ -36,8 +36,8 @@ def read_random(request: Request) -> Items:
 
     description = "random numbers: " + listed((f"{name} {show(shape)}" for name, shape in shapes.items()), "")
     count = request.options.max_feeds or _FEEDS
-    lead = specs[0]
-    each = shapes[lead.name][batch_axis(request.spec(lead.name))] if lead.shape else 1
+    first = specs[0]
+    each = shapes[first.name][batch_axis(request.spec(first.name))] if first.shape else 1
     return Items(count, read, description, are_samples=False, sizes=[each] * count)
 
 
@@ -53,6 +53,7 @@ def _shape(spec: InputSpec, request: Request) -> tuple[int, ...]:
 
 
 def _plausible(name: str, array: np.ndarray, seed: int) -> np.ndarray:
+    """Return the array with values that suit its input, where ones would not: a rate, segments, padding or pixels."""
     if RATE_NAME.fullmatch(name):
         return np.full(array.shape, 16000)
     if "token_type" in name or marks_padding(name):

@@ -10,20 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from qtool.data.items import Items, Reader
-from qtool.data.readers.arrays.bundles import Bundle, read_bundles
 from qtool.data.readers.arrays.npy import open_arrays
+from qtool.data.readers.arrays.sets import ArraySet, read_array_sets
 from qtool.data.request import Request
 
 
 def read_array_files(root: Path, files: Sequence[Path], request: Request) -> Items:
-    if bundles := _one_file_per_input(files, request):
-        return read_bundles(bundles, request, "file set", alone=len(bundles) == 1)
-    bundles = [Bundle(str(path), functools.partial(open_arrays, path), path.parent) for path in files]
-    return read_bundles(bundles, request, "file", alone=not root.is_dir(), files=files)
+    if sets := _one_file_per_input(files, request):
+        return read_array_sets(sets, request, "file set", alone=len(sets) == 1)
+    sets = [ArraySet(str(path), functools.partial(open_arrays, path), path.parent) for path in files]
+    return read_array_sets(sets, request, "file", alone=not root.is_dir(), files=files)
 
 
-def _one_file_per_input(files: Sequence[Path], request: Request) -> list[Bundle]:
-    """For a model with several inputs: folders in which each .npy file is named after an input."""
+def _one_file_per_input(files: Sequence[Path], request: Request) -> list[ArraySet]:
+    """Return a set for each folder, if the model has several inputs and the files are named after them."""
     if len(request.wanted) < 2 or not {spec.name for spec in request.wanted} <= {path.stem for path in files}:
         return []
 
@@ -33,7 +33,7 @@ def _one_file_per_input(files: Sequence[Path], request: Request) -> list[Bundle]
             yield {path.stem: next(iter(stack.enter_context(open_arrays(path)).values())) for path in paths}
 
     folders = itertools.groupby(files, lambda path: path.parent)
-    return [Bundle(str(folder), functools.partial(open_all, list(paths))) for folder, paths in folders]
+    return [ArraySet(str(folder), functools.partial(open_all, list(paths))) for folder, paths in folders]
 
 
 ARRAYS = Reader("arrays", read_array_files, (".npy", ".npz"), ("file_holds",), signatures=(b"\x93NUMPY",))

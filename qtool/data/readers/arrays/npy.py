@@ -21,7 +21,7 @@ from qtool.errors import InputError
 from qtool.files import opened
 from qtool.limits import MAX_UNPACKED_BYTES
 
-_DAMAGE = (
+_DAMAGE_ERRORS = (
     *(ValueError, EOFError, SyntaxError, TypeError, OverflowError, RuntimeError, tokenize.TokenError),
     *(zipfile.BadZipFile, zlib.error, lzma.LZMAError),
 )
@@ -51,7 +51,7 @@ class StoredArray:
             raise InputError(path, f"is cut short of its shape {list(shape)}", "save or copy it again")
 
     def __getitem__(self, index: int | tuple[()]) -> np.ndarray:
-        """One slice along the first axis, or all of the array for `()`."""
+        """Read one slice along the first axis, or all of the array for `()`."""
         if isinstance(index, tuple):
             return self._whole
         if self._is_fortran:
@@ -80,7 +80,7 @@ class StoredArray:
 
 @contextmanager
 def open_arrays(path: Path) -> Iterator[dict[str, StoredArray]]:
-    """The file's arrays by name. The one array of a .npy file is `arr_0`, as it would be in a .npz file."""
+    """Yield the file's arrays by name. The one array of a .npy file is `arr_0`, as it would be in a .npz file."""
     with opened(path) as file, ExitStack() as stack:
         head = file.read(2)
         file.seek(0)
@@ -115,6 +115,6 @@ def open_arrays(path: Path) -> Iterator[dict[str, StoredArray]]:
 def _refusing_damage(path: Path) -> Iterator[None]:
     try:
         yield
-    except _DAMAGE as error:
+    except _DAMAGE_ERRORS as error:
         fact = f"is damaged or is not a numpy file ({str(error)[:80]})"
         raise InputError(path, fact, "save it again with np.save or np.savez") from error

@@ -14,7 +14,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from qtool.data.items import Items, Reader
-from qtool.data.readers.arrays.bundles import Bundle, read_bundles
+from qtool.data.readers.arrays.sets import ArraySet, read_array_sets
 from qtool.data.request import Request
 from qtool.data.shapes import check_size
 from qtool.errors import InputError
@@ -22,11 +22,11 @@ from qtool.files import opened
 
 
 def read_test_data_sets(root: Path, files: Sequence[Path], request: Request) -> Items:
-    bundles = [
-        Bundle(str(folder if root.is_dir() else root), functools.partial(_open_set, list(paths), request))
+    sets = [
+        ArraySet(str(folder if root.is_dir() else root), functools.partial(_open_set, list(paths), request))
         for folder, paths in itertools.groupby(files, lambda path: path.parent)
     ]
-    return read_bundles(bundles, request, "test data set", alone=False)
+    return read_array_sets(sets, request, "test data set", alone=False)
 
 
 @contextmanager

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,7 @@ from typing import Any
 import numpy as np
 
 from qtool.data.items import Items, log
-from qtool.data.readers.arrays.bundles import Bundle, match_names, read_bundles
-from qtool.data.readers.arrays.npy import StoredArray
+from qtool.data.readers.arrays.sets import ArraySet, match_names, read_array_sets
 from qtool.data.request import Request
 from qtool.data.scripts import load_function, running
 from qtool.errors import InputError
@@ -35,73 +33,69 @@ def read_function(script: Path, name: str | None, request: Request) -> Items:
 
 
 def read_objects(data: Any, source: str, request: Request) -> Items:
-    """Arrays with samples on the first axis, feeds in any iterable, or a function that gives either."""
+    """Read arrays with samples on the first axis, feeds in any iterable, or a function that gives either."""
     if callable(data):
         data = data()
     if isinstance(data, Mapping) or hasattr(data, "__array__"):
         arrays = _arrays_of(data, source, request)
-        return read_bundles([Bundle(source, lambda: nullcontext(arrays))], request, "set", alone=True)
+        return read_array_sets([ArraySet(source, lambda: nullcontext(arrays))], request, "set", alone=True)
     if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise InputError(source, f"gives {type(data).__name__}, not feeds", _YIELD_FEEDS)
-    bundles = _in_memory(data, source, request) if isinstance(data, Sequence) else _spooled(data, source, request)
-    if not bundles:
+    sets = _in_memory(data, source, request) if isinstance(data, Sequence) else _spooled(data, source, request)
+    if not sets:
         raise InputError(source, "gives no feeds", _YIELD_FEEDS)
-    return read_bundles(bundles, request, "item", alone=False)
+    return read_array_sets(sets, request, "item", alone=False)
 
 
-def _in_memory(feeds: Sequence[Any], source: str, request: Request) -> list[Bundle]:
-    def bundle(index: int) -> Bundle:
+def _in_memory(feeds: Sequence[Any], source: str, request: Request) -> list[ArraySet]:
+    def array_set(index: int) -> ArraySet:
         where = f"{source}, feed {index}"
-        return Bundle(where, lambda: nullcontext(_arrays_of(feeds[index], where, request)))
+        return ArraySet(where, lambda: nullcontext(_arrays_of(feeds[index], where, request)))
 
-    return [bundle(index) for index in range(len(feeds))]
+    return [array_set(index) for index in range(len(feeds))]
 
 
-def _spooled(feeds: Iterable[Any], source: str, request: Request) -> list[Bundle]:
+def _spooled(feeds: Iterable[Any], source: str, request: Request) -> list[ArraySet]:
     """Run a generator once into a scratch file, so that every pass sees the same feeds even if it shuffles."""
     wanted = request.options.max_feeds
-    horizon = max(10 * wanted, 1000) if wanted else None
-    spool, bundles = _Spool(), list[Bundle]()
-    for feed in track(itertools.islice(feeds, horizon), "Reading data"):
-        where = f"{source}, feed {len(bundles)}"
+    limit = max(10 * wanted, 1000) if wanted else None
+    spool, sets = _Spool(), list[ArraySet]()
+    for feed in track(itertools.islice(feeds, limit), "Reading data"):
+        where = f"{source}, feed {len(sets)}"
         arrays = _arrays_of(feed, where, request)
         match_names(list(arrays), request, where)  # now, not after a slow generator has run to its end
-        bundles.append(Bundle(where, spool.add(arrays)))
-        if len(bundles) > MAX_GENERATED_FEEDS or spool.size > MAX_UNPACKED_BYTES:
+        sets.append(spool.add(arrays, where))
+        if len(sets) > MAX_GENERATED_FEEDS or spool.size > MAX_UNPACKED_BYTES:
             fact = f"gives more than the limit of {MAX_GENERATED_FEEDS:,} feeds or {MAX_UNPACKED_BYTES >> 30} GB"
             raise InputError(source, fact, "make it stop, or pass --max-feeds")
-    if len(bundles) == horizon:
-        log.info("data: --max-feeds chooses among the first %d that %s gives", horizon, source)
-    return bundles
+    if len(sets) == limit:
+        log.info("data: --max-feeds chooses among the first %d that %s gives", limit, source)
+    return sets
 
 
 class _Spool:
-    """Arrays in a file without a name, which vanishes with the process."""
+    """Holds feeds in a file without a name, which vanishes with the process."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (it lives as long as the feeds)
         weakref.finalize(self, self._file.close)
         self.size = 0
 
-    def add(self, arrays: Mapping[str, np.ndarray]) -> Callable[[], Any]:
-        offsets = {}
+    def add(self, arrays: Mapping[str, np.ndarray], where: str) -> ArraySet:
+        start = self._file.tell()
         try:
-            for name, array in arrays.items():
-                offsets[name] = self._file.seek(0, os.SEEK_END)
+            for array in arrays.values():
                 np.save(self._file, array, allow_pickle=False)
         except OSError as error:
             fact = f"cannot hold a copy of the feeds ({cause_of(error)})"
             raise InputError(tempfile.gettempdir(), fact, "set TMPDIR to a larger disk, or pass --max-feeds") from error
         self.size = self._file.tell()
-        return functools.partial(self._open, offsets)
+        return ArraySet(where, functools.partial(self._load, start, list(arrays)))
 
     @contextmanager
-    def _open(self, offsets: Mapping[str, int]) -> Iterator[dict[str, StoredArray]]:
-        arrays = {}
-        for name, offset in offsets.items():
-            self._file.seek(offset)
-            arrays[name] = StoredArray(self._file, self.size, Path(tempfile.gettempdir()))
-        yield arrays
+    def _load(self, start: int, names: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
+        self._file.seek(start)
+        yield {name: np.load(self._file) for name in names}
 
 
 def _arrays_of(feed: Any, where: str, request: Request) -> dict[str, np.ndarray]:

@@ -30,7 +30,7 @@ class LogMel:
     seconds: int
 
     def of(self, sound: np.ndarray) -> np.ndarray:
-        """Bands x frames, with one frame for each whole hop."""
+        """Return the features as [bands, frames], with one frame for each whole hop."""
         padded = np.pad(sound.astype(np.float64), self.frame_length // 2, "reflect")
         frames = np.lib.stride_tricks.sliding_window_view(padded, self.frame_length)[:: self.hop_length]
         window = np.hanning(self.frame_length + 1)[:-1]
@@ -40,7 +40,7 @@ class LogMel:
 
     @functools.cached_property
     def _filters(self) -> np.ndarray:
-        """Triangles of equal area, evenly spaced in mels."""
+        """The mel filter bank: triangles of equal area, evenly spaced in mels."""
         mels = np.linspace(0, _KNEE_MEL + np.log(_HIGHEST_HERTZ / _KNEE_HERTZ) / _LOG_STEP, self.bands + 2)
         corners = _KNEE_HERTZ * np.where(mels < _KNEE_MEL, mels / _KNEE_MEL, np.exp(_LOG_STEP * (mels - _KNEE_MEL)))
         hertz = np.linspace(0, self.rate // 2, self.frame_length // 2 + 1)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
-import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -13,14 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from qtool.data.export import find_preprocessor
-from qtool.data.items import Item, Items, Reader, counted, log
+from qtool.data.items import Item, Items, Reader, log, positions_by_file
 from qtool.data.options import DataOptions
 from qtool.data.readers.audio.features import Extractor, LogMel, read_extractor
 from qtool.data.readers.audio.recordings import RATES, Recording, open_recording
-from qtool.data.readers.masks import at_padding, marks_padding, mask_row
+from qtool.data.readers.masks import marks_padding, mask_at_padding, mask_row
 from qtool.data.request import CUSTOM_READER, Request
 from qtool.data.shapes import check_size, fixed_size, show, show_inputs
-from qtool.errors import InputError
+from qtool.errors import InputError, counted
 from qtool.feeds import Feed, InputSpec
 
 RATE_NAME = re.compile(r"sr|fs|(sample|sampling)_?rate", re.IGNORECASE)
@@ -31,7 +29,7 @@ _LONG_SECONDS = 60
 
 @dataclass(frozen=True)
 class _SoundInput:
-    """`axes` are letters: n for the batch, c for channels, m for mel bands, t for time."""
+    """The input that takes the sound. `axes` are letters: n for the batch, c channels, m mel bands and t time."""
 
     spec: InputSpec
     axes: str
@@ -43,11 +41,14 @@ class _SoundInput:
 
     @property
     def step(self) -> int:
-        """Samples in one step along the time axis."""
+        """The number of samples in one step along the time axis."""
         return self.log_mel.hop_length if self.log_mel else 1
 
     def encode(self, sound: np.ndarray, length: int) -> np.ndarray:
-        """The padding comes after the normalization, so that it takes no part in the mean and the variance."""
+        """Return [frames, channels] of sound as the input takes it, padded to `length`.
+
+        The padding comes after the normalization, so that it takes no part in the mean and the variance.
+        """
         channels, padding = self.fixed("c") or 1, self.extractor.padding_value
         with np.errstate(all="ignore"):
             if sound.shape[1] != channels:
@@ -74,42 +75,40 @@ def read_audio(root: Path, files: Sequence[Path], request: Request) -> Items:
     options = request.options
     found = None if options.preprocessor else find_preprocessor(request.models, "audio")
     settings = options.preprocessor or found
-    lead = _sound_input(root, request, read_extractor(settings) if settings else Extractor())
-    others = [spec for spec in request.wanted if spec is not lead.spec and _companion(spec, 1, 1, 1) is not None]
-    request.refuse_unfilled([spec.name for spec in (lead.spec, *others)], root, "audio")
+    main = _sound_input(root, request, read_extractor(settings) if settings else Extractor())
+    others = [spec for spec in request.wanted if spec is not main.spec and _side_input(spec, 1, 1, 1) is not None]
+    request.refuse_unfilled([spec.name for spec in (main.spec, *others)], root, "audio")
     recordings = [open_recording(path) for path in files]
-    rate = _rate(recordings, lead, options)
-    window = _window(lead, options)
+    rate = _rate(recordings, main, options)
+    window = _window(main, options)
     hop = options.hop or window or 1
     lengths = [recording.length_at(rate) for recording in recordings]
     counts = [1 + math.ceil(max(0, length - window) / hop) if window else 1 for length in lengths]
-    offsets = [0, *itertools.accumulate(counts)]
     if not window and (seconds := max(lengths) / rate) > _LONG_SECONDS:
         log.warning("a recording of %d s is one feed, which can take much memory; --window cuts it", seconds)
 
     def read(positions: Sequence[int]) -> Iterator[Item]:
-        for number, own in itertools.groupby(positions, lambda position: bisect.bisect(offsets, position) - 1):
-            starts = [(position - offsets[number]) * hop for position in own]
-            sounds = recordings[number].stretches(starts, window or lengths[number], rate)
+        for number, indexes in positions_by_file(positions, counts):
+            starts = [index * hop for index in indexes]
+            sounds = recordings[number].windows(starts, window or lengths[number], rate)
             for start, sound in zip(starts, sounds, strict=True):
                 length = window or len(sound)
-                arrays: Feed = {lead.spec.name: lead.encode(sound, length)}
-                steps = length // lead.step
-                content = min(math.ceil(len(sound) / lead.step), steps)
-                arrays |= {spec.name: np.asarray(_companion(spec, content, steps, rate)) for spec in others}
+                arrays: Feed = {main.spec.name: main.encode(sound, length)}
+                steps = length // main.step
+                content = min(math.ceil(len(sound) / main.step), steps)
+                arrays |= {spec.name: np.asarray(_side_input(spec, content, steps, rate)) for spec in others}
                 yield Item(f"{files[number]}, at {start / rate:.2f} s" if window else str(files[number]), arrays)
 
-    channels = "stereo" if lead.fixed("c") == 2 else "mono"
+    channels = "stereo" if main.fixed("c") == 2 else "mono"
     cut = f"windows of {window} every {hop} samples" if window else "each file whole"
     return Items(
-        offsets[-1],
+        sum(counts),
         read,
-        f"{counted(len(files), 'recording')}: {rate} Hz, {channels}, {cut}, {lead.describe()}",
-        are_samples="n" in lead.axes,
+        f"{counted(len(files), 'recording')}: {rate} Hz, {channels}, {cut}, {main.describe()}",
+        are_samples="n" in main.axes,
         unbatched=frozenset(spec.name for spec in others if RATE_NAME.fullmatch(spec.name)),
-        padding={lead.spec.name: lead.extractor.padding_value, **{spec.name: at_padding(spec) for spec in others}},
+        padding={main.spec.name: main.extractor.padding_value, **{spec.name: mask_at_padding(spec) for spec in others}},
         streams=counts,
-        sizes=() if "n" in lead.axes else [1] * offsets[-1],
         sample_files=[path for path, count in zip(files, counts, strict=True) for _ in range(count)],
         found=[found] if found else (),
     )
@@ -135,8 +134,8 @@ def _sound_input(root: Path, request: Request, extractor: Extractor) -> _SoundIn
     raise InputError(root, f"{held}, and the model takes {show_inputs(request.wanted)}", remedy)
 
 
-def _companion(spec: InputSpec, content: int, length: int, rate: int) -> np.ndarray | None:
-    """The value of an input that follows from the sound, which has `content` steps before its padding."""
+def _side_input(spec: InputSpec, content: int, length: int, rate: int) -> np.ndarray | None:
+    """Return a rate, a length or a mask for sound of `content` steps padded to `length`. None for other inputs."""
     if RATE_NAME.fullmatch(spec.name):
         return np.full([1] * len(spec.shape or ()), rate)
     if _LENGTH_NAME.fullmatch(spec.name):
@@ -146,23 +145,24 @@ def _companion(spec: InputSpec, content: int, length: int, rate: int) -> np.ndar
     return None
 
 
-def _rate(recordings: Sequence[Recording], lead: _SoundInput, options: DataOptions) -> int:
-    first, rate = recordings[0], options.sample_rate or lead.extractor.rate
+def _rate(recordings: Sequence[Recording], main: _SoundInput, options: DataOptions) -> int:
+    first, rate = recordings[0], options.sample_rate or main.extractor.rate
     if rate and rate not in RATES:
         raise InputError("--sample-rate", f"{rate} Hz is not a rate for sound", "give it in Hz, such as 16000")
-    if lead.log_mel and rate != lead.log_mel.rate:
-        raise InputError("--sample-rate", f"the log-mel features are made at {lead.log_mel.rate} Hz", "drop the flag")
-    if not rate and (odd := next((recording for recording in recordings if recording.rate != first.rate), None)):
-        fact = f"is at {odd.rate} Hz, and {first.path.name} at {first.rate} Hz"
-        raise InputError(odd.path, fact, "pass the model's rate as --sample-rate")
+    if main.log_mel and rate != main.log_mel.rate:
+        raise InputError("--sample-rate", f"the log-mel features are made at {main.log_mel.rate} Hz", "drop the flag")
+    if not rate and (other := next((recording for recording in recordings if recording.rate != first.rate), None)):
+        fact = f"is at {other.rate} Hz, and {first.path.name} at {first.rate} Hz"
+        raise InputError(other.path, fact, "pass the model's rate as --sample-rate")
     return rate or first.rate
 
 
-def _window(lead: _SoundInput, options: DataOptions) -> int | None:
-    spec, fixed = lead.spec, (lead.fixed("t") or 0) * lead.step
+def _window(main: _SoundInput, options: DataOptions) -> int | None:
+    """Return the number of samples in a window, or None to take each file whole."""
+    spec, fixed = main.spec, (main.fixed("t") or 0) * main.step
     if fixed and options.window not in (None, fixed):
         raise InputError("--window", f"the input '{spec.name}' takes exactly {fixed} samples", "drop the flag")
-    window = fixed or options.window or (lead.log_mel.seconds * lead.log_mel.rate if lead.log_mel else None)
+    window = fixed or options.window or (main.log_mel.seconds * main.log_mel.rate if main.log_mel else None)
     if not window and (options.state or options.hop):
         fact = f"needs windows, and the input '{spec.name}' {show(spec.shape)} gives no length"
         raise InputError("--state" if options.state else "--hop", fact, "pass --window, such as --window 512")

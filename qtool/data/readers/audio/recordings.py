@@ -1,4 +1,4 @@
-"""Sound files, read a stretch at a time and at any sample rate."""
+"""Sound files, read a block at a time and at any sample rate."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from qtool.data.readers.audio.wav_repair import mended_wav
+from qtool.data.readers.audio.wav_repair import repaired_wav
 from qtool.data.shapes import check_size
 from qtool.errors import InputError
 from qtool.files import opened
@@ -35,8 +35,8 @@ class Recording:
     def length_at(self, rate: int) -> int:
         return max(1, int(self.frames * rate / self.rate + 0.5))
 
-    def stretches(self, starts: Sequence[int], length: int, rate: int) -> Iterator[np.ndarray]:
-        """Frames x channels in -1..1 from each of the ascending starts, at `rate`: `length`, or what is left."""
+    def windows(self, starts: Sequence[int], length: int, rate: int) -> Iterator[np.ndarray]:
+        """Yield up to `length` frames from each of the ascending starts, at `rate`, as [frames, channels]."""
         check_size((length, self.channels), 4, self.path)
         blocks = self._blocks(rate)
         held: list[np.ndarray] = []
@@ -52,7 +52,7 @@ class Recording:
                 yield np.zeros((1, self.channels), np.float32)
 
     def _blocks(self, rate: int) -> Iterator[np.ndarray]:
-        """In order and without seeking, which is not exact in compressed formats."""
+        """Yield the whole file in blocks. It never seeks, which is not exact in compressed formats."""
         import soxr
 
         resampler = soxr.ResampleStream(self.rate, rate, self.channels) if rate != self.rate else None
@@ -68,9 +68,8 @@ def open_recording(path: Path) -> Recording:
     with _sound_file(path) as file:
         sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
         if sizes and int(sizes[1]) not in _UNKNOWN_LENGTHS:
-            raise InputError(
-                path, f"is cut short: it has {int(sizes[2]):,} of {int(sizes[1]):,} bytes", "copy it again"
-            )
+            fact = f"is cut short: it has {int(sizes[2]):,} of {int(sizes[1]):,} bytes"
+            raise InputError(path, fact, "copy it again")
         if file.samplerate not in RATES:
             raise InputError(path, f"is a broken sound file, at {file.samplerate} Hz", _REPLACE)
         if not file.frames:
@@ -90,7 +89,7 @@ def _sound_file(path: Path) -> Iterator[Any]:
 
     with opened(path) as stored:
         try:
-            with Sequential(mended_wav(stored) or (path if os.name == "nt" else os.fsencode(path))) as file:
+            with Sequential(repaired_wav(stored) or (path if os.name == "nt" else os.fsencode(path))) as file:
                 yield file
         except soundfile.LibsndfileError as error:
             fact = f"is broken, or in an encoding that qtool does not read ({error.error_string.rstrip('.')})"

@@ -1,4 +1,4 @@
-"""Two kinds of WAV file that recorders write and libsndfile misreads."""
+"""Repairing two kinds of WAV file that recorders write and libsndfile misreads."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ import numpy as np
 _HEADER_BYTES = 1 << 16
 
 
-def mended_wav(file: BinaryIO) -> io.BytesIO | None:
-    """A corrected copy of a file whose length was left at 0, or that has 24 bits in each 32. None for any other."""
+def repaired_wav(file: BinaryIO) -> io.BytesIO | None:
+    """Return a corrected copy of a file whose length was left at 0, or that has 24 bits in each 32, or else None."""
     head = file.read(_HEADER_BYTES)
     starts = _chunk_starts(head)
     if not starts.keys() >= {b"fmt ", b"data"} or starts[b"fmt "] + 16 > len(head):
@@ -20,13 +20,13 @@ def mended_wav(file: BinaryIO) -> io.BytesIO | None:
     layout, sound = starts[b"fmt "], starts[b"data"]
     _, channels, _, _, frame_bytes, bits = struct.unpack_from("<HHIIHH", head, layout)
     (length,) = struct.unpack_from("<I", head, sound - 4)
-    is_widened = bits == 24 and frame_bytes == 4 * channels
-    if length and not is_widened:
+    is_24_in_32 = bits == 24 and frame_bytes == 4 * channels
+    if length and not is_24_in_32:
         return None
     content = bytearray(head + file.read())
     if not length:
         struct.pack_into("<I", content, sound - 4, length := 0xFFFFFFFF)
-    if is_widened:
+    if is_24_in_32:
         levels = np.frombuffer(content, "<i4", min(length, len(content) - sound) // 4, sound)
         if (levels & 0xFF).any():
             if not np.isin(levels >> 24, (0, -1)).all():

@@ -14,19 +14,19 @@ from qtool.data.shapes import check_size
 Size = tuple[int, int]  # height, width
 
 _LETTERBOX_GREY = 114  # what YOLO-style detectors are trained with
-_SLACK = 1e-6  # keeps a size that is whole on paper from being rounded down
+_EPSILON = 1e-6  # keeps a size that is whole on paper from being rounded down
 
 
-def _down(size: float) -> int:
-    return int(size + _SLACK)
+def _floor(size: float) -> int:
+    return int(size + _EPSILON)
 
 
 def _half_up(size: float) -> int:
     return int(size + 0.5)
 
 
-def _by(scale: float, size: Size, whole: Callable[[float], float] = _down) -> tuple[float, float]:
-    return whole(size[0] * scale), whole(size[1] * scale)
+def _scaled(scale: float, size: Size, rounded: Callable[[float], float] = _floor) -> tuple[float, float]:
+    return rounded(size[0] * scale), rounded(size[1] * scale)
 
 
 def _ratios(size: Size, target: Size) -> tuple[float, float]:
@@ -34,7 +34,7 @@ def _ratios(size: Size, target: Size) -> tuple[float, float]:
 
 
 def _within_edges(size: Size, edges: Size) -> tuple[float, float]:
-    """As torchvision's detectors have it: the shorter edge is rounded, and the longer one rounded down."""
+    """Resize as torchvision's detectors do: the shorter edge is rounded, and the longer one rounded down."""
     short, long = sorted(size)
     wanted = edges[1] * short / long if long / short * edges[0] > edges[1] else edges[0]
     if round(wanted) == short:
@@ -51,14 +51,14 @@ class _Rule(NamedTuple):
 _RULES = {
     "keep": _Rule(lambda size, _: size, "at their own size"),
     "stretch": _Rule(lambda _, target: target, "stretched to {0}x{1}"),
-    "cover": _Rule(lambda size, target: _by(max(_ratios(size, target)), size), "resized to cover {0}x{1}"),
-    "fit": _Rule(lambda size, target: _by(min(_ratios(size, target)), size, _half_up), "resized to fit {0}x{1}"),
-    "within": _Rule(lambda size, target: _by(min(_ratios(size, target)), size, int), "resized to fit {0}x{1}"),
-    "height": _Rule(lambda size, target: _by(target[0] / size[0], size, round), "resized to height {0}"),
-    "width": _Rule(lambda size, target: _by(target[1] / size[1], size, round), "resized to width {1}"),
+    "cover": _Rule(lambda size, target: _scaled(max(_ratios(size, target)), size), "resized to cover {0}x{1}"),
+    "fit": _Rule(lambda size, target: _scaled(min(_ratios(size, target)), size, _half_up), "resized to fit {0}x{1}"),
+    "within": _Rule(lambda size, target: _scaled(min(_ratios(size, target)), size, int), "resized to fit {0}x{1}"),
+    "height": _Rule(lambda size, target: _scaled(target[0] / size[0], size, round), "resized to height {0}"),
+    "width": _Rule(lambda size, target: _scaled(target[1] / size[1], size, round), "resized to width {1}"),
     "edges": _Rule(_within_edges, "shorter edge resized to {0}, longer at most {1}"),
     "least": _Rule(
-        lambda size, target: _by(min(_ratios(size, target), key=lambda ratio: abs(1 - ratio)), size, float),
+        lambda size, target: _scaled(min(_ratios(size, target), key=lambda ratio: abs(1 - ratio)), size, float),
         "resized in proportion to height {0} or width {1}, whichever is nearer",
     ),
 }
@@ -78,10 +78,10 @@ class Geometry:
 
     @classmethod
     def for_size(cls, height: int | None, width: int | None, mode: str = "crop", fraction: float = 1) -> Geometry:
-        """The geometry of --resize and --crop-fraction. An open side follows the image's proportions."""
+        """Return the geometry for --resize and --crop-fraction. A side of None follows the image's proportions."""
         if not (height and width):
             return cls("height" if height else "width" if width else "keep", (height or 1, width or 1))
-        size, larger = (height, width), (_down(height / fraction), _down(width / fraction))
+        size, larger = (height, width), (_floor(height / fraction), _floor(width / fraction))
         if mode == "pad":
             return cls("fit", size, canvas=size, padding="letterbox")
         if mode == "stretch":
@@ -105,13 +105,13 @@ class Geometry:
         return self.rule == "keep" and not self.size
 
     def at_size(self, height: int | None, width: int | None) -> Geometry:
-        """The same manner of resizing, for another size."""
+        """Return a geometry that resizes in the same manner, to another size."""
         if not (height and width) or self.rule == "keep" or not (self.crop or self.canvas):
             return Geometry.for_size(height, width, self.mode)
         size = (height, width)
         if self.crop and not self.canvas:
             down, across = _ratios(self.crop, size)
-            return replace(self, target=(_down(self.target[0] * down), _down(self.target[1] * across)), crop=size)
+            return replace(self, target=(_floor(self.target[0] * down), _floor(self.target[1] * across)), crop=size)
         return Geometry("fit", size, canvas=size, padding=self.padding)
 
     def describe(self) -> str:
@@ -129,7 +129,7 @@ class Geometry:
         return ", ".join(steps)
 
     def apply(self, image: Image.Image, method: Image.Resampling, where: object) -> Image.Image:
-        """All but the padding that `margins` gives, which comes after the pixels are scaled."""
+        """Resize, crop and letterbox an image. Other padding follows the scaling of the pixels: see `margins`."""
         full_height, full_width = self._resized((image.height, image.width))
         height, width = self.crop or (full_height, full_width)
         check_size((*map(max, self._padded((height, width)), (height, width)), len(image.getbands())), 4, where)
@@ -149,7 +149,7 @@ class Geometry:
         return canvas
 
     def margins(self, size: Size) -> list[tuple[int, int]]:
-        """The rows above and below an image of this size, and the columns to its left and right."""
+        """Return the padding of an image of this size: rows above and below, then columns to the left and right."""
         gaps = (padded - own for padded, own in zip(self._padded(size), size, strict=True))
         return [(gap // 2, gap - gap // 2) if self.padding == "centre" else (0, gap) for gap in gaps]
 

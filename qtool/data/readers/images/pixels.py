@@ -38,7 +38,7 @@ class Preprocessing:
         return f"{self.geometry.describe()}{method}, pixels in 0..{self.pixel_max:g}, mean {mean}, std {std}"
 
     def apply(self, path: Path, mode: str) -> tuple[np.ndarray, np.ndarray]:
-        """Height x width x channels in float32, and a mask of height x width that is 0 on the padding."""
+        """Return an image as float32 [height, width, channels], and a mask that is 0 on its padding."""
         method = Image.Resampling(INTERPOLATIONS.index(self.interpolation))
         image = self.geometry.apply(_decode(path, mode, self.on_white), method, path)
         pixels = np.atleast_3d(np.asarray(image, np.float32))
@@ -58,9 +58,6 @@ class Preprocessing:
 @contextmanager
 def open_image(path: Path) -> Iterator[Image.Image]:
     Image.init()
-    too_large = InputError(
-        path, f"has more pixels than the limit of {MAX_IMAGE_PIXELS:,}", "scale it down or remove it"
-    )
     # Pillow's own limit is lower, and it warns at one size but refuses only at twice that.
     previous_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_IMAGE_PIXELS // 2
     with opened(path) as file, warnings.catch_warnings(action="ignore"):
@@ -69,7 +66,8 @@ def open_image(path: Path) -> Iterator[Image.Image]:
         except (InputError, MemoryError):
             raise
         except Image.DecompressionBombError:
-            raise too_large from None
+            fact = f"has more pixels than the limit of {MAX_IMAGE_PIXELS:,}"
+            raise InputError(path, fact, "scale it down or remove it") from None
         except Exception as error:  # Pillow's decoders raise many kinds for a damaged file
             cause = "no known format" if isinstance(error, UnidentifiedImageError) else error
             raise InputError(path, f"is a broken image ({cause})", "remove or replace it") from error

@@ -14,7 +14,14 @@ from qtool.data.items import log
 from qtool.data.options import INTERPOLATIONS
 from qtool.data.readers.images.geometry import Geometry, Size
 from qtool.data.readers.images.pixels import Preprocessing
-from qtool.data.readers.images.processors import IDLE_KEYS, PROCESSORS, TELLING_KEYS, UNUSUAL, USUAL_KEYS, Settings
+from qtool.data.readers.images.processors import (
+    IDENTIFYING_KEYS,
+    IGNORED_KEYS,
+    PROCESSORS,
+    UNSUPPORTED,
+    USUAL_KEYS,
+    Settings,
+)
 from qtool.data.request import CUSTOM_READER
 from qtool.errors import InputError, listed
 from qtool.limits import MAX_IMAGE_PIXELS
@@ -27,11 +34,11 @@ _RESIZE_RULES = {
     ("shortest_edge", "longest_edge"): "edges",
     ("max_height", "max_width"): "within",
 }
-_BY_HAND = f"describe the steps with --mean, --std and --image-size instead, or {CUSTOM_READER}"
+_USE_FLAGS = f"describe the steps with --mean, --std and --image-size instead, or {CUSTOM_READER}"
 
 
 class _BadSetting(Exception):
-    """Holds the key and its value."""
+    """A setting has an impossible value. The arguments are its key and that value."""
 
 
 def read_preprocessor(location: str | os.PathLike[str]) -> Preprocessing:
@@ -42,33 +49,33 @@ def read_preprocessor(location: str | os.PathLike[str]) -> Preprocessing:
     try:
         if "input_size" in config and "size" not in config:
             return _from_timm(config)
-        return _from_transformers(_assumed(config, path) | config)
+        return _from_transformers(_defaults(config, path) | config)
     except _BadSetting as error:
         fact = f"'{error.args[0]}' cannot be {str(error.args[1])[:60]}"
         raise InputError(path, fact, "correct it, or use --mean, --std and --image-size instead") from None
 
 
-def _assumed(config: Settings, path: Path) -> Settings:
-    """The settings of the file's processor, if qtool knows everything that the file asks for."""
+def _defaults(config: Settings, path: Path) -> Settings:
+    """Return the defaults of the file's processor. Refuse a file that asks for something that qtool cannot do."""
     type_key = next((key for key in _TYPE_KEYS if key in config), None)
     if type_key:
         name = re.sub("(imageprocessor|featureextractor)(fast|pil)?$", "", str(config[type_key]).lower())
-        assumed = PROCESSORS.get(name, {})
+        defaults = PROCESSORS.get(name, {})
     else:
-        name = next((name for key, name in TELLING_KEYS.items() if key in config), "")
-        assumed = {key: value for key, value in PROCESSORS.get(name, {}).items() if key not in USUAL_KEYS}
-    known = {*USUAL_KEYS, *IDLE_KEYS, *assumed}
+        name = next((name for key, name in IDENTIFYING_KEYS.items() if key in config), "")
+        defaults = {key: value for key, value in PROCESSORS.get(name, {}).items() if key not in USUAL_KEYS}
+    known = {*USUAL_KEYS, *IGNORED_KEYS, *defaults}
     if unknown := [key for key, value in config.items() if key not in known and value is not False]:
-        raise InputError(path, f"has {listed(unknown)}, which qtool does not know how to apply", _BY_HAND)
-    if type_key and name in UNUSUAL:
-        raise InputError(path, f"has the '{type_key}' {config[type_key]}, whose steps qtool does not know", _BY_HAND)
+        raise InputError(path, f"has {listed(unknown)}, which qtool does not know how to apply", _USE_FLAGS)
+    if type_key and name in UNSUPPORTED:
+        raise InputError(path, f"has the '{type_key}' {config[type_key]}, whose steps qtool does not know", _USE_FLAGS)
     if type_key and name not in PROCESSORS:
         log.warning("%s: qtool does not know %s, and gives its keys their usual meaning", path, config[type_key])
-    if assumed and type_key:
-        return assumed
+    if defaults and type_key:
+        return defaults
     # A bare number is a square, unless a crop or a bound shows it to be the shorter edge.
     is_edge = _crop(config) or "crop_pct" in config or "max_size" in config
-    return assumed | {"default_to_square": not is_edge}
+    return defaults | {"default_to_square": not is_edge}
 
 
 def _from_timm(config: Settings) -> Preprocessing:

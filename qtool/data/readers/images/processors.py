@@ -78,11 +78,11 @@ _BY_NAMES: dict[str, Settings] = {
 }
 PROCESSORS = {name.lower(): settings for names, settings in _BY_NAMES.items() for name in names.split()}
 
-# Their files have only the usual keys, yet they do something else with them.
-UNUSUAL = frozenset({"idefics2", "layoutlmv2", "owlv2", "perceiver"})
+# These processors' files have only the usual keys, yet they do something else with them.
+UNSUPPORTED = frozenset({"idefics2", "layoutlmv2", "owlv2", "perceiver"})
 
 # For a file that does not name its processor: keys that only one has.
-TELLING_KEYS = {
+IDENTIFYING_KEYS = {
     "crop_pct": "convnext",
     "include_top": "efficientnet",
     "rescale_offset": "efficientnet",
@@ -97,7 +97,7 @@ USUAL_KEYS = frozenset(
 )
 
 # These concern labels, text or the form of the result, and leave the pixels alone.
-IDLE_KEYS = frozenset(
+IGNORED_KEYS = frozenset(
     {"image_processor_type", "feature_extractor_type", "processor_class", "transformers_version", "image_seq_length"}
     | {"data_format", "input_data_format", "device", "disable_grouping", "return_tensors", "do_flip_channels"}
     | {"format", "do_convert_annotations", "do_reduce_labels", "reduce_labels", "ignore_index", "num_labels"}

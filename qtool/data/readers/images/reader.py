@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from qtool.data.export import find_preprocessor
-from qtool.data.items import Item, Items, Reader, counted, log
+from qtool.data.items import Item, Items, Reader, log
 from qtool.data.options import DataOptions, flag_of
 from qtool.data.readers.images.geometry import Geometry
 from qtool.data.readers.images.pixels import Preprocessing, open_image
 from qtool.data.readers.images.preprocessor import read_preprocessor
 from qtool.data.request import CUSTOM_READER, Request
 from qtool.data.shapes import show, show_inputs
-from qtool.errors import InputError
+from qtool.errors import InputError, counted
 from qtool.feeds import InputSpec
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -27,19 +27,19 @@ _LARGEST_UNRESIZED = 2_100_000  # pixels; a camera's photo at full size would ex
 
 
 def read_images(root: Path, files: Sequence[Path], request: Request) -> Items:
-    spec = _image_input(root, request)
+    spec, options = _image_input(root, request), request.options
     masks = [other for other in request.wanted if other.name == "pixel_mask" and len(other.shape or ()) == 3]
     request.refuse_unfilled([spec.name, *(mask.name for mask in masks)], root, "images")
-    axes = _axes(spec, request.options)
+    axes = _axes(spec, options)
     declared = {axis: size for axis, size in zip(axes, spec.shape or (), strict=False) if isinstance(size, int)}
     channels = declared.get("c", 3 if "c" in axes else 1)
     if channels not in _MODES:
         fact = f"images have 1, 3 or 4 channels, and the input '{spec.name}' is {show(spec.shape)}"
         raise InputError(root, fact, f"check --layout, or {CUSTOM_READER}")
-    options = request.options
     # Flags for the scaling show that the user describes the preprocessing, so no file is looked for.
     is_described = any(getattr(options, name) for name in _SCALING_OPTIONS)
-    settings = options.preprocessor or (None if is_described else find_preprocessor(request.models, "images"))
+    found = None if options.preprocessor or is_described else find_preprocessor(request.models, "images")
+    settings = options.preprocessor or found
     steps = read_preprocessor(settings) if settings else Preprocessing()
     steps = replace(steps, geometry=_geometry(steps.geometry, spec, declared, options, settings))
     steps = _with_flags(steps, spec, channels, options, settings)
@@ -57,26 +57,24 @@ def read_images(root: Path, files: Sequence[Path], request: Request) -> Items:
     def read(positions: Sequence[int]) -> Iterator[Item]:
         for position in positions:
             pixels, covered = steps.apply(files[position], _MODES[channels])
-            arrays = {spec.name: _arranged(pixels, axes), **{mask.name: _pixel_mask(covered, mask) for mask in masks}}
+            arrays = {spec.name: _in_layout(pixels, axes), **{mask.name: _pixel_mask(covered, mask) for mask in masks}}
             yield Item(str(files[position]), arrays)
 
     colours = "grey" if channels == 1 else ("BGR" if steps.bgr else "RGB") + "A" * (channels == 4)
-    found = settings if settings and not options.preprocessor else None
     return Items(
         len(files),
         read,
         f"{counted(len(files), 'image')}: {steps.describe()}, {colours}, {axes.upper()} {spec.dtype.name}",
-        "n" in axes,
+        are_samples="n" in axes,
         padding={other.name: 0 for other in (spec, *masks) if steps.pads_batches},
-        sizes=() if "n" in axes else [1] * len(files),
         sample_files=files,
         check=check,
-        found=[Path(found)] if found else (),
+        found=[found] if found else (),
     )
 
 
 def _pixel_mask(covered: np.ndarray, spec: InputSpec) -> np.ndarray:
-    """Some exports fix the mask at a size of its own."""
+    """Return the mask with a batch axis, resampled if the export fixes it at a size of its own."""
     for axis, size in enumerate((spec.shape or ())[1:]):
         if isinstance(size, int):
             covered = covered.take(np.arange(size) * covered.shape[axis] // size, axis)
@@ -93,7 +91,7 @@ def _image_input(root: Path, request: Request) -> InputSpec:
 
 
 def _axes(spec: InputSpec, options: DataOptions) -> str:
-    """The input's axes as letters: n for the batch, c, h and w."""
+    """Return the input's axes as letters: n for the batch, c, h and w."""
     shape = spec.shape or (None,) * 4
     layout = options.layout
     if not layout:
@@ -109,7 +107,7 @@ def _axes(spec: InputSpec, options: DataOptions) -> str:
     return layout[-len(shape) :]
 
 
-def _arranged(pixels: np.ndarray, axes: str) -> np.ndarray:
+def _in_layout(pixels: np.ndarray, axes: str) -> np.ndarray:
     if "c" not in axes:
         return pixels[np.newaxis, :, :, 0]
     pixels = pixels.transpose(2, 0, 1) if axes.endswith("chw") else pixels
@@ -117,26 +115,27 @@ def _arranged(pixels: np.ndarray, axes: str) -> np.ndarray:
 
 
 def _geometry(
-    own: Geometry, spec: InputSpec, declared: dict[str, int], options: DataOptions, settings: object
+    from_file: Geometry, spec: InputSpec, declared: dict[str, int], options: DataOptions, settings: object
 ) -> Geometry:
-    """The preprocessor file's, overridden by the flags, at the model's size."""
-    asked = options.image_size or own.size or (None, None)
+    """Return the preprocessor file's geometry, overridden by the flags and adapted to the model's size."""
+    asked = options.image_size or from_file.size or (None, None)
     height, width = declared.get("h", asked[0]), declared.get("w", asked[1])
     if options.image_size and (height, width) != tuple(asked):
         fact = f"{asked[0]}x{asked[1]} does not fit the input '{spec.name}' {show(spec.shape)}"
         raise InputError("--image-size", fact, "give the height first, and keep the model's fixed sizes")
-    is_own_size = (height, width) == (own.size or (None, None))
-    if not (is_own_size or options.image_size or own == Geometry()):
+    keeps_size_of_file = (height, width) == (from_file.size or (None, None))
+    if not (keeps_size_of_file or options.image_size or from_file == Geometry()):
         wording = "%s: images %s do not fit the input '%s' %s; using the model's size"
-        log.warning(wording, settings, own.describe(), spec.name, show(spec.shape))
+        log.warning(wording, settings, from_file.describe(), spec.name, show(spec.shape))
     if (options.resize or options.crop_fraction) and (height or width):
-        return Geometry.for_size(height, width, options.resize or own.mode, options.crop_fraction or 1)
-    return own if is_own_size else own.at_size(height, width)
+        return Geometry.for_size(height, width, options.resize or from_file.mode, options.crop_fraction or 1)
+    return from_file if keeps_size_of_file else from_file.at_size(height, width)
 
 
 def _with_flags(
     steps: Preprocessing, spec: InputSpec, channels: int, options: DataOptions, settings: object
 ) -> Preprocessing:
+    """Return the steps with the flags for scaling and colours applied, after checking them against the input."""
     scaling = [name for name in options.given() if name in _SCALING_OPTIONS]
     flags = [name for name in options.given() if name in _STEP_OPTIONS]
     steps = replace(steps, **{name: getattr(options, name) for name in (*scaling, *flags)})

@@ -1,4 +1,4 @@
-"""Opening a table in either of its formats."""
+"""Tables, whether in delimited text or in Parquet."""
 
 from __future__ import annotations
 
@@ -16,5 +16,5 @@ TEXT_SUFFIXES = (".txt", ".text", ".dat")  # a table, or a text on each line
 
 
 def open_table(path: Path, known_names: Collection[str], options: DataOptions) -> Table:
-    """`known_names` help to find the header where no column holds numbers."""
+    """Open a table by its suffix. `known_names` help to find the header where no column holds numbers."""
     return ParquetTable(path) if path.suffix.lower() in PARQUET_SUFFIXES else DelimitedTable(path, known_names, options)

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from qtool.data.options import DataOptions
-from qtool.data.readers.tables.headers import MOST_TITLE_ROWS, find_start, lacks_row_names
+from qtool.data.readers.tables.headers import MAX_TITLE_ROWS, find_start, lacks_row_names
 from qtool.data.readers.tables.lines import TextFile
 from qtool.data.readers.tables.numbers import is_missing, is_number
 from qtool.data.readers.tables.table import Row, Table
@@ -42,9 +42,9 @@ class DelimitedTable(Table):
         full_width = _usual_width(sample)
         regular = [row.cells for row in sample if len(row.cells) == full_width]
         self.numeric = {column for column in range(full_width) if _is_numeric([cells[column] for cells in regular])}
-        header, start, is_doubtful = find_start(sample, full_width, self.numeric, known_names, options)
+        header, start, is_ambiguous = find_start(sample, full_width, self.numeric, known_names, options)
         self._first_line = sample[start].number if start < len(sample) else sample[-1].number + 1
-        self.doubtful_header = sample[start] if is_doubtful else None
+        self.ambiguous_header = sample[start] if is_ambiguous else None
         self.header = self._repeated_header = header.cells if header else None
         if header and lacks_row_names(header, sample[start:], full_width):
             self.header = ["", *header.cells]
@@ -64,7 +64,7 @@ class DelimitedTable(Table):
                 raise InputError(f"{self.path}, line {line}", "opens a quote that is never closed", "close it")
             if len(cells) < self._width or any(cells[self._width :]):
                 fact = f"has {len(cells)} cell(s), and the other rows have {self._width}"
-                remedy = "mend or remove the line; a cell that holds the delimiter needs quotes"
+                remedy = "correct or remove the line; a cell that holds the delimiter needs quotes"
                 raise InputError(f"{self.path}, line {line}", fact, remedy)
             yield Row(line, cells)
 
@@ -86,7 +86,7 @@ class DelimitedTable(Table):
             raise InputError(f"{self.path}, line {line}", f"is not CSV ({error})", "check its quotes") from error
 
     def _quotes_pair_up(self) -> bool:
-        """Many TSV files use no quoting, and then a quotation mark is part of the text."""
+        """Return whether a TSV file uses quoting. In many, a quotation mark is part of the text."""
         try:
             rows = sum(1 for _ in self._split("\t", strict=True))
         except InputError:
@@ -105,19 +105,19 @@ class DelimitedTable(Table):
             return _SPACES
         commas_are_marks = decimal == "comma" and not any('"' in line for line in lines)
         # A title above a blank line has punctuation of its own.
-        start = max((index for index, line in enumerate(lines[:-3][:MOST_TITLE_ROWS]) if not line.strip()), default=0)
+        start = max((index for index, line in enumerate(lines[:-3][:MAX_TITLE_ROWS]) if not line.strip()), default=0)
         sample = "".join(lines[start:])[:_SAMPLED_CHARACTERS]
-        # Commas also turn up inside numbers and sentences, so they give way to a mark that parts every line alike.
+        # Commas also turn up inside numbers and sentences, so they give way to a mark that splits every line alike.
         counts = ({line.count(mark) for line in lines[start:] if line.strip()} for mark in ";|")
-        has_rival = commas_are_marks or any(len(found) == 1 and 0 not in found for found in counts)
-        dialect = clevercsv.Detector().detect(sample, delimiters=list(";|" if has_rival else ";|,"))
+        skips_commas = commas_are_marks or any(len(found) == 1 and 0 not in found for found in counts)
+        dialect = clevercsv.Detector().detect(sample, delimiters=list(";|" if skips_commas else ";|,"))
         delimiter = (dialect and dialect.delimiter) or (_NO_DELIMITER if commas_are_marks else ",")
         rows = list(itertools.islice(self._split(delimiter), _SAMPLED_ROWS))
         return delimiter if rows and _usual_width(rows) > 1 else _NO_DELIMITER
 
 
 def _usual_width(rows: Sequence[Row]) -> int:
-    """The commonest number of cells. In a tie the later rows win, as titles come first."""
+    """Return the commonest number of cells. In a tie the later rows win, as titles come first."""
     return Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
 
 
@@ -127,7 +127,7 @@ def _is_numeric(cells: Sequence[str]) -> bool:
 
 
 def _is_spaced(lines: Sequence[str]) -> bool:
-    """Whether spaces part the cells: all are numbers or in quotes, as R writes them, or most are plain numbers."""
+    """Return whether spaces separate the cells: all are numbers or quoted, as R writes them, or most are numbers."""
     rows = [re.findall(r'"[^"]*"(?!\S)|\S+', line) for line in lines]
     last = rows[-1]
     if len(last) < 2 or any(cell.endswith(",") for cell in last):

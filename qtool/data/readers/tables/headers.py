@@ -11,27 +11,29 @@ from qtool.data.options import DataOptions
 from qtool.data.readers.tables.numbers import is_missing, is_number, number_of
 from qtool.data.readers.tables.table import Row, name_key
 
-MOST_TITLE_ROWS = 20
+MAX_TITLE_ROWS = 20
 
 _UNIT = re.compile(r"-|%|\[.*\]|\(.*\)")
-_LONG_RUN = 8  # no sample counts up from 0 through so many columns, unless the others do too
-_FEWEST_TO_COMPARE = 3
+_MIN_COUNTING_COLUMNS = 8  # no sample counts up from 0 through so many columns, unless the others do too
+_MIN_ROWS_TO_COMPARE = 3
 
 
 class Start(NamedTuple):
     header: Row | None
     data: int  # the index of the first row of data
-    is_doubtful: bool = False  # that row may be a header of numbers
+    is_ambiguous: bool = False  # that row may be a header of numbers
 
 
 def find_start(
     sample: Sequence[Row], width: int, numeric: set[int], known: Collection[str], options: DataOptions
 ) -> Start:
+    """Find the header and the first row of data among a file's first rows. `known` are likely column names."""
+
     def looks_like_data(cells: Sequence[str]) -> bool:
         numbers = (column < len(cells) and is_number(cells[column]) for column in numeric)
         return bool(numeric) and len(cells) >= width - 1 and all(numbers)
 
-    top = sample[:MOST_TITLE_ROWS]
+    top = sample[:MAX_TITLE_ROWS]
     before_data = list(itertools.takewhile(lambda row: not looks_like_data(row.cells), top))
     first = len(list(itertools.takewhile(lambda row: _is_title(row.cells, width), before_data)))
     if options.header == "no":
@@ -57,18 +59,18 @@ def find_start(
     is_header = options.header == "yes" or _is_header_of_numbers(
         sample[first], sample[first + 1 :], numeric, options.columns
     )
-    return Start(sample[first], first + 1) if is_header else Start(None, first, is_doubtful=is_header is None)
+    return Start(sample[first], first + 1) if is_header else Start(None, first, is_ambiguous=is_header is None)
 
 
 def lacks_row_names(header: Row, rows: Sequence[Row], width: int) -> bool:
-    """R names each row in a first column, and gives that column no cell in the header."""
+    """Return whether the header is R's, which has no cell above the first column, where R names each row."""
     names = [row.cells[0] for row in rows]
     are_names = len(set(names)) == len(names) and all(name.isdigit() or not is_number(name) for name in names)
     return len(header.cells) == width - 1 and are_names and any(row.cells[-1] for row in rows)
 
 
 def _holds_units(cells: Sequence[str], numeric: set[int]) -> bool:
-    """Whether a row below the header has words or dashes above all the numbers, and no text of its own."""
+    """Return whether a row below the header has words or dashes above the numbers, and no text of its own."""
     return (
         bool(numeric)
         and all(
@@ -85,32 +87,35 @@ def _is_title(cells: Sequence[str], width: int) -> bool:
 
 
 def _is_header_of_numbers(first: Row, rows: Sequence[Row], numeric: set[int], requested: Sequence[str]) -> bool | None:
-    """pandas heads unnamed columns 0, 1, 2, and people head them with years or wavelengths. None if in doubt."""
+    """Return whether a first row of numbers is a header, or None if that is ambiguous.
+
+    pandas heads unnamed columns 0, 1, 2, and people head them with years or wavelengths.
+    """
     positions = {str(number + 1) for number in range(len(first.cells))}
     if set(requested) & set(first.cells) - positions:
         return True
     columns = [column for column in sorted(numeric) if column < len(first.cells) and is_number(first.cells[column])]
-    own = [number_of(first.cells[column]) for column in columns]
+    numbers = [number_of(first.cells[column]) for column in columns]
     below = [[number_of(row.cells[column]) for column in columns] for row in rows if len(row.cells) >= len(first.cells)]
-    has_gap = len(columns) < len(numeric)  # a word, or nothing, stands above a column of numbers
+    has_word = len(columns) < len(numeric)  # a word, or nothing, stands above a column of numbers
     is_plain = all(first.cells[column].isdigit() for column in columns)
-    counts_from_zero = is_plain and own == list(range(len(own)))
-    if not (own and below and _is_ordered(own)):
+    counts_from_zero = is_plain and numbers == list(range(len(numbers)))
+    if not (numbers and below and _is_ordered(numbers)):
         return False
-    if len(own) == 1:
-        return counts_from_zero and has_gap and not first.cells[0]
+    if len(numbers) == 1:
+        return counts_from_zero and has_word and not first.cells[0]
     above_fractions = is_plain and not any(
         row.cells[columns[-1]].lstrip("-").isdigit() for row in rows if len(row.cells) > columns[-1]
     )
-    is_series = len(own) > 2 and _is_even(own) and not any(map(_is_even, below))
-    if counts_from_zero and (above_fractions or has_gap or (is_series and len(own) >= _LONG_RUN)):
+    is_series = len(numbers) > 2 and _is_evenly_spaced(numbers) and not any(map(_is_evenly_spaced, below))
+    if counts_from_zero and (above_fractions or has_word or (is_series and len(numbers) >= _MIN_COUNTING_COLUMNS)):
         return True
-    if is_series and is_plain and (has_gap or counts_from_zero):
-        return has_gap or None
-    if len(below) < _FEWEST_TO_COMPARE or (len(own) == 2 and not (is_plain and own[1] == own[0] + 1)):
+    if is_series and is_plain and (has_word or counts_from_zero):
+        return has_word or None
+    if len(below) < _MIN_ROWS_TO_COMPARE or (len(numbers) == 2 and not (is_plain and numbers[1] == numbers[0] + 1)):
         return False
-    stands_out = all(_is_far_from(value, column) for value, *column in zip(own, *below, strict=True))
-    return None if stands_out or (is_series and above_fractions) else False
+    is_outlier = all(_is_far_from(value, column) for value, *column in zip(numbers, *below, strict=True))
+    return None if is_outlier or (is_series and above_fractions) else False
 
 
 def _is_ordered(numbers: Sequence[float]) -> bool:
@@ -118,7 +123,7 @@ def _is_ordered(numbers: Sequence[float]) -> bool:
     return all(step > 0 for step in steps) or all(step < 0 for step in steps)
 
 
-def _is_even(numbers: Sequence[float]) -> bool:
+def _is_evenly_spaced(numbers: Sequence[float]) -> bool:
     steps = [second - first for first, second in itertools.pairwise(numbers)]
     return _is_ordered(numbers) and max(steps) - min(steps) <= 1e-6 * abs(steps[0])
 

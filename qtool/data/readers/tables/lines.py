@@ -15,7 +15,7 @@ from qtool.limits import MAX_LINE_CHARACTERS
 
 T = TypeVar("T")
 
-_STRETCH_BYTES = 1 << 20
+_BLOCK_BYTES = 1 << 20
 
 
 class TextFile:
@@ -23,7 +23,7 @@ class TextFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._encoding = encoding_of(_telling_lines(path), path)
+        self._encoding = encoding_of(_encoding_sample(path), path)
 
     def __iter__(self) -> Iterator[str]:
         with opened(self.path) as file, io.TextIOWrapper(file, self._encoding, errors="replace") as text:
@@ -35,19 +35,19 @@ class TextFile:
                 yield unicodedata.normalize("NFC", line.lstrip("\ufeff").rstrip("\x1a"))
 
 
-def _telling_lines(path: Path) -> bytes:
-    """The first stretch of the file that is not plain ASCII, which reads the same in every encoding."""
+def _encoding_sample(path: Path) -> bytes:
+    """Return the file's first block of lines that is not plain ASCII, as only that can show the encoding."""
     with opened(path) as file:
-        while stretch := file.read(_STRETCH_BYTES) + file.readline(_STRETCH_BYTES):
-            if b"\0" in stretch:
-                return stretch + file.read(len(stretch) % 2)  # UTF-16 has two bytes to a line break
-            if not stretch.isascii():
-                return stretch
+        while block := file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES):
+            if b"\0" in block:
+                return block + file.read(len(block) % 2)  # UTF-16 has two bytes to a line break
+            if not block.isascii():
+                return block
     return b""
 
 
 def at_positions(items: Iterable[T], positions: Sequence[int]) -> Iterator[T]:
-    """The items at ascending positions."""
+    """Yield the items at the given positions, which ascend."""
     remaining, passed = iter(items), 0
     for position in positions:
         yield from itertools.islice(remaining, position - passed, position - passed + 1)

@@ -22,7 +22,7 @@ _MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?", 
 
 
 def parse_number(cell: str, decimal: str) -> int | float | None:
-    """The cell's number, if it is one with that decimal mark. Whole numbers keep all their digits."""
+    """Return the cell's number, if it is one with that decimal mark. Whole numbers keep all their digits."""
     text = _TRUTH.get(cell.lower()) or (cell if cell.isascii() else cell.translate(_SPELLINGS))
     if text.endswith((")", "-")) and (negative := _ACCOUNTING_MINUS.fullmatch(text)):
         text = f"-{negative[1] or negative[2]}"
@@ -41,6 +41,6 @@ def is_missing(cell: str) -> bool:
 
 
 def number_of(cell: str) -> float:
-    """The cell's number with whichever decimal mark gives one, or NaN. For judging a column, not for feeding it."""
+    """Return the cell's number with whichever decimal mark gives one, or NaN. This is for judging columns only."""
     readings = (parse_number(cell, decimal) for decimal in ("point", "comma"))
     return next((number for number in readings if number is not None), math.nan)

@@ -16,7 +16,7 @@ _BATCH_ROWS = 256
 
 
 class ParquetTable(Table):
-    """Cells are spelled as text, which keeps every digit. A column of lists of numbers is a column for each place."""
+    """Gives cells as text, which keeps every digit. A column of lists becomes a column for each place in them."""
 
     row_noun = "row"
 
@@ -26,23 +26,20 @@ class ParquetTable(Table):
         with self._open() as file:
             from pyarrow import types
 
+            list_tests = types.is_list, types.is_large_list, types.is_fixed_size_list
+            number_tests = types.is_integer, types.is_floating, types.is_decimal, types.is_boolean
             first = next(file.iter_batches(1), None)
             if first is None or not first.num_rows:
                 raise InputError(path, "holds no rows", "give a file with one sample in each row")
             vectors = {}
-            for field, cells in zip(first.schema, first.columns, strict=True):
-                is_list = (
-                    types.is_list(field.type) or types.is_large_list(field.type) or types.is_fixed_size_list(field.type)
-                )
-                kind = getattr(field.type, "value_type", field.type)  # of a list or a categorical column
-                is_number = any(
-                    test(kind) for test in (types.is_integer, types.is_floating, types.is_decimal, types.is_boolean)
-                )
+            for name, cells in zip(first.schema.names, first.columns, strict=True):
+                kind = getattr(cells.type, "value_type", cells.type)  # of a list or a categorical column
+                is_list = any(test(cells.type) for test in list_tests)
+                is_number = any(test(kind) for test in number_tests)
                 is_text = "string" in str(kind) and not types.is_nested(kind)
                 if not (is_number or (not is_list and (is_text or types.is_temporal(kind)))):
                     continue
-                length = self._lengths[field.name] = len(cells[0].as_py() or ()) if is_list else None
-                name = field.name
+                length = self._lengths[name] = len(cells[0].as_py() or ()) if is_list else None
                 names = [name] if length is None else [f"{name}[{place}]" for place in range(length)]
                 vectors[name] = list(range(len(self.header), len(self.header) + len(names)))
                 self.numeric.update(vectors[name] if is_number else ())

@@ -31,7 +31,7 @@ class Table(ABC):
     vectors: Mapping[str, list[int]] = {}  # the columns into which a column of lists is spread
     row_noun = "line"
     expects_decimal_comma = False
-    doubtful_header: Row | None = None  # a first row of numbers that is taken as data, and may be the header
+    ambiguous_header: Row | None = None  # a first row of numbers that is taken as data, and may be the header
 
     @abstractmethod
     def __iter__(self) -> Iterator[Row]: ...
@@ -46,22 +46,22 @@ class Table(ABC):
         return self.heading(column) or str(self.columns.index(column) + 1)
 
     def named(self, *names: str) -> list[int]:
-        """The columns with these names, in this order, whatever their letter case."""
-        return [column for name in names for column in self._headed(name)[:1]]
+        """Return the columns with these names, in this order, whatever their letter case."""
+        return [column for name in names for column in self._with_heading(name)[:1]]
 
-    def called(self, name: str) -> list[int]:
-        """What a name that the user or the model gives stands for: one column, a vector, or nothing."""
-        if len(found := self._headed(name)) > 1:
+    def columns_for(self, name: str) -> list[int]:
+        """Return the columns that a name stands for: one, all those of a Parquet list, or none."""
+        if len(found := self._with_heading(name)) > 1:
             numbers = " and ".join(str(self.columns.index(column) + 1) for column in found)
             raise InputError(self.path, f"has '{name}' above the columns {numbers}", "give numbers to --columns")
         return found or self.vectors.get(name, [])
 
     def select(self, requested: Sequence[str]) -> list[int]:
-        """The columns that --columns asks for: names, numbers from 1, and ranges such as 2-5."""
+        """Return the columns that --columns asks for: names, numbers from 1, and ranges such as 2-5."""
         chosen = []
         for word in requested:
             span = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", word)
-            if found := self.called(word):
+            if found := self.columns_for(word):
                 chosen += found
             elif span and 1 <= int(span[1]) <= int(span[2] or span[1]) <= len(self.columns):
                 chosen += self.columns[int(span[1]) - 1 : int(span[2] or span[1])]
@@ -70,6 +70,6 @@ class Table(ABC):
                 raise InputError("--columns", f"{self.path} has no column '{word}'", remedy)
         return chosen
 
-    def _headed(self, name: str) -> list[int]:
+    def _with_heading(self, name: str) -> list[int]:
         exact = [column for column in self.columns if self.heading(column) == name]
         return exact or [column for column in self.columns if name_key(self.heading(column)) == name_key(name)]

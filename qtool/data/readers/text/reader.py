@@ -10,15 +10,15 @@ from pathlib import Path
 import numpy as np
 
 from qtool.data.export import find_tokenizer
-from qtool.data.items import Item, Items, Reader, counted
-from qtool.data.readers.masks import at_padding, mask_row, warn_if_ambiguous
+from qtool.data.items import Item, Items, Reader
+from qtool.data.readers.masks import mask_at_padding, mask_row, warn_if_ambiguous
 from qtool.data.readers.tables import TABLE_SUFFIXES, TEXT_SUFFIXES
 from qtool.data.readers.tables.lines import at_positions
 from qtool.data.readers.text.sentences import JSON_SUFFIXES, Sentence, Sentences
 from qtool.data.readers.text.tokenizer import Tokenizer
 from qtool.data.request import Request
 from qtool.data.shapes import batch_axis, check_size, fixed_size, show_inputs
-from qtool.errors import InputError
+from qtool.errors import InputError, counted
 from qtool.feeds import Feed, InputSpec
 
 _ROLES = {
@@ -48,15 +48,14 @@ def read_texts(root: Path, files: Sequence[Path], request: Request) -> Items:
             yield Item(sentence.where, encoder.encode(sentence))
 
     fields = f" in {' and '.join(map(repr, sources[0].fields))}" if sources[0].fields else ""
-    batched = encoder.lead.shape is None or len(encoder.lead.shape) > (1 if tokenizer else 0)
+    batched = encoder.main.shape is None or len(encoder.main.shape) > (1 if tokenizer else 0)
     return Items(
         sum(counts),
         read,
         f"{counted(sum(counts), 'text')}{fields}: {encoder.description}",
-        batched,
+        are_samples=batched,
         padding=encoder.padding,
         streams=counts,
-        sizes=() if batched else [1] * sum(counts),
         sample_files=files if set(counts) == {1} else (),
         found=[found] if found else (),
     )
@@ -84,15 +83,17 @@ def _max_length(request: Request) -> int | None:
 
 
 class _Tokens:
+    """Encodes a text as token ids, with the mask and the other inputs that go with them."""
+
     def __init__(self, tokenizer: Tokenizer, root: Path, request: Request) -> None:
-        if (lead := _ids_input(request)) is None:
+        if (main := _ids_input(request)) is None:
             fact = f"the model takes no token ids, only {show_inputs(request.wanted)}"
             raise InputError("--tokenizer", fact, "drop the flag")
-        self.lead, self._tokenizer, self._length = lead, tokenizer, _fixed_length(lead)
-        check_size([self._length or 1], 8, lead.name)
-        self._inputs = [spec for spec in request.wanted if spec is lead or _role(spec) != "ids"]
+        self.main, self._tokenizer, self._length = main, tokenizer, _fixed_length(main)
+        check_size([self._length or 1], 8, main.name)
+        self._inputs = [spec for spec in request.wanted if spec is main or _role(spec) != "ids"]
         request.refuse_unfilled([spec.name for spec in self._inputs], root, "text")
-        self.padding = {spec.name: tokenizer.pad_id if spec is lead else at_padding(spec) for spec in self._inputs}
+        self.padding = {spec.name: tokenizer.pad_id if spec is main else mask_at_padding(spec) for spec in self._inputs}
         for spec in self._inputs:
             warn_if_ambiguous(spec)
         self.description = f"{tokenizer.path.name}, at most {tokenizer.max_length} tokens"
@@ -121,7 +122,7 @@ class _Tokens:
 
 
 def _empty_cache(spec: InputSpec) -> np.ndarray:
-    """A decoder's past keys or values before its first step."""
+    """Return a decoder's past keys or values as they are before its first step."""
     sizes = enumerate(spec.shape or ())
     shape = [size if isinstance(size, int) else int(axis == batch_axis(spec)) for axis, size in sizes]
     check_size(shape, spec.dtype.itemsize, spec.name)
@@ -129,14 +130,16 @@ def _empty_cache(spec: InputSpec) -> np.ndarray:
 
 
 class _Strings:
+    """Encodes a text for a model that takes strings."""
+
     def __init__(self, root: Path, request: Request) -> None:
-        self.lead, self.description = request.wanted[0], "as strings"
+        self.main, self.description = request.wanted[0], "as strings"
         self.padding: dict[str, float] = {}
-        request.refuse_unfilled([self.lead.name], root, "text")
+        request.refuse_unfilled([self.main.name], root, "text")
 
     def encode(self, sentence: Sentence) -> Feed:
-        rank = 1 if self.lead.shape is None else len(self.lead.shape)
-        return {self.lead.name: np.full([1] * rank, " ".join(sentence.texts), object)}
+        rank = 1 if self.main.shape is None else len(self.main.shape)
+        return {self.main.name: np.full([1] * rank, " ".join(sentence.texts), object)}
 
 
 def _is_text(path: Path, request: Request) -> bool:
@@ -153,5 +156,5 @@ TEXT = Reader(
     ("tokenizer", "max_length", "columns", "header"),
     claims=_is_text,
     is_data=lambda path: path.suffix.lower() != ".json",  # in a folder, those are settings
-    annotates=True,
+    may_be_labels=True,
 )

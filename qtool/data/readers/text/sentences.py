@@ -35,57 +35,48 @@ class Sentences:
         columns = options.columns
         if len(columns) > 2:
             raise InputError("--columns", f"names {len(columns)} columns of text", "name one, or two for pairs")
-        self._path, self._fields = path, tuple(columns)
+        self._path, self.fields = path, tuple(columns)
         suffix = path.suffix.lower()
         if suffix in JSON_SUFFIXES:
             self._text, self._read = TextFile(path), self._from_json
         elif suffix in TABLE_SUFFIXES or columns or options.header:
             self._table = open_table(path, [*columns, *(name for names in _USUAL_FIELDS for name in names)], options)
             self._columns = self._table.select(columns) if columns else _text_columns(self._table)
-            self._fields, self._read = tuple(map(self._table.name_of, self._columns)), self._from_table
+            self.fields, self._read = tuple(map(self._table.name_of, self._columns)), self._from_table
         else:
             self._text, self._read = TextFile(path), self._from_lines
 
-    @property
-    def fields(self) -> tuple[str, ...]:
-        return self._fields
-
     def __iter__(self) -> Iterator[Sentence]:
-        for place, texts in self._read():
+        for where, texts in self._read():
             if any(stripped := tuple(text.strip() for text in texts)):
-                yield Sentence(f"{self._path}, {place}", stripped)
+                yield Sentence(where, stripped)
 
     def _from_lines(self) -> Iterator[tuple[str, Sequence[str]]]:
-        return ((f"line {number}", [line]) for number, line in enumerate(self._text, 1))
+        return ((f"{self._path}, line {number}", [line]) for number, line in enumerate(self._text, 1))
 
     def _from_table(self) -> Iterator[tuple[str, Sequence[str]]]:
         for row in self._table:
-            yield f"{self._table.row_noun} {row.number}", [row.cells[column] for column in self._columns[:2]]
+            yield self._table.where(row), [row.cells[column] for column in self._columns[:2]]
 
     def _from_json(self) -> Iterator[tuple[str, Sequence[str]]]:
-        for place, record in self._records():
-            where = f"{self._path}, {place}"
+        for where, record in self._records():
             if isinstance(record, dict):
-                self._fields = self._fields or _text_fields(record, where)
-                if missing := [name for name in self._fields if name not in record]:
+                self.fields = self.fields or _text_fields(record, where)
+                if missing := [name for name in self.fields if name not in record]:
                     raise InputError(where, f"has no field '{missing[0]}'", nearest(missing[0], record, _CHOOSE))
-                record = ["" if record[name] is None else record[name] for name in self._fields]
+                record = ["" if record[name] is None else record[name] for name in self.fields]
             texts = record if isinstance(record, list) else [record]
             if len(texts) not in (1, 2) or not all(isinstance(text, str) for text in texts):
                 raise InputError(where, "is not a text or a pair of texts", 'write lines such as {"text": "..."}')
-            yield place, [text.encode(errors="replace").decode() for text in texts]  # JSON allows lone surrogates
+            yield where, [text.encode(errors="replace").decode() for text in texts]  # JSON allows lone surrogates
 
     def _records(self) -> Iterator[tuple[str, Any]]:
-        lines = ((number, line) for number, line in enumerate(self._text, 1) if line.strip())
-        first = next((line.strip() for _, line in lines), "")
+        first = next(filter(None, map(str.strip, self._text)), "")
         is_one_list = first.startswith("[") and (self._path.suffix.lower() == ".json" or not first.endswith("]"))
         if is_one_list:
             records = _parse("".join(self._text), self._path)
-            yield from ((f"item {number}", record) for number, record in enumerate(records, 1))
-            return
-        for number, line in enumerate(self._text, 1):
-            if line.strip():
-                yield f"line {number}", _parse(line, f"{self._path}, line {number}")
+            return ((f"{self._path}, item {number}", record) for number, record in enumerate(records, 1))
+        return ((where, _parse(line, where)) for where, (line,) in self._from_lines() if line.strip())
 
 
 def _parse(text: str, where: object) -> Any:

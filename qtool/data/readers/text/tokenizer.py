@@ -44,7 +44,7 @@ class Tokenizer:
             self.pad_id = int(next(pad_id for pad_id in pad_ids if pad_id is not None))
 
     def encode(self, texts: tuple[str, ...], where: str) -> tuple[list[int], list[int]]:
-        """The token ids of a text or a pair, and the segment of each."""
+        """Return the token ids of a text or a pair, and the segment of each."""
         with self._refusing(f"cannot encode {where}"):
             encoding = self._encoder.encode_batch([texts if len(texts) == 2 else texts[0]])[0]
         return encoding.ids[: self.max_length], encoding.type_ids[: self.max_length]

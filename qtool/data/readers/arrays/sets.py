@@ -1,27 +1,29 @@
-"""Sets of named arrays as items, whether they come from files or from Python."""
+"""Turning sets of named arrays into items, whether they come from files or from Python."""
 
 from __future__ import annotations
 
-import bisect
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qtool.data.items import Item, Items, counted, log
-from qtool.data.readers.arrays.layout import Reading, choose_reading, read_as
+from qtool.data.items import Item, Items, log, positions_by_file
+from qtool.data.readers.arrays.layout import Layout, choose_layout, layout_as
 from qtool.data.request import Request
 from qtool.data.shapes import Shape
-from qtool.errors import InputError, listed, nearest
+from qtool.errors import InputError, counted, listed, nearest
 
 
 @dataclass(frozen=True)
-class Bundle:
-    """Named arrays that belong together. Each has `shape` and `dtype`, and takes an index or `()`."""
+class ArraySet:
+    """Named arrays that belong together, such as those of one .npz file.
+
+    Each array that `open` gives has a `shape` and a `dtype`, and can be indexed by a number or by `()`.
+    """
 
     where: str
     open: Callable[[], AbstractContextManager[Mapping[str, Any]]]
@@ -29,64 +31,64 @@ class Bundle:
 
 
 @dataclass(frozen=True)
-class _Surveyed:
-    bundle: Bundle
-    keys: Mapping[str, str]
+class _CheckedSet:
+    array_set: ArraySet
+    keys: Mapping[str, str]  # from an input's name to its array's
     shapes: Mapping[str, Shape]
-    reading: Reading
+    layout: Layout
 
 
-def read_bundles(
-    bundles: Sequence[Bundle], request: Request, noun: str, *, alone: bool, files: Sequence[Path] = ()
+def read_array_sets(
+    sets: Sequence[ArraySet], request: Request, noun: str, *, alone: bool, files: Sequence[Path] = ()
 ) -> Items:
-    parts = _survey(bundles, request, alone)
-    readings = [part.reading for part in parts]
-    offsets = [0, *itertools.accumulate(reading.count for reading in readings)]
-    are_samples = all(reading.are_samples for reading in readings)
+    parts = _check_sets(sets, request, alone)
+    layouts = [part.layout for part in parts]
+    counts = [layout.count for layout in layouts]
+    are_samples = all(layout.are_samples for layout in layouts)
 
     def read(positions: Sequence[int]) -> Iterator[Item]:
-        for number, own in itertools.groupby(positions, lambda position: bisect.bisect(offsets, position) - 1):
-            with parts[number].bundle.open() as arrays:
-                for position in own:
-                    yield _item(parts[number], arrays, position - offsets[number])
+        for number, indexes in positions_by_file(positions, counts):
+            with parts[number].array_set.open() as arrays:
+                for index in indexes:
+                    yield _item(parts[number], arrays, index)
 
-    sizes = [] if are_samples else [reading.samples_each for reading in readings for _ in range(reading.count)]
-    total = offsets[-1] if are_samples else sum(sizes)
-    one_each = all(reading.count * reading.samples_each == 1 for reading in readings)
+    sizes = [] if are_samples else [layout.samples_each for layout in layouts for _ in range(layout.count)]
+    total = sum(counts) if are_samples else sum(sizes)
+    one_each = all(layout.count * layout.samples_each == 1 for layout in layouts)
     return Items(
-        offsets[-1],
+        sum(counts),
         read,
-        f"{counted(total, 'sample')} in {counted(len(bundles), noun)}",
+        f"{counted(total, 'sample')} in {counted(len(sets), noun)}",
         are_samples,
-        unbatched=readings[0].unbatched,
-        streams=_streams(parts),
+        unbatched=layouts[0].unbatched,
+        streams=_stream_lengths(parts),
         sizes=sizes,
         sample_files=files if one_each else (),
     )
 
 
-def _survey(bundles: Sequence[Bundle], request: Request, alone: bool) -> list[_Surveyed]:
-    """Check every bundle's names and shapes, and settle how it is read."""
+def _check_sets(sets: Sequence[ArraySet], request: Request, alone: bool) -> list[_CheckedSet]:
+    """Check every set's names and shapes, and choose its layout."""
     parts, unused, raw_pixels = [], set(), set()
-    for bundle in bundles:
-        with bundle.open() as arrays:
-            keys = match_names(list(arrays), request, bundle.where)
+    for array_set in sets:
+        with array_set.open() as arrays:
+            keys = match_names(list(arrays), request, array_set.where)
             shapes = {name: tuple(arrays[key].shape) for name, key in keys.items()}
             unused |= set(arrays) - set(keys.values())
             raw_pixels |= {name for name, key in keys.items() if _is_raw_pixels(arrays[key], request.spec(name).dtype)}
-        reading = choose_reading(shapes, request, bundle.where, alone=alone)
-        if reading.sliced and reading.count and all(0 in reading.shapes[name] for name in reading.sliced):
-            raise InputError(bundle.where, "holds only empty arrays", "check how it was saved")
-        parts.append(_Surveyed(bundle, keys, shapes, reading))
+        layout = choose_layout(shapes, request, array_set.where, alone=alone)
+        if layout.sliced and layout.count and all(0 in layout.shapes[name] for name in layout.sliced):
+            raise InputError(array_set.where, "holds only empty arrays", "check how it was saved")
+        parts.append(_CheckedSet(array_set, keys, shapes, layout))
     if unused:
         log.info("data: not used, as the model has no such input: %s", ", ".join(sorted(unused)[:8]))
     for name in sorted(raw_pixels):
         log.warning("'%s' holds uint8 values and takes floats; they are used as they are, not scaled to 0..1", name)
-    if any(part.reading.are_samples for part in parts):
+    if any(part.layout.are_samples for part in parts):
         # A file that happens to hold one whole batch is samples too, when its neighbours are.
         for index, part in enumerate(parts):
-            if not part.reading.are_samples and (samples := read_as("samples", part.shapes, request)):
-                parts[index] = _Surveyed(part.bundle, part.keys, part.shapes, samples)
+            if not part.layout.are_samples and (samples := layout_as("samples", part.shapes, request)):
+                parts[index] = replace(part, layout=samples)
     return parts
 
 
@@ -94,29 +96,32 @@ def _is_raw_pixels(array: Any, wanted: np.dtype) -> bool:
     return array.dtype == np.uint8 and len(array.shape) >= 2 and wanted.kind == "f"
 
 
-def _item(part: _Surveyed, arrays: Mapping[str, Any], index: int) -> Item:
-    reading, where = part.reading, part.bundle.where
+def _item(part: _CheckedSet, arrays: Mapping[str, Any], index: int) -> Item:
+    layout, where = part.layout, part.array_set.where
     feed = {}
     for name, key in part.keys.items():
         if key not in arrays or tuple(arrays[key].shape) != part.shapes[name]:
             raise InputError(where, "changed while it was being read", "run the command again")
-        feed[name] = np.asarray(arrays[key][index if name in reading.sliced else ()]).reshape(reading.shapes[name])
-    return Item(f"{where}, index {index}" if reading.sliced else where, feed)
+        feed[name] = np.asarray(arrays[key][index if name in layout.sliced else ()]).reshape(layout.shapes[name])
+    return Item(f"{where}, index {index}" if layout.sliced else where, feed)
 
 
-def _streams(parts: Sequence[_Surveyed]) -> list[int]:
-    """A stream is a file of many steps, or a folder of single steps, or runs from one given state to the next."""
-    lengths = [parts[0].reading.count]
+def _stream_lengths(parts: Sequence[_CheckedSet]) -> list[int]:
+    """Return the number of items in each stream.
+
+    A stream is a file of many steps or a folder of single steps. A set that gives a state starts a new one.
+    """
+    lengths = [parts[0].layout.count]
     for previous, part in itertools.pairwise(parts):
         gives_state = len(part.keys) > len(previous.keys)
-        if part.reading.count > 1 or part.bundle.folder != previous.bundle.folder or gives_state:
+        if part.layout.count > 1 or part.array_set.folder != previous.array_set.folder or gives_state:
             lengths.append(0)
-        lengths[-1] += part.reading.count
+        lengths[-1] += part.layout.count
     return lengths
 
 
 def match_names(keys: Collection[str], request: Request, where: object) -> dict[str, str]:
-    """For each input that the data supplies, the key of its array. numpy's arr_0, arr_1 go by position."""
+    """Return the key of the array for each input that the data supplies. numpy's arr_0, arr_1 go by position."""
     wanted = [spec.name for spec in request.wanted]
     usable = [spec.name for spec in request.inputs if spec.name in wanted or spec.name not in request.options.fill]
     if set(keys) == {f"arr_{index}" for index in range(len(keys))} and not set(keys) & set(usable):
