@@ -46,8 +46,8 @@ from qtool.render.fidelity import nothing_judged, too_little_data
 from qtool.runtime.scratch import move_weights_to_disk
 from qtool.runtime.session import RuntimeRefusal
 from qtool.search.budget import Deadline
-from qtool.search.evaluator import Evaluator
-from qtool.search.search import SearchResult, search, without_data
+from qtool.search.judge import Judge
+from qtool.search.run import SearchResult, search_model, without_data
 from qtool.search.setup import set_up
 from qtool.targets.choose import choose_target
 from qtool.targets.target import Target
@@ -155,7 +155,7 @@ def quantize(
     if outcome.assessment.unjudged:
         notes.append(nothing_judged(outcome.assessment.unjudged))
     if doubt := too_little_data(outcome.assessment.goals, outcome.assessment.feeds):
-        notes.append(f"{doubt}, and a quarter of the data is kept for judging: give more, or gate with `qtool inspect`")
+        notes.append(f"{doubt}, and only a part of the data gives the verdict: give more, or gate with `qtool inspect`")
     checked = replace(checked, notes=(*notes, *checked.notes))
     return replace(result_of(destination, size, source, settings, outcome, checked), target=cpu.name)
 
@@ -171,15 +171,14 @@ def _search(
     tune: bool,
     threads: int,
 ) -> SearchResult:
-    def evaluator(feeds: Sequence[Feed], aside: int) -> Evaluator:
+    def judge(feeds: Sequence[Feed]) -> Judge:
         reference, workload = open_reference(prepared.floats, threads), found.workload
         labels = [found.provenance.labels_of(feed, workload) for feed in feeds]
         try:
-            return Evaluator(
+            return Judge(
                 reference,
                 feeds,
                 labels,
-                aside,
                 workload,
                 lambda calls: Scorecard(reference, calls, workload.state, settings, own),
             )
@@ -188,8 +187,8 @@ def _search(
 
     model, info, choices = prepared.model, prepared.info, prepared.choices
     with stage("running the float model", 0.2):
-        setup = set_up(model, info, choices, settings, found, evaluator, deadline, target, timed=tune, threads=threads)
-    return search(setup, choices, settings)
+        setup = set_up(model, info, choices, settings, found, judge, deadline, target, timed=tune, threads=threads)
+    return search_model(setup, settings)
 
 
 def _check_outputs(destination: Path, save_config: PathLike | None, inputs: Sequence[Path]) -> None:

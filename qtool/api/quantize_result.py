@@ -11,7 +11,8 @@ from qtool.config.schema import Config
 from qtool.graph.load import ModelFile
 from qtool.metrics.assessment import Assessment, OutputFidelity, Scores
 from qtool.metrics.goals import SQNR, GoalResult
-from qtool.search.search import SearchResult
+from qtool.search.objective import Figures
+from qtool.search.run import SearchResult
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,13 @@ class QuantizeResult:
     rates: tuple[Rate, ...] = ()
     target: str | None = None
     unjudged: tuple[str, ...] = ()
+    verdict: str | None = None
+    frontier: tuple[Figures, ...] = ()
 
     @property
     def assessment(self) -> Assessment:
-        return Assessment(self.outputs, self.accuracy, self.metric, self.goals, self.judged_on, self.unjudged)
+        scores = self.accuracy, self.metric
+        return Assessment(self.outputs, *scores, self.goals, self.judged_on, self.unjudged, self.verdict)
 
 
 def result_of(
@@ -69,4 +73,6 @@ def result_of(
         metric=found.metric,
         rates=checked.rates,
         unjudged=found.unjudged,
+        verdict=found.verdict,
+        frontier=outcome.frontier,
     )

@@ -8,7 +8,7 @@ from qtool.graph.query import name_of
 from qtool.ops.work import multiply_adds
 from qtool.passes.pipeline import FloatModels
 from qtool.runtime.session import Session
-from qtool.search.search import SearchResult
+from qtool.search.run import SearchResult
 
 _TIMED_FEEDS = 2
 _HEAVY = 5e9  # multiply-adds, from which one feed takes long enough to time

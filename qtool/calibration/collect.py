@@ -19,7 +19,7 @@ from qtool.calibration.reservoir import (
     content_rank,
     sample_of,
 )
-from qtool.calibration.statistics import Calibration, TensorStatistics
+from qtool.calibration.statistics import MIN_FEEDS, Calibration, TensorStatistics
 from qtool.errors import InputError
 from qtool.feeds import Feed, Feeds, Outputs, Workload
 from qtool.progress import track
@@ -28,7 +28,6 @@ from qtool.runtime.trace import Tracer
 
 # The tensors to observe, each with the axes on which layers read its channels.
 Wanted = Mapping[str, tuple[int, ...]]
-_HELD_OUT_SHARE = 4  # at most one feed in this many
 
 
 class _Collector:
@@ -65,11 +64,10 @@ def collect(
         for feed in track(feeds, "calibrating", feeds.count):
             read.append((key_of(feed, workload), next((len(array) for array in feed.values() if array.ndim), 1)))
             yield from held_out.offer(feed, -len(read) if workload.ordered else content_rank(feed))
-            if len(read) >= 2 * _HELD_OUT_SHARE and must_stop():
+            if len(read) >= 2 * MIN_FEEDS and must_stop():
                 break
-        count = max(len(read) // _HELD_OUT_SHARE, min(len(read) - 1, 1))
-        for index, feed in enumerate(track(held_out.release_above(count), "calibrating")):
-            if index >= _HELD_OUT_SHARE and must_stop():
+        for index, feed in enumerate(track(held_out.release_above(_held_out_count(len(read))), "calibrating")):
+            if index >= MIN_FEEDS and must_stop():
                 break
             yield feed
 
@@ -95,10 +93,18 @@ def collect(
     )
 
 
+def _held_out_count(feeds: int) -> int:
+    """Return a fifth of the feeds for steering and a fifth for the verdict, or a quarter for both if they are few."""
+    if feeds // 5 >= MIN_FEEDS:
+        return 2 * (feeds // 5)
+    return max(feeds // 4, min(feeds - 1, 1))
+
+
 def _capacities(workload: Workload, *, counting: bool) -> tuple[Capacity, Capacity]:
     """For the feeds that are held out, and for the sample of the others."""
     usual = FOR_STEPS if workload.state and not workload.ordered else USUAL
-    return FOR_COUNTING if counting else FOR_STREAMS if workload.ordered else usual, usual
+    each_role = FOR_STREAMS if workload.ordered else usual
+    return FOR_COUNTING if counting else each_role._replace(feeds=2 * each_role.feeds), usual
 
 
 def check_held_out(calibration: Calibration, model: ir.Model, source: str, threads: int) -> None:
@@ -117,7 +123,7 @@ def fails_on(source: object, error: RuntimeRefusal) -> InputError:
 
 
 def complete(calibration: Calibration, model: ir.Model, wanted: Wanted, threads: int) -> Calibration:
-    """Observe, on the kept feeds, tensors that the calibration lacks: another config or release may want others."""
+    """Observe, on the sampled feeds, tensors that the calibration lacks: another config or release may want others."""
 
     def lacks(name: str) -> bool:
         known = calibration.tensors.get(name)
@@ -127,7 +133,7 @@ def complete(calibration: Calibration, model: ir.Model, wanted: Wanted, threads:
         return calibration
     observer = _Collector(model, missing, threads)
     try:
-        for _ in calibration.workload.calls(observer.run, (*calibration.samples, *calibration.held_out)):
+        for _ in calibration.workload.calls(observer.run, calibration.samples):
             pass
     except RuntimeRefusal as error:
         raise fails_on("the calibration", error) from error

@@ -13,6 +13,9 @@ from qtool.feeds import Feed, Workload
 from qtool.numerics.histogram import Histogram
 from qtool.numerics.ranges import MASK_MAGNITUDE, without_masks
 
+# With fewer feeds than this, a comparison mostly shows which feeds they were.
+MIN_FEEDS = 4
+
 
 @dataclass
 class ChannelStatistics:
@@ -122,7 +125,8 @@ class TensorStatistics:
 class Calibration:
     """Everything that quantizing needs from the data.
 
-    `held_out` feeds have no part in the statistics, and judge the result. `samples` are some of those that have.
+    `held_out` feeds have no part in the statistics: some steer the search, and the others give the verdict. `samples`
+    are some of the feeds that the statistics come from.
     """
 
     model_name: str

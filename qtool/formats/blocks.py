@@ -26,6 +26,7 @@ class Blocks4(LayerFormat):
     description = f"its weights have 4 bits, in blocks of {BLOCK}"
     quantizes_input = smooths = True
     smoothing = 0.3  # as in AWQ: the weights on loud channels get finer steps
+    bits = 4 + 32 / BLOCK  # with its share of the block's scale
     next_rung = Choice(format="per-row")
 
     def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:

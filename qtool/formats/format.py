@@ -21,6 +21,7 @@ class Format:
     """One way to hold and run a node."""
 
     rounds: ClassVar[bool] = True  # the node or its weights are in fewer bits than float
+    bits: ClassVar[float] = 8  # that a weight takes in the file
     int8: ClassVar[bool] = True  # the node works on integers
     own_kernel: ClassVar[bool] = True  # it has an integer kernel of its own, which the speed model prices
     approximates: ClassVar[bool] = False  # it has no weights, and rounds its float inputs itself

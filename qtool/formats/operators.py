@@ -19,6 +19,7 @@ class Float(Format):
     """As it is."""
 
     rounds = int8 = own_kernel = False
+    bits = 32
 
 
 class Operand(Format):

@@ -15,6 +15,9 @@ from qtool.numerics.estimates import Estimate
 from qtool.numerics.fidelity import EXACT_DB
 
 NOTHING = "is empty, not finite or holds no object"
+# How far a verdict can be trusted: its feeds had no part in the ranges or the search; there were too few to keep them
+# apart; or a goal failed on them, and the search went on with them.
+INDEPENDENT, TOO_FEW_FEEDS, REUSED = "independent", "too-few-feeds", "reused"
 Interval = tuple[float, float] | None
 
 
@@ -53,6 +56,7 @@ class Assessment:
     goals: tuple[GoalResult, ...] = ()
     feeds: int = 0
     unjudged: tuple[str, ...] = ()  # outputs with goals that had nothing to measure
+    verdict: str | None = None
 
     @property
     def passed(self) -> bool:
@@ -60,7 +64,10 @@ class Assessment:
 
 
 def assess(scorecard: Scorecard, feeds: Sequence[Tallied], others: Sequence[Tallied] = ()) -> Assessment:
-    """`others` had a part in the ranges. Raises InputError for a stated goal that had nothing to measure."""
+    """Goals that are judged by an expected figure also count the `others`, since close calls are rare.
+
+    Raises InputError for a stated goal that had nothing to measure.
+    """
 
     def of(name: str) -> list[Tally]:
         return [feed[name] for feed in feeds]

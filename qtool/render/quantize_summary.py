@@ -6,12 +6,17 @@ from collections.abc import Iterator, Sequence
 
 from qtool.analysis.fidelity.comparison import Rate
 from qtool.analysis.wording import counted
-from qtool.metrics.assessment import Assessment
+from qtool.metrics.assessment import INDEPENDENT, REUSED, TOO_FEW_FEEDS, Assessment
 from qtool.metrics.classes import Tokens
 from qtool.metrics.signal import State
 from qtool.render import fidelity
 
 _SHOWN_OUTPUTS = 6
+_VERDICTS = {
+    INDEPENDENT: "",
+    TOO_FEW_FEEDS: "which flatter the result: there are too few to keep any apart from the ranges and the search",
+    REUSED: "which flatter the result: a goal failed on them at first, and the search went on with them",
+}
 
 
 def fidelity_lines(found: Assessment) -> Iterator[tuple[str, str]]:
@@ -39,6 +44,8 @@ def fidelity_lines(found: Assessment) -> Iterator[tuple[str, str]]:
     goals = dict.fromkeys(fidelity.goal_of(goal) + " expected" * goal.expected for goal in found.goals)
     verdict = f"{'meets' if found.passed else 'held to'} {', '.join(goals)}, " if goals else ""
     yield "judged", f"{verdict}on {counted(found.feeds, 'feed')}"
+    if found.verdict and (caveat := _VERDICTS[found.verdict]):
+        yield "judged", caveat
 
 
 def rate_lines(rates: Sequence[Rate]) -> Iterator[tuple[str, str]]:

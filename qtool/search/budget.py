@@ -6,10 +6,11 @@ import time
 from dataclasses import dataclass
 
 from qtool.errors import InputError
-from qtool.search.settings import EFFORTS, FIXED_SECONDS, FLOAT_PASSES
 
-# qtool's own work, in seconds: to plan a node; to write it and load it; to load a weight, and to round it.
-_PLANNING, _LOADING, _PER_WEIGHT, _ROUNDING = 6e-5, 5e-4, 3e-9, 1.2e-8
+# Calibrating, preparing and checking the result take about as much again as the search, so that a whole run stays
+# within 20 seconds plus six runs of the float model over the data.
+FIXED_SECONDS, FLOAT_PASSES = 8.0, 2.2
+EFFORTS = {"quick": 0.35, "normal": 1.0, "thorough": 4.0}
 
 
 @dataclass(frozen=True)
@@ -29,29 +30,16 @@ class Deadline:
         return time.monotonic() - self.start > share * self.seconds
 
 
+@dataclass(frozen=True)
 class Budget:
-    """`float_pass` is what the float model takes for all the calibration data, in seconds."""
+    seconds: float
+    deadline: Deadline = Deadline()
 
-    def __init__(self, float_pass: float, effort: str, deadline: Deadline) -> None:
-        self.total = min(EFFORTS[effort] * (FIXED_SECONDS + FLOAT_PASSES * float_pass), deadline.seconds / 2)
-        self.spent, self._deadline = 0.0, deadline
-
-    @property
-    def left(self) -> float:
-        return 0.0 if self.is_out_of_time else max(self.total - self.spent, 0.0)
+    @classmethod
+    def of(cls, float_pass: float, effort: str, deadline: Deadline) -> Budget:
+        """`float_pass` is the seconds that the float model takes for all the calibration data."""
+        return cls(min(EFFORTS[effort] * (FIXED_SECONDS + FLOAT_PASSES * float_pass), deadline.seconds / 2), deadline)
 
     @property
     def is_out_of_time(self) -> bool:
-        return self._deadline.has_passed(0.8)  # checking and saving the result take the rest
-
-
-def planning_seconds(nodes: int) -> float:
-    return _PLANNING * nodes
-
-
-def loading_seconds(nodes: float, weights: float) -> float:
-    return _LOADING * nodes + _PER_WEIGHT * weights
-
-
-def rounding_seconds(weights: float) -> float:
-    return _ROUNDING * weights
+        return self.deadline.has_passed(0.8)  # checking and saving the result take the rest

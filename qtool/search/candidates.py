@@ -14,18 +14,20 @@ from qtool.plan.planner import make_plan
 from qtool.plan.types import Plan
 from qtool.rewrite.model import rewrite
 
-_REMEMBERED_PLANS = 4
+_REMEMBERED_PLANS = 8
 
 
 class Candidates:
     def __init__(self, model: ir.Model, activations: ActivationData) -> None:
         self.model, self.activations, self.info = model, activations, activations.info
         self.solver = ParameterSolver(activations)
+        self.planned = 0  # how many nodes it has planned, for a budget to count
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
 
     def plan(self, choices: Choices) -> Plan:
-        if (key := key_of(choices)) not in self._plans:
+        if (key := (choices.common, frozenset(choices.nodes.items()))) not in self._plans:
             self._plans[key] = make_plan(self.info, choices, self.activations.spans)
+            self.planned += len(self.info)
         self._plans.move_to_end(key)
         if len(self._plans) > _REMEMBERED_PLANS:
             self._plans.popitem(last=False)
@@ -33,7 +35,3 @@ class Candidates:
 
     def build(self, plan: Plan) -> ir.Model:
         return rewrite(self.model, plan, self.solver.resolve(plan))
-
-
-def key_of(choices: Choices) -> Hashable:
-    return choices.common, frozenset(choices.nodes.items())

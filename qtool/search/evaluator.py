@@ -1,145 +1,138 @@
-"""Scoring candidates against the outputs of the user's own model."""
+"""Measuring recipes on onnxruntime's kernels, and counting the work that this takes."""
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Collection, Hashable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from qtool.feeds import Feed, Outputs, Run, Workload
-from qtool.metrics.assessment import Assessment, assess
-from qtool.metrics.goals import Goal
-from qtool.metrics.metric import Call, Tally
-from qtool.metrics.own import OwnMetric
-from qtool.metrics.reference import Reference
-from qtool.metrics.scorecard import Kept, Scorecard, Tallied, summed, take_clues
-from qtool.numerics.estimates import positive_ratio
-from qtool.numerics.fidelity import decibels
-from qtool.progress import track
-from qtool.search.settings import MARGIN, MOST_DOUBT, NOISE_DB
+from qtool.config.schema import FLOAT, OBSERVE, Choice
+from qtool.metrics.scorecard import Tallied
+from qtool.metrics.signal import FLOOR_DB
+from qtool.numerics.fidelity import noise_ratio
+from qtool.plan.node_info import weight_count
+from qtool.plan.types import Plan
+from qtool.rewrite.model import rewrite
+from qtool.runtime.session import Session
+from qtool.search.judge import Distance, Judge
+from qtool.search.objective import Figures
+from qtool.search.recipes import Recipe, Recipes
+from qtool.search.roles import FeedRoles
+from qtool.search.segments import Segments
+
+_IN_FLOAT, _OBSERVED = Choice(path=FLOAT, store=False), Choice(path=OBSERVE)
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    """For each judged output, its noise in multiples of what its goals allow.
+class _Prices(NamedTuple):
+    """The seconds that qtool's own work takes."""
 
-    `least` is what must stay within 1. A few feeds can make most of the noise: `upper` adds the uncertainty that
-    this brings. `loss` is the metric's own, with such feeds given less say, and serves to compare two candidates.
-    """
-
-    feeds: Sequence[Tallied]
-    least: dict[str, float]
-    upper: dict[str, float]
-    loss: dict[str, float]
-
-    @property
-    def excess(self) -> float:
-        return max(self.least.values(), default=0.0)
-
-    @property
-    def likely_excess(self) -> float:
-        """On other data like this."""
-        return max(self.upper.values(), default=0.0)
-
-    @property
-    def priority(self) -> dict[str, float]:
-        return self.upper if any(self.upper.values()) else dict.fromkeys(self.loss, 1.0)
-
-    def doubt_beside(self, other: Evaluation) -> float:
-        """How many dB of the gain over a candidate on the same feeds may be chance: about one standard error."""
-        output = max(self.priority, key=self.priority.__getitem__)
-        sizes = ([math.sqrt(feed[output].loss) for feed in side.feeds] for side in (self, other))
-        times = positive_ratio(*sizes)
-        spread = times.high / times.value if times.high and times.value else math.sqrt(MOST_DOUBT)
-        return max(NOISE_DB, -decibels(spread))
-
-    def gain_over(self, other: Evaluation) -> float:
-        """In dB, with the outputs that are closest to their goals counting most."""
-        gains = {name: decibels(self.loss[name]) - decibels(other.loss[name]) for name in self.loss}
-        weights = {name: self.upper[name] + other.upper[name] + 1e-20 for name in self.loss}
-        return sum(gains[name] * weight for name, weight in weights.items()) / sum(weights.values())
+    plan_node: float = 4e-5
+    load_node: float = 5e-4
+    load_weight: float = 3e-9
+    round_weight: float = 1.2e-8
+    compare_output: float = 2e-4
+    compare_value: float = 4e-9
 
 
-class Evaluator:
-    """The first `aside` feeds had no part in the ranges. The others can only count against a candidate."""
+_PRICES = _Prices()
+
+
+class Evaluation(NamedTuple):
+    """`noise` has a number for each output that steers."""
+
+    noise: np.ndarray
+    distance: Distance
+
+
+class RecipeEvaluator:
+    """`seconds` has what each node takes for one feed in float. A probe runs the first `probed` steering feeds."""
 
     def __init__(
-        self,
-        reference: Reference,
-        feeds: Sequence[Feed],
-        labels: Sequence[np.ndarray | None],
-        aside: int,
-        workload: Workload,
-        make_scorecard: Callable[[Sequence[Call]], Scorecard],
+        self, recipes: Recipes, judge: Judge, roles: FeedRoles, seconds: Mapping[str, float], probed: int, threads: int
     ) -> None:
-        self.feeds, self.aside, self.workload = feeds, aside, workload
-        self.in_order = workload.ordered or reference.is_random  # a call's outputs depend on the calls before it
-        episodes = zip(
-            workload.episodes(reference.run, track(feeds, "running the float model", len(feeds))), labels, strict=True
-        )
-        calls = ([Call(feed, outputs, known) for feed, outputs in episode] for episode, known in episodes)
-        first = take_clues(calls, lambda episode: episode[0].outputs)
-        self.scorecard = make_scorecard([episode[0] for episode in first])
-        self.first_calls: list[Feed] = []  # each feed's, with all its inputs
-        self._kept: list[list[Kept]] = []
-        for episode in itertools.chain((first.pop(0) for _ in range(len(first))), calls):
-            self.first_calls.append(episode[0].feed)
-            self._kept.append([self.scorecard.keep(call) for call in episode])
-        self.scorecard.fit([kept for episode in self._kept for kept in episode])
-        self._goals = self.scorecard.goals or self.scorecard.defaults
-        own = any(isinstance(goal.metric, OwnMetric) for goal in self._goals)
-        # The user's function may look at any output.
-        self._steered = {
-            metric.name: [
-                goal for goal in self._goals if goal.metric.name == metric.name or isinstance(goal.metric, OwnMetric)
-            ]
-            for metric in self.scorecard.judged
-            if own or not self._goals or any(goal.metric.name == metric.name for goal in self._goals)
-        }
-        self.names = list(self._steered)
+        self.recipes, self.judge, self.roles, self.threads = recipes, judge, roles, threads
+        self._candidates, self._seconds, self._probed = recipes.candidates, seconds, min(probed, len(roles.steering))
+        info = self._candidates.info
+        self._loading = _PRICES.load_node * len(info) + _PRICES.load_weight * weight_count(info)
+        self._float_feed = sum(seconds.values())
+        self._running, self.trial_work = 0.0, self._loading
+        self._tallies: dict[Hashable, list[Tallied]] = {}
+        self._evaluations: dict[tuple[Recipe, range], Evaluation] = {}
+        self._probes: dict[Hashable, np.ndarray] = {}
+        self._units: np.ndarray | None = None
 
-    def tally(self, run: Run, count: int, start: int = 0) -> Iterator[Tallied]:
-        """Of each feed from `start` up to `count`."""
-        first = 0 if self.in_order else start
-        episodes = zip(self.workload.episodes(run, self.feeds[first:count]), self._kept[first:], strict=False)
-        for episode, kept in itertools.islice(episodes, start - first, None):
-            yield summed([self.scorecard.compare(wanted, got) for wanted, (_, got) in zip(kept, episode, strict=True)])
+    @property
+    def work(self) -> float:
+        building = _PRICES.plan_node * self._candidates.planned + _PRICES.round_weight * self._candidates.solver.rounded
+        return building + self._running + self._comparing
 
-    def tally_first_call(self, index: int, got: Outputs) -> Tallied:
-        return self.scorecard.compare(self._kept[index][0], got)
+    @property
+    def _comparing(self) -> float:
+        return _PRICES.compare_output * self.judge.comparisons + _PRICES.compare_value * self.judge.compared_values
 
-    def evaluate(self, feeds: Sequence[Tallied]) -> Evaluation:
-        least, upper = {}, {}
-        for name, goals in self._steered.items():
-            found = [self._excess(goal, [feed[goal.metric.name] for feed in feeds]) for goal in goals]
-            least[name], upper[name] = (max(side) for side in zip((0.0, 0.0), *found, strict=True))
-        return Evaluation(feeds, least, upper, {name: _steady([feed[name] for feed in feeds]) for name in self.names})
+    def measure(self, recipe: Recipe) -> Figures:
+        noise, distance = self.evaluate(recipe)
+        return Figures(*self.recipes.price(recipe), float(noise.max(initial=0)), float(distance.excess.max(initial=0)))
 
-    def assess(self, evaluation: Evaluation) -> Assessment:
-        return assess(self.scorecard, evaluation.feeds[: self.aside], evaluation.feeds[self.aside :])
+    def evaluate(self, recipe: Recipe) -> Evaluation:
+        if (key := (recipe, self.roles.steering)) not in self._evaluations:
+            tallies = self.tallies(recipe)
+            loss, distance = self.judge.loss(tallies), self.distance(tallies)
+            if self._units is None:
+                # The first trial relates each output's loss to its goals. An output that tells nothing gets the floor.
+                known = (loss > 0) & (distance.upper > 0)
+                self._units = np.where(known, distance.upper / np.where(known, loss, 1), 1 / noise_ratio(FLOOR_DB))
+            self._evaluations[key] = Evaluation(loss * self._units, distance)
+        return self._evaluations[key]
 
-    def worst_goal(self, evaluation: Evaluation) -> Goal | None:
-        def excess(goal: Goal) -> float:
-            return self._excess(goal, [feed[goal.metric.name] for feed in evaluation.feeds])[0]
+    def distance(self, tallies: list[Tallied]) -> Distance:
+        verdict = self.roles.verdict
+        return self.judge.distance(tallies, tallies[verdict.start : verdict.stop])
 
-        return max(self._goals, key=excess, default=None)
+    def tallies(self, recipe: Recipe) -> list[Tallied]:
+        """Return the comparison on each steering feed."""
+        plan = self.recipes.plan(recipe)
+        tallies = self._tallies.setdefault(plan.key(), [])
+        if missing := range(len(tallies), self.roles.steering.stop):
+            before = self._running + self._comparing
+            tallies += self.judge.tally(Session(self._candidates.build(plan), self.threads).run, missing)
+            self._running += self._loading + len(missing) * self._float_feed * self.recipes.price(recipe)[0]
+            self.trial_work = self._running + self._comparing - before
+        return tallies
 
-    def _excess(self, goal: Goal, tallies: Sequence[Tally]) -> tuple[float, float]:
-        """A goal is steered by its smooth figure, and must hold as it is judged on the feeds kept aside too."""
-        overall, aside = goal.smooth(tallies), goal.judged(tallies if goal.is_expected else tallies[: self.aside])
-        if overall is None:
-            return 0.0, 0.0
-        expected, confirmed = goal.excess(overall.value), goal.excess(aside.value) if aside else 0.0
-        counted = goal.type.expect is not None and not goal.default
-        least = max(expected * MARGIN, confirmed) if counted else max(expected, confirmed * MARGIN)
-        ends = [goal.excess(end) for end in (overall.low, overall.high) if end is not None]
-        return least, max(least, float(np.clip(max(ends, default=math.inf), expected * MARGIN, expected * MOST_DOUBT)))
+    def probe(self, recipe: Recipe, nodes: Collection[str]) -> np.ndarray:
+        """Return each output's noise when only these nodes round anything, measured on a few feeds."""
+        changes = {}
+        for name, planned in self.recipes.plan(recipe).nodes.items():
+            if name not in nodes and planned.adds_noise:
+                changes[name] = _IN_FLOAT
+            elif name in nodes and not planned.layer:
+                changes[name] = _OBSERVED
+        plan = self._candidates.plan(self.recipes.choices(recipe).with_nodes(changes))
+        if (key := plan.key()) not in self._probes:
+            self._probes[key] = self.judge.loss(self._run_probe(plan)) * self._units
+        return self._probes[key]
 
+    def end_probing(self) -> None:
+        """Let go of the segments, which hold the float model's weights."""
+        self._segments.close()
 
-def _steady(tallies: Sequence[Tally]) -> float:
-    loss = float(np.mean([math.sqrt(tally.loss) for tally in tallies])) ** 2
-    scale = float(np.mean([tally.loss_scale for tally in tallies]))
-    return loss / scale if scale else float(loss > 0)
+    @functools.cached_property
+    def _segments(self) -> Segments:
+        feeds = () if self.judge.in_order else self.judge.first_calls[: self._probed]
+        sizes = self.recipes.subject.sizes
+        return Segments(self._candidates.model, self.judge.outputs, feeds, sizes, self._seconds, self.threads)
+
+    def _run_probe(self, plan: Plan) -> list[Tallied]:
+        if self.judge.in_order:
+            self._running += self._loading + self._probed * self._float_feed
+            return list(self.judge.tally(Session(self._candidates.build(plan), self.threads).run, range(self._probed)))
+        parameters, segments = self._candidates.solver.resolve(plan), self._segments
+        rounding = (name for name, planned in plan.nodes.items() if planned.format.rounds)
+        biases = (layer.bias[0] for layer in plan.layers().values() if layer.bias)
+        span = segments.span([*rounding, *biases, *parameters.rescaled])
+        self._running += segments.share_of_nodes(span) * self._loading + self._probed * segments.seconds_from(span)
+        results = segments.run(span, lambda piece: rewrite(piece, plan, parameters))
+        return [self.judge.tally_first_call(index, outputs) for index, outputs in enumerate(results)]

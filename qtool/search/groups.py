@@ -4,26 +4,36 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from qtool.config.schema import Choice
 from qtool.plan.node_info import NodeInfo
 from qtool.plan.types import Plan
 
 
+class Rung(NamedTuple):
+    """A format for a group, with about what it adds to the time and size, as shares of the float model's."""
+
+    choice: Choice
+    time: float = 0.0
+    size: float = 0.0
+
+
 @dataclass(frozen=True)
 class LayerGroup:
-    """Layers that share an input or a weight, and the int8 nodes that follow them."""
+    """Layers that share an input or a weight, and the int8 nodes that follow them.
+
+    `ladder` starts with the format that they have, and each rung above it has more bits.
+    """
 
     layers: tuple[str, ...]
     nodes: tuple[str, ...]
-
-    @property
-    def name(self) -> str:
-        return self.nodes[0]
+    ladder: tuple[Rung, ...] = field(default=(Rung(Choice()),), compare=False)
 
 
 def noisy_groups(info: Mapping[str, NodeInfo], plan: Plan) -> list[LayerGroup]:
-    """All that rounds anything, in the order of the graph."""
+    """Return all nodes that round anything, in groups and in the order of the graph."""
     members: dict[str, list[str]] = defaultdict(list)
     group_of: dict[str, str] = {}  # by node, weight, or input of a product
     for name, planned in plan.nodes.items():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from qtool.calibration.statistics import Calibration
+from qtool.calibration.statistics import MIN_FEEDS, Calibration
 from qtool.config.schema import AUTO, Choice, Choices, Config
 from qtool.feeds import Feed
 from qtool.ops.sizes import Sizes
@@ -18,32 +18,32 @@ from qtool.runtime.session import Session
 from qtool.runtime.trace import trace_shapes
 from qtool.search.budget import Budget, Deadline
 from qtool.search.candidates import Candidates
-from qtool.search.evaluator import Evaluator
-from qtool.search.methods import plain
-from qtool.search.settings import COMPARISON_SHARE, MIN_FEEDS
-from qtool.search.speed import SpeedModel
-from qtool.search.trials import Trials
+from qtool.search.evaluator import RecipeEvaluator
+from qtool.search.judge import Judge
+from qtool.search.methods import METHODS, Subject, plain
+from qtool.search.recipes import Recipe, Recipes
+from qtool.search.roles import assign_roles
+from qtool.search.speed import SpeedModel, adds_bias_apart
 from qtool.targets.costs import node_costs
 from qtool.targets.target import Target
 
+# The shares of the budget that the feeds of one trial, and of one probe, may take.
+TRIAL_SHARE, PROBE_SHARE = 0.05, 0.01
 # The most multiply-adds and feeds to spend on sampling the layers' inputs. They do not depend on the budget, since a
 # saved config must round the weights as its search did.
 _SAMPLING_WORK, _SAMPLED_FEEDS = 100e9, 32
 _USEFUL_FEEDS = 400  # more calibration data than this makes no search better
 
-MakeEvaluator = Callable[[Sequence[Feed], int], Evaluator]
-
 
 @dataclass(frozen=True)
 class SearchSetup:
-    """`start` has the user's choices at their plainest, with all in float that is faster so."""
+    """`searches` is false if the config leaves nothing open, so that `start` is the result."""
 
-    trials: Trials
-    speed: SpeedModel
-    start: Choices
-    sizes: Sizes
-    threads: int
+    start: Recipe
+    evaluator: RecipeEvaluator
+    budget: Budget
     target: Target
+    searches: bool
 
 
 def set_up(
@@ -52,7 +52,7 @@ def set_up(
     requested: Choices,
     config: Config,
     calibration: Calibration,
-    make_evaluator: MakeEvaluator,
+    make_judge: Callable[[Sequence[Feed]], Judge],
     deadline: Deadline,
     target: Target,
     *,
@@ -71,27 +71,28 @@ def set_up(
     samples = calibration.samples[: max(min(int(_SAMPLING_WORK / max(work, 1)), _SAMPLED_FEEDS), least)]
     candidates = Candidates(model, ActivationData(model, info, calibration.tensors, samples, threads))
 
-    start = plain(requested)
+    choices = plain(requested)
+    searches = config.search_fidelity or choices != requested
     if requested.common.attention == AUTO and config.search_speed and config.search_fidelity:
-        start = start.with_common(Choice(attention=True))  # each goes back to float if that is quicker or needed
-    speed = SpeedModel(candidates, start, sizes, target, decides=config.search_speed or timed)
-    seconds = {name: node_costs(target, known.node, known.layer, sizes)[0] / 1e9 for name, known in info.items()}
-    feed_seconds = max(sum(seconds.values()), 1e-9)
-    budget = Budget(feed_seconds * min(calibration.feed_count, _USEFUL_FEEDS), config.effort, deadline)
-    share = speed.regions.time(speed.switches()) / (speed.regions.float_time or 1) or 1.0
+        choices = choices.with_common(Choice(attention=True))  # each goes back to float if that is quicker or needed
+    speed = SpeedModel(candidates, choices, sizes, target, decides=config.search_speed or timed)
 
-    affordable = int(COMPARISON_SHARE * budget.total / feed_seconds * min(2 / share, 4))
-    aside = (
-        calibration.judging_feeds
-        if config.counts_answers
-        else calibration.judging_feeds[: max(affordable, 2 * MIN_FEEDS)]
-    )
-    # Rare feeds can make most of the noise, so more feeds help even if they had a part in the ranges.
-    others = calibration.samples if calibration.held_out and (config.search_fidelity or config.default_goals) else ()
-    feeds = [*aside, *others][: None if config.counts_answers else max(len(aside), affordable)]
-    evaluator = make_evaluator(feeds, len(aside))
+    seconds = {name: node_costs(target, known.node, known.layer, sizes)[0] / 1e9 for name, known in info.items()}
+    float_feed = max(sum(seconds.values()), 1e-9)
+    budget = Budget.of(float_feed * min(calibration.feed_count, _USEFUL_FEEDS), config.effort, deadline)
+    int8_feed = float_feed * speed.time(candidates.plan(choices), ())
+    roles = assign_roles(calibration, int(TRIAL_SHARE * budget.seconds / int8_feed), searches=searches)
+    judge = make_judge(roles.feeds)
     if timed:
-        calls = workload.calls(Session(model, threads).run, feeds[:2])
-        speed.time_candidates(start, [feed for feed, _ in calls], threads)
-    trials = Trials(candidates, evaluator, budget, sizes, seconds, share, threads)
-    return SearchSetup(trials, speed, speed.settle(start, {}), sizes, threads, target)
+        calls = workload.calls(Session(model, threads).run, roles.feeds[:2])
+        speed.time_candidates(choices, [feed for feed, _ in calls], threads)
+
+    recipes = Recipes(Subject(candidates, requested, sizes), choices, speed, moves_layers=config.search_fidelity)
+    methods = {name for name, method in METHODS.items() if method.usually_helps and searches}
+    # A range found at run time saves the pass that adds a bias, and at a step of one token it is a range per row.
+    nodes = recipes.plan(Recipe(frozenset())).nodes
+    if is_language_model or any(adds_bias_apart(info[name], planned) for name, planned in nodes.items()):
+        methods.add("dynamic")
+    probed = max(int(PROBE_SHARE * budget.seconds / float_feed), 1)
+    evaluator = RecipeEvaluator(recipes, judge, roles, seconds, probed, threads)
+    return SearchSetup(Recipe(frozenset(methods)), evaluator, budget, target, searches)

@@ -1,4 +1,4 @@
-"""Leaving in float what int8 would slow down: by the cost model, or by the clock."""
+"""The time of a candidate on the target, and leaving in float what int8 would slow down."""
 
 from __future__ import annotations
 
@@ -8,13 +8,19 @@ import numpy as np
 
 from qtool.config.schema import FLOAT, Choice, Choices
 from qtool.feeds import Feed
+from qtool.formats.format import NodePlan
+from qtool.graph.query import shape_of
 from qtool.ops.sizes import Sizes
+from qtool.ops.table import spec_of
 from qtool.ops.work import multiply_adds
+from qtool.plan.node_info import NodeInfo
+from qtool.plan.types import Plan
 from qtool.progress import track
 from qtool.runtime.session import Session
 from qtool.runtime.timing import alternate
 from qtool.search.candidates import Candidates
 from qtool.search.regions import Regions, Switch
+from qtool.targets.costs import node_costs
 from qtool.targets.target import Target
 
 _SLOWER = "int8 would not be faster here, counting the passes that convert to it and back"
@@ -25,48 +31,54 @@ _CLEARLY_FASTER = 1.02
 
 
 class SpeedModel:
-    """Nodes for which the user set a path stay as they are."""
+    """Times are shares of the float model's. Nodes for which the user set a path stay as they are.
 
-    def __init__(
-        self, candidates: Candidates, requested: Choices, sizes: Sizes, target: Target, *, decides: bool
-    ) -> None:
-        self._candidates, self._decides = candidates, decides
+    Unless it `decides`, no node goes to float for speed, and so none counts as faster there.
+    """
+
+    def __init__(self, candidates: Candidates, start: Choices, sizes: Sizes, target: Target, *, decides: bool) -> None:
+        self._candidates, self._sizes, self._target, self._decides = candidates, sizes, target, decides
+        self._start = candidates.plan(start)
+        self._regions = Regions(candidates.info, self._start, sizes, target)
+        self._float_time = self._regions.float_time or 1.0
         self._work = {name: multiply_adds(known.node, sizes) for name, known in candidates.info.items()}
-        self.regions = Regions(candidates.info, candidates.plan(requested), sizes, target)
-        self.pinned = {name for name, choice in requested.nodes.items() if choice.path}
-        self._held = self.pinned if decides else self.regions.leaders
+        self._all_work = sum(self._work.values()) or 1.0
+        self.pinned = {name for name, choice in start.nodes.items() if choice.path}
+        self._held = self.pinned if decides else self._regions.leaders
         self._int8_factor, self._reason = 1.0, _SLOWER
 
-    def switches(self, floats: Collection[str] = ()) -> set[Switch]:
-        return self.regions.fastest(floats, self._held, self._int8_factor)
+    def time(self, plan: Plan, floats: Collection[str]) -> float:
+        """Return the time of a plan in which `floats` were sent to float."""
+        time = self._regions.time(self._switches(floats if self._decides else ())) or 1.0
+        layers = [name for name, planned in plan.nodes.items() if planned.layer and planned.format.own_kernel]
+        time += sum(self._layer_time(plan, name) - self._layer_time(self._start, name) for name in layers)
+        return time / self._float_time + (0.0 if self._decides else self._share_of_work(floats))
 
-    def costs_of(self, groups: Iterable[Collection[str]], floats: Collection[str]) -> Iterator[float]:
-        """The share of the time that it costs to move each group of nodes to float, with `floats` there already."""
-        on = self.switches(floats)
-        time, work = self.regions.time(on) or 1.0, sum(self._work.values()) or 1.0
+    def time_added_by_float(self, groups: Iterable[Collection[str]]) -> Iterator[float]:
+        """Yield what it costs to send each group of nodes alone to float."""
+        on = self._switches(())
         for nodes in groups:
-            cost = self.regions.time_lost(on, nodes) / time
-            # Where prices have no say, no layer counts as faster in float.
-            yield cost if self._decides else max(cost, sum(self._work[name] for name in nodes) / work)
+            lost = max(self._regions.time_lost(on, nodes), 0.0) / self._float_time
+            yield lost if self._decides else self._share_of_work(nodes)
+
+    def time_added_by_8_bits(self, layers: Iterable[str]) -> float:
+        """Return what it costs to give 8 bits to layers that have fewer."""
+        times = (self._layer_time(self._start, name) * (8 / self._start.nodes[name].format.bits - 1) for name in layers)
+        return max(sum(times), 0.0) / self._float_time
 
     def settle(self, choices: Choices, floats: Mapping[str, Choice]) -> Choices:
-        """The choices with `floats` in float, each for its reason, and all else that is then faster in float."""
-        on = self.switches(floats)
-        off = [name for name in dict.fromkeys(self.regions.leaders.values()) if Switch(name) not in on]
+        """Return the choices with `floats` in float, each for its reason, and all else that is then faster in float."""
+        on = self._switches(floats)
+        off = [name for name in dict.fromkeys(self._regions.leaders.values()) if Switch(name) not in on]
         reasons = dict.fromkeys(off, Choice(reason=self._reason)) | dict(floats)
-
-        def in_float(names: list[str]) -> dict[str, Choice]:
-            # What moves for its noise keeps its weights whole, even if they were only stored in 8 bits.
-            whole = {name: False for name in floats if choices.of(name).store}
-            return {name: Choice(FLOAT, store=whole.get(name)).over(reasons[name]) for name in names}
-
-        # Layers first: most other nodes follow by the rules, and need no word.
-        choices = choices.with_nodes(in_float([name for name in reasons if self._candidates.info[name].layer]))
+        in_float = {name: Choice(FLOAT).over(reason) for name, reason in reasons.items()}
+        # Layers go first: most other nodes follow them by the rules, and need no choice of their own.
+        choices = choices.with_nodes({name: in_float[name] for name in in_float if self._candidates.info[name].layer})
         nodes = self._candidates.plan(choices).nodes
-        return choices.with_nodes(in_float([name for name in reasons if nodes[name].int8]))
+        return choices.with_nodes({name: in_float[name] for name in in_float if nodes[name].int8})
 
     def time_candidates(self, choices: Choices, feeds: Sequence[Feed], threads: int) -> None:
-        """Run what the cost model would choose for quicker and slower int8 kernels, and keep the winner's view."""
+        """Run what the prices would choose for quicker and slower int8 kernels, and go on with the winner's prices."""
         self._reason = _TIMED_SLOWER
         tried: list[Choices] = []
         best: tuple[float, Session] | None = None
@@ -80,3 +92,33 @@ class SpeedModel:
             if best is None or (times is not None and np.median(times[:, 0] / times[:, 1]) > _CLEARLY_FASTER):
                 best = factor, session
         self._int8_factor = best[0] if best else 1.0
+        # Where the clock has overruled the prices, they must not undo its choice by calling float faster.
+        self._decides &= self._int8_factor >= 1
+
+    def _switches(self, floats: Collection[str]) -> set[Switch]:
+        return self._regions.fastest(floats, self._held, self._int8_factor)
+
+    def _share_of_work(self, nodes: Iterable[str]) -> float:
+        return sum(self._work[name] for name in nodes) / self._all_work
+
+    def _layer_time(self, plan: Plan, name: str) -> float:
+        """Return a layer's time in nanoseconds, with the passes that its format and its smoothing add."""
+        info, planned, first = self._candidates.info[name], plan.nodes[name], self._start.nodes[name]
+        if not planned.layer or not planned.weight_format or not first.weight_format:
+            return 0.0
+        if planned.format.bits > first.format.bits:
+            # Whoever asks for fewer than 8 bits is bound by memory, where the time follows the bytes that are read.
+            return self._layer_time(self._start, name) * planned.format.bits / first.format.bits
+        target, sizes, node = self._target, self._sizes, info.node
+        time = node_costs(target, node, planned.layer, sizes, planned.weight_format.name)[1]
+        per_input = target.passes.quantize if planned.reads else 0.0
+        if (gain := plan.gains.get(planned.layer.input)) and not gain.folded_into:
+            per_input += target.other_operators[0]
+        per_output = target.other_operators[0] if adds_bias_apart(info, planned) else 0.0
+        return time + per_input * sizes.elements(node.inputs[0]) + per_output * sizes.elements(node.outputs[0])
+
+
+def adds_bias_apart(info: NodeInfo, planned: NodePlan) -> bool:
+    """Return whether a static product adds its bias in a pass of its own, which a dynamic one never does."""
+    unfused = planned.reads and info.layer and info.layer.bias and spec_of(info.node).unfused_bias
+    return bool(unfused) and None in (shape_of(info.node.inputs[0]) or (None,))

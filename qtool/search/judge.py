@@ -1,0 +1,115 @@
+"""Comparing a candidate's outputs with those of the user's own model."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from qtool.feeds import Feed, Outputs, Run, Workload
+from qtool.metrics.goals import Goal
+from qtool.metrics.metric import Call, Tally
+from qtool.metrics.own import OwnMetric
+from qtool.metrics.reference import Reference
+from qtool.metrics.scorecard import Kept, Scorecard, Tallied, summed, take_clues
+from qtool.numerics.fidelity import noise_ratio
+from qtool.progress import track
+
+# A goal must hold by half a decibel, since other data and other CPUs differ by about that. The confidence margin
+# that few or uneven feeds call for is at most 3 dB.
+MARGIN, MAX_MARGIN = 1 / noise_ratio(0.5), 1 / noise_ratio(3)
+
+
+class Distance(NamedTuple):
+    """For each output that steers, its noise in multiples of what its goals allow.
+
+    `excess` must stay within 1, and `upper` adds the confidence margin to it. `goal` is the hardest to meet.
+    """
+
+    excess: np.ndarray
+    upper: np.ndarray
+    goal: Goal | None
+
+
+class Judge:
+    """Runs the reference once on the feeds, and keeps what the metrics need of its outputs."""
+
+    def __init__(
+        self,
+        reference: Reference,
+        feeds: Sequence[Feed],
+        labels: Sequence[np.ndarray | None],
+        workload: Workload,
+        make_scorecard: Callable[[Sequence[Call]], Scorecard],
+    ) -> None:
+        self._feeds, self._workload = feeds, workload
+        self.in_order = workload.ordered or reference.is_random  # a call's outputs depend on the calls before it
+        episodes = zip(
+            workload.episodes(reference.run, track(feeds, "running the float model", len(feeds))), labels, strict=True
+        )
+        calls = ([Call(feed, outputs, known) for feed, outputs in episode] for episode, known in episodes)
+        first = take_clues(calls, lambda episode: episode[0].outputs)
+        self.scorecard = make_scorecard([episode[0] for episode in first])
+        self.outputs = {name for metric in self.scorecard.metrics for name in metric.outputs}
+        self.first_calls: list[Feed] = []  # each feed's, with all its inputs
+        self._kept: list[list[Kept]] = []
+        for episode in itertools.chain((first.pop(0) for _ in range(len(first))), calls):
+            self.first_calls.append(episode[0].feed)
+            self._kept.append([self.scorecard.keep(call) for call in episode])
+        self.scorecard.fit([kept for episode in self._kept for kept in episode])
+        self._goals = self.scorecard.goals or self.scorecard.defaults
+        own = any(isinstance(goal.metric, OwnMetric) for goal in self._goals)
+        # The user's function may look at any output.
+        self._steered = {
+            metric.name: [
+                goal for goal in self._goals if goal.metric.name == metric.name or isinstance(goal.metric, OwnMetric)
+            ]
+            for metric in self.scorecard.judged
+            if own or not self._goals or any(goal.metric.name == metric.name for goal in self._goals)
+        }
+        self.comparisons = self.compared_values = 0  # for a budget to count
+
+    def tally(self, run: Run, feeds: range) -> Iterator[Tallied]:
+        first = 0 if self.in_order else feeds.start
+        episodes = zip(self._workload.episodes(run, self._feeds[first : feeds.stop]), self._kept[first:], strict=False)
+        for episode, kept in itertools.islice(episodes, feeds.start - first, None):
+            yield summed([self._compare(wanted, got) for wanted, (_, got) in zip(kept, episode, strict=True)])
+
+    def tally_first_call(self, index: int, got: Outputs) -> Tallied:
+        return self._compare(self._kept[index][0], got)
+
+    def loss(self, feeds: Sequence[Tallied]) -> np.ndarray:
+        """Return each steering output's smooth loss. Outlier feeds have less say in it, so that it ranks steadily."""
+        return np.array([_steady_loss([feed[name] for feed in feeds]) for name in self._steered])
+
+    def distance(self, feeds: Sequence[Tallied], verdict: Sequence[Tallied]) -> Distance:
+        """`verdict` has those of the feeds that will give the verdict too, on which the goals must hold as judged."""
+        found = {id(goal): self._excess(goal, feeds, verdict) for goal in self._goals}
+        worst = [np.max([(0.0, 0.0), *(found[id(goal)] for goal in goals)], axis=0) for goals in self._steered.values()]
+        excess, upper = np.reshape(worst, (-1, 2)).T
+        hardest = max(self._goals, key=lambda goal: found[id(goal)], default=None)
+        return Distance(excess * bool(self.scorecard.goals), upper, hardest)
+
+    def _compare(self, kept: Kept, got: Outputs) -> Tallied:
+        self.comparisons += len(self.scorecard.metrics)
+        self.compared_values += sum(getattr(got.get(name), "size", 0) for name in self.outputs)
+        return self.scorecard.compare(kept, got)
+
+    def _excess(self, goal: Goal, feeds: Sequence[Tallied], verdict: Sequence[Tallied]) -> tuple[float, float]:
+        if (smooth := goal.smooth([feed[goal.metric.name] for feed in feeds])) is None:
+            return 0.0, 0.0
+        expected = goal.excess(smooth.value)
+        excess = expected * MARGIN
+        if verdict and not goal.is_expected and (judged := goal.judged([feed[goal.metric.name] for feed in verdict])):
+            excess = max(excess, goal.excess(judged.value))
+        ends = [goal.excess(end) for end in (smooth.low, smooth.high) if end is not None]
+        return excess, float(np.clip(max(ends, default=math.inf), expected * MARGIN, expected * MAX_MARGIN))
+
+
+def _steady_loss(tallies: Sequence[Tally]) -> float:
+    loss = float(np.mean([math.sqrt(tally.loss) for tally in tallies])) ** 2
+    scale = float(np.mean([tally.loss_scale for tally in tallies]))
+    return loss / scale if scale else float(loss > 0)

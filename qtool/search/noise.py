@@ -1,0 +1,131 @@
+"""How much of each output's noise comes from which group of layers.
+
+A few layers make most of it. So runs of groups are probed together, with all else in float, and only the noisy runs are
+split. A probe's noise is taken as it is and not as a share, since shares mean nothing where noise saturates.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from qtool.passes.exactness import before_roundings
+from qtool.search.evaluator import RecipeEvaluator
+from qtool.search.groups import LayerGroup
+from qtool.search.loop import History, Move, Proposer, Trial
+from qtool.search.objective import Figures, beats
+from qtool.search.recipes import Recipe, Setting
+
+# Until it is probed, each rung of more bits is taken to leave this share of the noise.
+RUNG_NOISE = 0.1
+_PARTS = 4  # of a run that is split
+
+Noise = Callable[[Setting], np.ndarray]  # for each output
+
+
+class NoiseMap(Proposer[Recipe]):
+    """The estimates that proposers share. As a proposer, it probes and offers no move."""
+
+    activity = "finding the noisy layers"
+
+    def __init__(self, evaluator: RecipeEvaluator) -> None:
+        self.evaluator = evaluator
+        self._groups: list[LayerGroup] | None = None
+        self._noise: dict[Setting, np.ndarray] = {}
+        self._runs: list[list[Setting]] = []  # settings whose noise is a guess, or known only as a sum
+        self._level = 1.0  # the noise beside which a run's matters
+        self._before_roundings = before_roundings(evaluator.recipes.candidates.model)
+
+    def groups(self, history: History[Recipe]) -> list[LayerGroup]:
+        """Return all groups that round anything. At first, each gets an even part of the best trial's noise."""
+        if self._groups is None:
+            best, recipes = history.best, self.evaluator.recipes
+            self._groups, self._level = recipes.groups(best.candidate.methods), min(best.figures.noise, 1.0)
+            nodes = recipes.plan(best.candidate).nodes
+            computing = [Setting(g) for g in self._groups if any(nodes[name].format.own_kernel for name in g.nodes)]
+            stored = [Setting(g) for g in self._groups if not any(nodes[name].format.own_kernel for name in g.nodes)]
+            part = self.evaluator.evaluate(best.candidate).noise / (len(computing) + RUNG_NOISE * len(stored) or 1)
+            self._noise = dict.fromkeys(computing, part) | dict.fromkeys(stored, RUNG_NOISE * part)
+            self._runs = [run for run in (computing, stored) if run]
+        return self._groups
+
+    def probe(self, history: History[Recipe]) -> bool:
+        """Split the noisiest run. Of runs that each miss the goals alone, the longest goes first."""
+        for trial in self._trials(history):
+            if guessed := [
+                setting for setting in self._sources(history, trial.candidate) if setting not in self._noise
+            ]:
+                self._noise |= {setting: self._probed_or_guessed(setting) for setting in guessed}
+                self._runs.append(guessed)
+        noise = self.fitted(history)
+        sizes = [(min(float(np.max(sum(map(noise, run)))), 1.0), len(run)) for run in self._runs]
+        if not sizes or not self.matters(max(sizes)[0]):
+            return False
+        run = self._runs.pop(sizes.index(max(sizes)))
+        length = math.ceil(len(run) / _PARTS)
+        for part in (run[start : start + length] for start in range(0, len(run), length)):
+            self.measure(history, part)
+            self._runs += [part] if len(part) > 1 else []
+        return True
+
+    def measure(self, history: History[Recipe], settings: Sequence[Setting]) -> None:
+        """Probe these settings together, and give each an even part of the noise."""
+        recipe = Recipe(history.best.candidate.methods).with_settings(settings)
+        noise = self.evaluator.probe(recipe, {name for setting in settings for name in setting.group.nodes})
+        self._noise |= dict.fromkeys(settings, noise / len(settings))
+
+    def probed_alone(self, setting: Setting) -> float | None:
+        """Return the worst output's noise in a probe of this setting alone, or None if there was no such probe."""
+        if setting not in self._noise or any(setting in run for run in self._runs):
+            return None
+        return float(self._noise[setting].max())
+
+    def matters(self, noise: float) -> bool:
+        """Return whether the objective would notice if this much noise were gone."""
+        return beats(Figures(1, 1, max(self._level - noise, 0), 0), Figures(1, 1, self._level, 0))
+
+    def fitted(self, history: History[Recipe]) -> Noise:
+        """Return the noise of any setting: from the probes, scaled to agree with each trial in turn."""
+        fitted: dict[Setting, np.ndarray] = {}
+
+        def noise(setting: Setting) -> np.ndarray:
+            return fitted[setting] if setting in fitted else self._probed_or_guessed(setting)
+
+        for trial in self._trials(history):
+            sources, measured = self._sources(history, trial.candidate), self.evaluator.evaluate(trial.candidate).noise
+            # Noise before a rounding does nothing on one feed and ruins the next, so probes can miss it.
+            suspects = [source for source in sources if not self._before_roundings.isdisjoint(source.group.layers)]
+            unexplained = np.maximum(measured - 2 * sum(map(noise, sources)), 0)
+            fitted |= {source: noise(source) + unexplained / len(suspects) for source in suspects}
+            total = sum(map(noise, sources)) + 1e-30 * len(sources)
+            fitted |= {source: (noise(source) + 1e-30) / total * measured for source in sources}
+        return noise
+
+    def excess_per_noise(self, history: History[Recipe]) -> np.ndarray:
+        """Return how far each output was from its goals for its noise, in the latest trial that had any."""
+        trials = self._trials(history) or [history.best]
+        noise, distance = self.evaluator.evaluate(trials[-1].candidate)
+        return distance.excess / np.maximum(noise, 1e-30)
+
+    def move_to(self, history: History[Recipe], recipe: Recipe) -> Move[Recipe]:
+        """Return the move to a recipe, with its price and the noise that the map expects."""
+        per_noise = self.excess_per_noise(history)
+        noise = sum(map(self.fitted(history), self._sources(history, recipe)), np.zeros_like(per_noise))
+        return Move(recipe, Figures(*self.evaluator.recipes.price(recipe), noise.max(), (noise * per_noise).max()))
+
+    def _probed_or_guessed(self, setting: Setting) -> np.ndarray:
+        if setting in self._noise:
+            return self._noise[setting]
+        lowest = self._noise.get(replace(setting, rung=0), self._noise[Setting(setting.group)])
+        return lowest * (0.0 if setting.is_exact else RUNG_NOISE**setting.rung)
+
+    def _sources(self, history: History[Recipe], recipe: Recipe) -> list[Setting]:
+        return [setting for setting in recipe.settings_of(self.groups(history)) if not setting.is_exact]
+
+    def _trials(self, history: History[Recipe]) -> list[Trial[Recipe]]:
+        """Return the trials that round anything, and have the best one's methods."""
+        alike = (trial for trial in history.trials if trial.candidate.methods == history.best.candidate.methods)
+        return [trial for trial in alike if self._sources(history, trial.candidate)]

@@ -1,0 +1,46 @@
+"""The one objective by which the search keeps or drops a candidate."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+# A file that is 4% larger counts as much as a model that is 1% slower.
+SIZE_WEIGHT = 0.25
+# Noise that just meets the goals counts as much as 15% more time. Changed answers grow with the root of the noise.
+NOISE_WEIGHT = 0.15
+# Any change deals the rounding errors anew, so two equally good models differ by about 0.3 dB.
+CHANCE = 1.07
+# The prices cannot tell apart two models whose costs are closer than this.
+MIN_GAIN = 0.003
+
+
+@dataclass(frozen=True)
+class Figures:
+    """What a candidate is judged by. `time` and `size` are shares of the float model's.
+
+    `noise` and `excess` are those of the worst output, in multiples of the noise power that its goals allow. `excess`
+    says whether the goals hold. `noise` is smoother and includes the confidence margin, so it ranks candidates.
+    """
+
+    time: float
+    size: float
+    noise: float
+    excess: float
+
+    @property
+    def meets_goals(self) -> bool:
+        return self.excess <= 1
+
+
+def cost(figures: Figures) -> tuple[bool, float]:
+    """Return a key that is least for the best candidate. Of two that miss a goal, the less noisy one is better."""
+    if not figures.meets_goals:
+        return True, math.log(max(figures.noise, 1e-30))
+    return False, math.log(figures.time) + SIZE_WEIGHT * math.log(figures.size) + NOISE_WEIGHT * figures.noise**0.5
+
+
+def beats(new: Figures, old: Figures) -> bool:
+    """Return whether `new` costs less than `old` by more than chance explains."""
+    misses, value = cost(replace(new, noise=new.noise * CHANCE))
+    return (misses, value + MIN_GAIN) < cost(old)

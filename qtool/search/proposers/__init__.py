@@ -1,0 +1,20 @@
+"""The sorts of move that the search can make. Each is a file here and a line in `proposers_for`."""
+
+from __future__ import annotations
+
+from qtool.config.schema import Config
+from qtool.search.loop import Proposer
+from qtool.search.noise import NoiseMap
+from qtool.search.proposers.bits import Bits
+from qtool.search.proposers.layer_methods import LayerMethods
+from qtool.search.proposers.model_methods import ModelMethods
+from qtool.search.recipes import Recipe
+
+
+def proposers_for(config: Config, noise: NoiseMap) -> list[Proposer[Recipe]]:
+    """Return them in the order of their turns. `Bits` can always reach the goals, so it comes last."""
+    return [
+        ModelMethods(),
+        *([LayerMethods(noise)] if config.search_fidelity else []),
+        Bits(noise),
+    ]

@@ -1,0 +1,70 @@
+"""Giving groups of layers more bits or fewer: 4 or 8 bits, float with its weights stored in 8 bits, or all float."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from qtool.config.schema import FLOAT, Choice
+from qtool.search.judge import MARGIN
+from qtool.search.knapsack import Knapsack
+from qtool.search.loop import History, Move, Proposer
+from qtool.search.noise import NoiseMap
+from qtool.search.recipes import Recipe, Setting
+
+
+class Bits(Proposer[Recipe]):
+    """Each move sets the rungs of all groups anew, so it also takes back what earlier moves did too much of."""
+
+    activity = "choosing each layer's bits"
+
+    def __init__(self, noise: NoiseMap) -> None:
+        self._noise, self._recipes = noise, noise.evaluator.recipes
+
+    def probe(self, history: History[Recipe]) -> bool:
+        movable = any(len(group.ladder) > 1 for group in self._noise.groups(history))
+        return movable and self._noise.probe(history)
+
+    def propose(self, history: History[Recipe]) -> Iterator[Move[Recipe]]:
+        best, fitted = history.best.candidate, self._noise.fitted(history)
+        if not (lowest := [Setting(now.group, now.method) for now in best.settings_of(self._noise.groups(history))]):
+            return
+        per_noise = self._noise.excess_per_noise(history) * self._caution(history)
+        misses = (sum(map(fitted, lowest)) * per_noise).max() > 1
+        # Training meant some layers to run in int8, so only a goal can move them.
+        heights = [1 if self._is_trained(setting) and not misses else len(setting.group.ladder) for setting in lowest]
+        noise = [[fitted(replace(low, rung=n)) for n in range(top)] for low, top in zip(lowest, heights, strict=True)]
+        prices = [[(rung.time, rung.size) for rung in setting.group.ladder] for setting in lowest]
+        knapsack = Knapsack(self._recipes.price(best.with_settings(lowest)), prices, noise, per_noise)
+        # The second is there in case the estimates are far off.
+        for rungs in (knapsack.solve(), np.array(heights) - 1):
+            settings = self._explained(history, lowest, rungs, knapsack)
+            yield self._noise.move_to(history, best.with_settings(settings))
+
+    def _caution(self, history: History[Recipe]) -> float:
+        """Return how much more than the goals to aim for. It grows with each move that fell short of them."""
+        misses = sum(any(setting.rung for setting in trial.candidate.settings) for trial in history.trials)
+        return 1.0 if history.best.figures.meets_goals else MARGIN ** (2 ** min(misses, 10) - 1)
+
+    def _is_trained(self, setting: Setting) -> bool:
+        layers = (self._recipes.candidates.info[name].layer for name in setting.group.layers)
+        return any(layer and layer.trained for layer in layers)
+
+    def _explained(
+        self, history: History[Recipe], lowest: list[Setting], rungs: np.ndarray, knapsack: Knapsack
+    ) -> Iterator[Setting]:
+        """Yield the settings on these rungs, each with the reason that reports give for it."""
+        goal = self._noise.evaluator.evaluate(history.trials[0].candidate).distance.goal
+        shares, needed = knapsack.shares(), knapsack.needed(rungs)
+        for index, setting in enumerate(lowest):
+            rung, percent = setting.group.ladder[rungs[index]], 100 * float(shares[index])
+            why = Choice()
+            if rung.choice.path or rung.choice.format:
+                purpose = f"to reach {goal.wording}" if goal and needed[index] else "as that costs little time"
+                reason = f"{'kept in float' if rung.choice.path == FLOAT else 'given more bits'} {purpose}"
+                reason += f": it made about {percent:.0f}% of the noise" if percent >= 1 else ""
+                cost = 100 * rung.time / knapsack.time
+                why = Choice(reason=reason, noise_percent=round(percent, 1), cost_percent=round(cost, 1))
+            yield replace(setting, rung=int(rungs[index]), why=why)

@@ -1,0 +1,123 @@
+"""A whole search on a model: the loop, then the verdict on feeds that the loop has not seen."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.config.schema import Choices, Config
+from qtool.feeds import Feed
+from qtool.metrics.assessment import Assessment, assess
+from qtool.metrics.scorecard import Tallied
+from qtool.ops.sizes import Sizes
+from qtool.parameters.activations import ActivationData
+from qtool.passes.after_quantization import polish
+from qtool.plan.node_info import NodeInfo
+from qtool.plan.types import Plan
+from qtool.progress import stage
+from qtool.runtime.session import RuntimeRefusal, Session
+from qtool.runtime.trace import trace_shapes
+from qtool.search.candidates import Candidates
+from qtool.search.judge import MARGIN
+from qtool.search.loop import History, search
+from qtool.search.methods import plain
+from qtool.search.noise import NoiseMap
+from qtool.search.objective import Figures
+from qtool.search.proposers import proposers_for
+from qtool.search.recipes import Recipe
+from qtool.search.setup import SearchSetup
+
+logger = logging.getLogger(__name__)
+
+_NAMED_GROUPS = 5
+_FLOAT_ROUNDING = 1e-8  # a loss this small is that of adding floats in another order
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    """`frontier` has the candidates that no other beat in both time and noise, the fastest first."""
+
+    choices: Choices
+    plan: Plan
+    model: ir.Model
+    sizes: Sizes
+    assessment: Assessment = field(default_factory=Assessment)
+    at_fault: tuple[str, ...] = ()
+    frontier: tuple[Figures, ...] = ()
+
+
+def without_data(
+    model: ir.Model, info: Mapping[str, NodeInfo], requested: Choices, made_up: list[Feed], threads: int
+) -> SearchResult:
+    candidates, choices = Candidates(model, ActivationData(model, info, {}, (), threads)), plain(requested)
+    plan, sizes = candidates.plan(choices), Sizes(trace_shapes(model, made_up, threads) if made_up else {})
+    return SearchResult(choices, plan, candidates.build(plan), sizes)
+
+
+def search_model(setup: SearchSetup, config: Config) -> SearchResult:
+    evaluator, noise = setup.evaluator, NoiseMap(setup.evaluator)
+    proposers = proposers_for(config, noise) if setup.searches else []
+    with stage("trying candidates", 0.7):
+        history = search(setup.start, proposers, evaluator, setup.budget)
+    with stage("judging the result", 0.1):
+        result = _judged(history, setup, config)
+        if not result.assessment.passed and not evaluator.roles.overlap and history.best.figures.meets_goals:
+            evaluator.roles = evaluator.roles.reused()
+            del result  # it holds a whole model
+            history = search(history.best.candidate, proposers, evaluator, setup.budget)
+            result = _judged(history, setup, config)
+        if result.assessment.passed:
+            return result
+        return replace(result, at_fault=_at_fault(history.best.candidate, noise, setup))
+
+
+def _judged(history: History[Recipe], setup: SearchSetup, config: Config) -> SearchResult:
+    """Build the best candidate as it will be written, and run it on the verdict's feeds."""
+    evaluator, recipe = setup.evaluator, history.best.candidate
+    recipes, judge, roles = evaluator.recipes, evaluator.judge, evaluator.roles
+    evaluator.end_probing()
+    plan = recipes.plan(recipe)
+    model, steered = _polished(recipes.candidates.build(plan), evaluator.tallies(recipe), setup, config)
+    if roles.overlap:
+        others = [*steered[: roles.verdict.start], *steered[roles.verdict.stop :]]
+        found = assess(judge.scorecard, steered[roles.verdict.start : roles.verdict.stop], others)
+    else:
+        found = assess(judge.scorecard, list(judge.tally(Session(model, evaluator.threads).run, roles.verdict)))
+    frontier = tuple(trial.figures for trial in history.frontier)
+    found = replace(found, verdict=roles.independence)
+    return SearchResult(recipes.choices(recipe), plan, model, recipes.subject.sizes, found, frontier=frontier)
+
+
+def _polished(
+    model: ir.Model, before: list[Tallied], setup: SearchSetup, config: Config
+) -> tuple[ir.Model, list[Tallied]]:
+    """Apply the last float rewrites if they leave the outputs as good as they were. Return the comparison too."""
+    if (polished := polish(model, config.skip, setup.target.channel_block)) is None:
+        return model, before
+    evaluator, judge = setup.evaluator, setup.evaluator.judge
+    try:
+        after = list(judge.tally(Session(polished, evaluator.threads).run, evaluator.roles.steering))
+    except RuntimeRefusal:
+        after = None
+    if after is None or np.any(judge.loss(after) > np.maximum(MARGIN * judge.loss(before), _FLOAT_ROUNDING)):
+        logger.warning("the last float rewrites change this model's outputs, so they are left out")
+        return model, before
+    met, still_met = (np.all(evaluator.distance(tallies).excess <= 1) for tallies in (before, after))
+    return (model, before) if evaluator.roles.overlap and met and not still_met else (polished, after)
+
+
+def _at_fault(recipe: Recipe, noise: NoiseMap, setup: SearchSetup) -> tuple[str, ...]:
+    """Return the layers that make most of the noise of the outputs that miss their goals."""
+    history = search(recipe, [noise], setup.evaluator, setup.budget)
+    setup.evaluator.end_probing()
+    fitted, per_noise = noise.fitted(history), noise.excess_per_noise(history)
+    excess = {
+        setting.group: (fitted(setting) * per_noise).max() for setting in recipe.settings_of(noise.groups(history))
+    }
+    worst = sorted(excess, key=lambda group: -excess[group])[:_NAMED_GROUPS]
+    noisy = (group for group in worst if excess[group] > excess[worst[0]] / 10)
+    return tuple(name for group in noisy for name in group.layers[:3] or group.nodes)
