@@ -5,20 +5,22 @@ from __future__ import annotations
 import functools
 import logging
 import os
+import re
 import secrets
 import stat
+import tomllib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from qtool.errors import InputError
+from qtool.limits import MAX_CONFIG_BYTES
 
 logger = logging.getLogger(__name__)
 
 _LFS_POINTER = b"version https://git-lfs"
 _MAX_MESS_RATIO = 1  # the default of 0.2 takes a table full of units and symbols for a wrong guess
-_SAVE_AS_UTF8 = "check that it is the right file, and save it as UTF-8"
 
 
 def cause_of(error: OSError) -> str:
@@ -37,8 +39,11 @@ def encoding_of(sample: bytes, path: Path) -> str:
     likely = ["utf_16", "utf_16_le", "utf_16_be"] if b"\0" in sample else ["utf_16", "cp1252"]
     guess = functools.partial(charset_normalizer.from_bytes, sample, preemptive_behaviour=False)
     best = (guess(cp_isolation=likely, threshold=_MAX_MESS_RATIO) or guess()).best()
-    if best is None or "\0" in str(best):
-        raise InputError(path, "is not a text file", _SAVE_AS_UTF8)
+    # A stray NUL can make text pass for UTF-16, which then has none of the file's line breaks.
+    lost_lines = best and not best.bom and b"\n" in sample and "\n" not in str(best)
+    if best is None or "\0" in str(best) or lost_lines:
+        fact = "is not a text file, or has a stray NUL byte" if b"\0" in sample else "is not a text file"
+        raise InputError(path, fact, "check that it is the right file, and save it as UTF-8")
     if not best.encoding.startswith("utf"):
         logger.warning("%s is not UTF-8, and is read as %s; save it as UTF-8 if that is wrong", path, best.encoding)
     return best.encoding
@@ -55,6 +60,22 @@ def read_text(path: Path, limit: int) -> str:
         raise InputError(path, f"is larger than the limit of {limit >> 20} MB", "check that it is the right file")
     text = raw.decode(encoding_of(raw, path)).removeprefix("\ufeff")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_toml(path: Path, newest_version: int, remedy: str) -> dict[str, Any]:
+    """Return the content of a config or a price file, unless its format is newer than `newest_version`."""
+    text = read_text(path, MAX_CONFIG_BYTES)
+    try:
+        document = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        fact = f"is not valid TOML ({error})"
+        if number := re.search(r"\(at line (\d+), column \d+\)$", str(error)):
+            line = text.split("\n")[int(number[1]) - 1]
+            fact += f": {line[:80]!r}"  # repr shows what an editor hides, such as a no-break space
+        raise InputError(path, fact, remedy) from error
+    if isinstance(version := document.get("version"), int) and version > newest_version:
+        raise InputError(path, f"has format version {version}, and this qtool reads {newest_version}", "upgrade qtool")
+    return document
 
 
 @contextmanager

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -29,8 +28,8 @@ from qtool.config.schema import (
 )
 from qtool.config.validation import check_table, field_types
 from qtool.errors import InputError, nearest
-from qtool.files import read_text
-from qtool.limits import MAX_CONFIG_BYTES, MAX_NESTING
+from qtool.files import read_toml
+from qtool.limits import MAX_NESTING
 from qtool.ops.layers.table import TABLE
 from qtool.ops.spec import OpSpec
 from qtool.ops.table import SPECS
@@ -121,12 +120,7 @@ def _is_file(path: Path) -> bool:
 
 
 def _parse(path: Path, types: SettingTypes) -> dict[str, Any]:
-    try:
-        document = tomllib.loads(read_text(path, MAX_CONFIG_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise InputError(path, f"is not valid TOML ({error})", "correct it there") from error
-    if isinstance(version := document.get("version"), int) and version > FORMAT_VERSION:
-        raise InputError(path, f"has format version {version}, and this qtool reads {FORMAT_VERSION}", "upgrade qtool")
+    document = read_toml(path, FORMAT_VERSION, "correct it there")
     return check_table(document, _STRUCTURE | {key: types[name] for key, name in _SETTINGS[""].items()}, path)
 
 

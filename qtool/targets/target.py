@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,8 +13,7 @@ import tomli_w
 from qtool.config.read import TARGET_FOLDER, target_names
 from qtool.config.schema import Profile
 from qtool.errors import InputError, nearest
-from qtool.files import read_text
-from qtool.limits import MAX_CONFIG_BYTES
+from qtool.files import read_toml
 from qtool.targets.kernels import KERNELS, Kernel, LayerShape, Term, kernel_terms
 
 FORMAT_VERSION = 1
@@ -85,12 +83,7 @@ def load_target(name: str, subject: str = "target") -> Target:
 
 def _read(path: Path) -> Target:
     remedy = "correct it there, or write it again with `qtool measure`"
-    try:
-        document = tomllib.loads(read_text(path, MAX_CONFIG_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise InputError(path, f"is not valid TOML ({error})", remedy) from error
-    if isinstance(version := document.get("version"), int) and version > FORMAT_VERSION:
-        raise InputError(path, f"has format version {version}, and this qtool reads {FORMAT_VERSION}", "upgrade qtool")
+    document = read_toml(path, FORMAT_VERSION, remedy)
     if (base := document.pop("extends", None)) is not None:
         if base not in target_names():
             raise InputError(path, f"extends '{base}', which is no CPU class", nearest(str(base), target_names()))

@@ -36,6 +36,7 @@ from qtool.config.read import PRESETS, read_config
         ('extends = "config.toml"', "extends itself"),
         ("version = 99", "upgrade qtool"),
         ("[layers", "not valid TOML"),
+        ("min_sqnr =\u00a020", r"not valid TOML .*'min_sqnr =\\xa020'"),
     ],
 )
 def test_a_fault_is_named_with_its_remedy(tmp_path, text, message):

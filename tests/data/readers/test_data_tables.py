@@ -25,6 +25,7 @@ EXPECTED = [[1.5, -2], [1234.25, 0.5]]
         "item,a,b\nx,\uff11.5,(2)\ny,1234.25,0.5\nTotal,1235.75,1.5-\n",
         "a,b\n-,-\n1.5,-2\n1234.25,0.5\n",
         "a,b,label\nkg,m/s,\n1.5,-2,0\n1234.25,0.5,1\n",
+        "a,city,b,kind\n-,,-,\n1.5,Rome,-2,x\n1234.25,Oslo,0.5,y\n",
         "id,a,b\n-,[kg],[m]\n7,1.5,-2\n8,1234.25,0.5\n",
         "```csv\na,b\n1.5,-2\n1234.25,0.5\n```\n",
         "1.5 -2\n1234.25   0.5\n",
@@ -94,6 +95,8 @@ def test_an_ambiguous_decimal_mark_names_the_flag(tmp_path):
         ("a,b\n1,2\n3\n5,6\n", "line 3: has 1 cell"),
         ("a;b\n1,5;2.5\n", "'2.5' is not a number with a decimal comma"),
         (b"\x00\x01\x00\x00\x07", "not a text file"),
+        ("a,b,city\n1,2,Köln\0\n3,4,Rome\n5,6,Bonn\n", "stray NUL byte"),
+        ("a,b,city\n1,2,Köln\0\n3,4,Rome\n5,6,Paris\n", "stray NUL byte"),
     ],
 )
 def test_bad_tables_are_refused_by_line(tmp_path, content, message):
@@ -161,6 +164,15 @@ def test_the_header_of_r_has_no_cell_for_the_row_names(tmp_path, separator, quot
     path = table(tmp_path, header, rows, separator)
     assert THREE.values(path).tolist() == LEVELS
     assert ROWS.values(path, "--columns", "c,a").tolist() == [[row[2], row[0]] for row in LEVELS]
+
+
+def test_one_column_with_decimal_commas_is_not_taken_for_rs_row_names(tmp_path):
+    model, path = Model("float[batch,1] x"), write(tmp_path / "rows.csv", "price\n6,75\n36,5\n")
+    assert "line 2: '6,75' could be one number" in model.refusal(path)
+    assert model.values(path, "--decimal", "comma").tolist() == [[6.75], [36.5]]
+    assert model.values(path, "--decimal", "point").tolist() == [[75], [5]]
+    for from_r in ("price\n1,75\n2,5\n", '"price"\n"6",75\n"36",5\n'):
+        assert model.values(write(path, from_r)).tolist() == [[75], [5]]
 
 
 def test_parquet(tmp_path, monkeypatch):

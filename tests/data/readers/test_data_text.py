@@ -134,6 +134,7 @@ def test_refusals(tmp_path, tokenizer, monkeypatch):
     assert "not tokenizer_config.json" in BERT.refusal(path, "--tokenizer", write(tmp_path / "t.json", "{}"))
     assert "not a usable" in BERT.refusal(path, "--tokenizer", write(tmp_path / "t.json", '{"model": 3}'))
     assert "line 2: is not JSON" in BERT.refusal(write(tmp_path / "b.jsonl", '"good"\n{"text":\n'), *tokenizer)
+    assert "'```json" in BERT.refusal(write(tmp_path / "b.jsonl", '```json\n"good"\n```\n'), *tokenizer)
     assert "no samples" in BERT.refusal(write(tmp_path / "c.txt", "\n\n"), *tokenizer)
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     assert "extra 'text'" in BERT.refusal(path, *tokenizer)

@@ -48,6 +48,10 @@ class DelimitedTable(Table):
         self.header = self._repeated_header = header.cells if header else None
         if header and lacks_row_names(header, sample[start:], full_width):
             self.header = ["", *header.cells]
+            if not options.decimal and self._may_be_one_column(sample[start:]):
+                fact = f"'{','.join(sample[start].cells)}' could be one number, or the name of a row and a number"
+                remedy = "pass --decimal comma or --decimal point, or give the header a cell for each column"
+                raise InputError(self.where(sample[start]), fact, remedy)
         if header and all(map(is_number, filter(None, header.cells))):
             self._repeated_header = None  # a sample may equal it
         # Spreadsheets export empty columns around a table; they are not counted.
@@ -84,6 +88,12 @@ class DelimitedTable(Table):
                 line = reader.line_num + 1
         except csv.Error as error:
             raise InputError(f"{self.path}, line {line}", f"is not CSV ({error})", "check its quotes") from error
+
+    def _may_be_one_column(self, rows: Sequence[Row]) -> bool:
+        """Return whether what looks like R's row names could be the whole parts of numbers with a decimal comma."""
+        counts_rows = all(row.cells[0] == str(number) for number, row in enumerate(rows, 1))
+        lines = itertools.islice(self._text, rows[0].number - 1, rows[-1].number)
+        return not counts_rows and all(re.fullmatch(r"([0-9]+,[0-9]+)?", line.strip()) for line in lines)
 
     def _quotes_pair_up(self) -> bool:
         """Return whether a TSV file uses quoting. In many, a quotation mark is part of the text."""

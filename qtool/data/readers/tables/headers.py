@@ -44,7 +44,7 @@ def find_start(
     if not wide and len(before_data) == 1 and lacks_row_names(top[0], sample[1:], width):
         wide = [0]
     known = {name_key(name) for name in known if not is_number(name)}
-    units = {index for index in wide if index - 1 in wide and _holds_units(top[index].cells, numeric)}
+    units = {index for index, row in enumerate(before_data) if index - 1 in wide and _holds_units(row.cells, numeric)}
     for index in wide:
         if known & set(map(name_key, top[index].cells)):
             return Start(top[index], index + 1 + (index + 1 in units))

@@ -83,7 +83,7 @@ def _parse(text: str, where: object) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        cause = error.msg if isinstance(error, json.JSONDecodeError) else error
+        cause = f"{error.msg}: {text[error.pos :][:20]!r}" if isinstance(error, json.JSONDecodeError) else error
         raise InputError(where, f"is not JSON ({cause})", "write one JSON object on each line") from error
 
 
