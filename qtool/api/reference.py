@@ -26,8 +26,8 @@ def open_reference(floats: FloatModels, threads: int) -> Reference:
     inherited = _kept_layers_saturate(floats, threads)
     if inherited:
         logger.warning(
-            "the layers that were quantized already saturate on this CPU, in the result as in the model, and the "
-            "figures here leave that error out; see `qtool inspect`, or give the float model"
+            "the layers that were quantized already are inexact on this CPU, as weights that saturate are. The result "
+            "keeps them, and the figures here leave their error out; see `qtool inspect`, or give the float model"
         )
     return Reference(floats.reference, threads, may_saturate=inherited)
 

@@ -39,9 +39,3 @@ def int8_features() -> tuple[str, ...]:
         found = np.show_config(mode="dicts").get("SIMD Extensions", {})
         flags = {*found.get("baseline", ()), *found.get("found", ())}
     return tuple(name for name, spellings in _FEATURES.items() if flags & spellings)
-
-
-def can_saturate() -> bool:
-    """Return whether this CPU's int8 kernels clamp the sum of two neighbouring products to 16 bits."""
-    features = int8_features()
-    return "AVX2" in features and "VNNI" not in features

@@ -7,6 +7,7 @@ from nets import TOKENS, WIDTH, Net, open_session
 from written import open_exact, quantize_model, sqnr, untimed
 
 import qtool
+from qtool.runtime.saturation import can_saturate
 
 STEP, WEIGHT_STEP = 0.025, 0.003
 
@@ -28,16 +29,20 @@ def trained(net):
     return x
 
 
-def stored(net, zero=None):
+def stored(net, zero=np.int8(0)):  # noqa: B008
     """Two products, as another quantizer writes them."""
     x = net.input(TOKENS)
     for _ in range(2):
-        x = net.MatMul(pair(net, x), net.DequantizeLinear(full_codes(net), WEIGHT_STEP, zero or np.int8(0)))
+        x = net.MatMul(pair(net, x), net.DequantizeLinear(full_codes(net), WEIGHT_STEP, zero))
     return x
 
 
 def stored_with_one_zero_point(net):
     return stored(net, net.constant(np.int8(0)))
+
+
+def stored_without_zero_points(net):
+    return stored(net, None)
 
 
 def quantized_at_load(net):
@@ -51,6 +56,11 @@ def saturates_here(model, feeds):
     return sqnr(exact, default) < 30
 
 
+def test_qtool_knows_whether_this_cpu_saturates():
+    net = Net()
+    assert can_saturate() == saturates_here(net.model(stored(net)), net.feeds(4))
+
+
 @pytest.mark.parametrize("build", [trained, quantized_at_load])
 def test_quantize_reports_the_error_against_the_exact_model(build, caplog):
     net = Net()
@@ -60,13 +70,13 @@ def test_quantize_reports_the_error_against_the_exact_model(build, caplog):
     assert result.summary.int8_percent == 100 and "saturate" not in caplog.text
 
 
-@pytest.mark.parametrize("build", [stored, stored_with_one_zero_point])
+@pytest.mark.parametrize("build", [stored, stored_with_one_zero_point, stored_without_zero_points])
 def test_layers_that_are_left_as_they_are_send_no_other_to_float(build, caplog):
     net = Net()
     model, feeds = net.model(net.linear(net.Tanh(build(net)), "last")), net.feeds(12)
     result = quantize_model(model, feeds, feeds, min_sqnr=30)
     assert result.summary.passed and result.int8("last")
-    assert ("saturate on this CPU" in caplog.text) == saturates_here(model, feeds)
+    assert ("inexact on this CPU" in caplog.text) == saturates_here(model, feeds)
 
 
 def inspected_beside(model, reference, feeds, folder):
@@ -77,7 +87,7 @@ def inspected_beside(model, reference, feeds, folder):
     return report.comparison
 
 
-@pytest.mark.parametrize("build", [trained, stored, stored_with_one_zero_point])
+@pytest.mark.parametrize("build", [trained, stored, stored_with_one_zero_point, stored_without_zero_points])
 def test_inspect_blames_a_model_for_its_own_saturation_only(build, tmp_path):
     net = Net()
     model, feeds = net.model(build(net)), net.feeds(4)
@@ -88,7 +98,8 @@ def test_inspect_blames_a_model_for_its_own_saturation_only(build, tmp_path):
 def test_inspect_beside_a_reference_with_integer_operators(tmp_path):
     net, plain = Net(), Net()
     codes = full_codes(net)
-    product = net.MatMulInteger(net.QuantizeLinear(net.input(TOKENS), STEP, np.uint8(128)), codes, np.uint8(128))
+    x = net.QuantizeLinear(net.input(TOKENS), STEP, np.uint8(128))
+    product = net.MatMulInteger(x, codes, np.uint8(128), np.int8(0))
     reference = net.model(net.Mul(net.Cast(product, to=1), STEP * WEIGHT_STEP, name="y"))
     model = plain.model(plain.MatMul(plain.input(TOKENS), codes * np.float32(WEIGHT_STEP), name="y"))
     found = inspected_beside(model, reference, net.feeds(4), tmp_path)

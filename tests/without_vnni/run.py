@@ -18,6 +18,7 @@ import onnxruntime
 from qtool.runtime.cpu import int8_features
 
 HERE = Path(__file__).resolve().parent
+MUST_SATURATE = "from qtool.runtime.saturation import can_saturate; raise SystemExit(not can_saturate())"
 CPUID, BREAKPOINT_AND_NOP = b"\x0f\xa2", b"\xcc\x90"
 
 
@@ -54,8 +55,8 @@ def main():
         return 0
     with tempfile.TemporaryDirectory() as folder:
         environment = environment_without_vnni(Path(folder))
-        if subprocess.run([sys.executable, HERE / "saturates.py"], env=environment).returncode:
-            return "error: VNNI could not be hidden from onnxruntime"
+        if subprocess.run([sys.executable, "-c", MUST_SATURATE], env=environment).returncode:
+            return "error: VNNI could not be hidden from onnxruntime, whose int8 products are still exact"
         return subprocess.run(arguments.command, env=environment).returncode
 
 

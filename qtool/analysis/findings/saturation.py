@@ -19,7 +19,7 @@ from qtool.ops.layers.convolution import CONVOLUTION
 from qtool.ops.layers.recurrent import RECURRENT
 from qtool.ops.patterns.constants import clamp_bounds
 from qtool.ops.table import spec_of
-from qtool.runtime.cpu import can_saturate
+from qtool.runtime.saturation import can_saturate
 
 
 def find(inspection: Inspection) -> Iterator[Finding]:
