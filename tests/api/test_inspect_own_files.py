@@ -71,7 +71,7 @@ def test_a_calibration_file_shows_ranges_and_marks_outliers(tmp_path, spike):
     assert (found["model"], found["feeds"], tensor["outliers"]) == ("float.onnx", 6, spike > 1)
     assert 2.4 < tensor["bulk"][1] < 2.8 and (spike == 1 or tensor["seen"][1] == spike)
     assert bool(re.search(r"^x .* outliers$", run(file).stdout, re.MULTILINE)) == (spike > 1)
-    assert {*found, *tensor} <= set(re.findall(r"`(\w+)`", (ROOT / "docs/inspect.md").read_text()))
+    assert {*found, *tensor} <= set(re.findall(r"`(\w+)`", (ROOT / "docs/python.md").read_text()))
     assert run(file, "--markdown", "--html", tmp_path / "page.html").exit_code == 0
     assert run(file, "--min-int8", 1).exit_code == 2
 

@@ -125,7 +125,7 @@ def test_json_has_the_contract_keys_and_all_are_documented(measured):
             return set(item).union(*map(keys, item.values()))
         return set().union(*map(keys, item)) if isinstance(item, list) else set()
 
-    assert keys(document) <= set(re.findall(r"`(\w+)`", (ROOT / "docs/inspect.md").read_text()))
+    assert keys(document) <= set(re.findall(r"`(\w+)`", (ROOT / "docs/python.md").read_text()))
 
 
 @pytest.mark.parametrize(
