@@ -76,11 +76,11 @@ class Workload:
         return itertools.chain.from_iterable(self.episodes(run, feeds))
 
     def episodes(self, run: Run, feeds: Iterable[Feed]) -> Iterator[list[tuple[Feed, Outputs]]]:
-        """The calls that each feed leads to."""
+        """Yield, for each feed, the inputs and outputs of the calls that it leads to."""
         return ([(feed, run(feed))] for feed in feeds)
 
     def phase_of(self, feed: Feed) -> tuple[str, int] | None:
-        """For a language model: whether a call is a "prompt" or a "step", and how many tokens it takes."""
+        """Return whether a language model's call is a "prompt" or a "step", and how many tokens it takes."""
         return None
 
 
@@ -112,7 +112,7 @@ class Feeds:
 
 
 def synthetic_feed_fits(inputs: tuple[InputSpec, ...], length: int) -> bool:
-    """Whether a made-up feed, which is drawn in float64, stays within the limit for one feed."""
+    """Return whether a made-up feed, which is drawn in float64, stays within the limit for one feed."""
     return 8 * sum(map(math.prod, _synthetic_shapes(inputs, length, length, length))) <= MAX_FEED_BYTES
 
 
@@ -134,7 +134,7 @@ def _synthetic_shapes(inputs: tuple[InputSpec, ...], length: int, past: int, new
 def synthetic_feed(
     inputs: tuple[InputSpec, ...], length: int, seed: int = 0, *, past: int | None = None, new: int | None = None
 ) -> Feed:
-    """Made-up input: a batch of one, `length` on other dynamic axes, and integers that suit ids and masks alike.
+    """Return a made-up batch of one, with `length` on other dynamic axes and integers that suit ids and masks.
 
     A decoder gets `new` tokens after a cache of `past` ones, both `length` unless given, with a mask and positions
     to match.

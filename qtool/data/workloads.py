@@ -45,7 +45,7 @@ class Decoder(Workload):
             episode: list[tuple[Feed, Outputs]] = []
             caches: Feed = {}
             for start, stop in itertools.pairwise([0, *range(length - _STEPS, length + 1)]):
-                call = {name: _stretch(name, array, length, start, stop) for name, array in feed.items()} | caches
+                call = {name: _token_slice(name, array, length, start, stop) for name, array in feed.items()} | caches
                 episode.append((call, outputs := run(call)))
                 # A step gives back nothing for the encoder's keys and values, which do not change.
                 caches |= {to: outputs[of] for of, to in self.state.items() if not start or "encoder" not in to}
@@ -63,8 +63,8 @@ def _token_ids(feed: Feed) -> np.ndarray | None:
     return next((a for name, a in feed.items() if re.fullmatch("(decoder_)?input_ids", name) and a.ndim == 2), None)
 
 
-def _stretch(name: str, array: np.ndarray, length: int, start: int, stop: int) -> np.ndarray:
-    """What a call on the tokens from `start` to `stop` gets of an input."""
+def _token_slice(name: str, array: np.ndarray, length: int, start: int, stop: int) -> np.ndarray:
+    """Return the part of an input that a call on the tokens from `start` to `stop` takes."""
     if array.dtype == bool and array.size == 1 and "cache" in name:  # a merged export's choice of branch
         return np.full_like(array, start > 0)
     if "encoder" in name or array.dtype.kind == "f" or array.shape[-1:] != (length,):

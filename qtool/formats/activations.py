@@ -14,7 +14,10 @@ _LEAST_PEAK = np.float32(1e-20)  # for a row of zeros
 
 
 class Activations:
-    """Each node is made once per graph: the runtime fuses a DequantizeLinear only with readers in its own."""
+    """Writes the nodes that convert activations.
+
+    Each is made once per graph, since the runtime fuses a DequantizeLinear only with readers in the same graph.
+    """
 
     def __init__(self, editor: Editor, parameters: Parameters) -> None:
         self._editor, self._parameters = editor, parameters
@@ -36,7 +39,7 @@ class Activations:
         return value in self._int8_only
 
     def quantize_output(self, value: ir.Value, node: ir.Node) -> None:
-        """From here on, the node's output is read only through its codes."""
+        """Quantize a node's output, so that all later readers take its codes."""
         name = name_of(value)
         inputs = [value, *self.params_inputs(self._parameters.quant_params[name])]
         self._int8_only[value] = name, self._editor.after(node).op("QuantizeLinear", inputs, f"{name}_q")
@@ -55,7 +58,7 @@ class Activations:
         return self._once("DequantizeLinear", inputs, f"{value.name}_dq", reader)[0]
 
     def dynamic(self, value: ir.Value, reader: ir.Node, *, per_row: bool) -> tuple[ir.Value, ...]:
-        """Codes, scale and zero point, found at run time. With `per_row`, also what each row was divided by first."""
+        """Return the codes, scale and zero point found at run time. With `per_row`, each row's divisor follows."""
         x = self.smoothed(value, reader)
         if not per_row:
             return self._once("DynamicQuantizeLinear", [x], f"{value.name}_dynamic", reader, outputs=3)
@@ -75,7 +78,7 @@ class Activations:
         return editor.op("Max", ends, f"{x.name}_row_peaks")
 
     def restore_outputs(self) -> None:
-        """Let the graphs give out float tensors, under the names that they had."""
+        """Dequantize the graphs' outputs, and give them back their names."""
         for value, (name, codes) in self._int8_only.items():
             graph, source = value.graph, codes.producer()
             is_codes = codes is value
@@ -93,7 +96,7 @@ class Activations:
                 value.name = self._editor.values.claim(f"{name}_q")
 
     def smoothed(self, value: ir.Value, reader: ir.Node) -> ir.Value:
-        """The float tensor as a layer should read it."""
+        """Return the float tensor as a layer should read it, with its SmoothQuant gains applied."""
         if value in self._int8_only:
             return self.dequantized(value, reader)
         if (gains := self._parameters.gains.get(name_of(value))) is None:

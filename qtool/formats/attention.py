@@ -57,14 +57,14 @@ class _Nodes:
         return self.op(op, x, axes=[axis])
 
     def signed_codes(self, x: ir.Value, peak: ir.Value) -> tuple[ir.Value, ir.Value]:
-        """With their scale. The quick kernels take signed codes on the right."""
+        """Return int8 codes and their scale. The quick kernels take signed codes on the right."""
         scale = self.op("Mul", self.op("Max", peak, _LEAST_PEAK), 1 / _SAFE_CODE)
         zero_point = self.editor.constant(np.int8(0), "zero_point")
         return self.op("QuantizeLinear", self.op("Div", x, scale), 1.0, zero_point), scale
 
 
 def _one_head(nodes: _Nodes, attention: ir.Node) -> tuple[ir.Graph, ir.Value]:
-    """The Scan's body, on [batch, token, size], and its first product."""
+    """Return the Scan's body, which works on [batch, token, size], and the output of its first product."""
     editor, op = nodes.editor, nodes.op
     q, k, v = (ir.val(editor.values.claim(f"{nodes.name}_{part}"), ir.DataType.FLOAT) for part in "qkv")
     result = ir.val(editor.values.claim(f"{nodes.name}_head"), ir.DataType.FLOAT)
@@ -90,7 +90,7 @@ def _one_head(nodes: _Nodes, attention: ir.Node) -> tuple[ir.Graph, ir.Value]:
 
 
 def _blocks(nodes: _Nodes, queries: ir.Value, attention: ir.Node) -> list[ir.Value]:
-    """Queries of an unknown number make one block."""
+    """Split the queries into blocks whose scores fit the cache. An unknown number of queries makes one block."""
     tokens, keys = ((shape_of(operand(attention, index)) or (None,) * 3)[1] or 0 for index in range(2))
     if (count := min(math.ceil(tokens * keys / _SCORES_PER_BLOCK), _MAX_BLOCKS, tokens)) <= 1:
         return [queries]

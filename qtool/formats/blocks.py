@@ -25,7 +25,7 @@ class Blocks4(LayerFormat):
     name = "blocks4"
     description = f"its weights have 4 bits, in blocks of {BLOCK}"
     quantizes_input = smooths = True
-    smoothing = 0.3  # as in AWQ: the weights on loud channels get finer steps
+    smoothing = 0.3  # as in AWQ: the weights on outlier channels get finer steps
     next_rung = Choice(format="per-row")
 
     def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:

@@ -53,7 +53,7 @@ class Dynamic(LayerFormat):
 
 
 def _matrix(writer: GraphWriter, weight: Weight, codes: np.ndarray) -> ir.Value:
-    """The codes as [input, output]. Those that others read too are turned as the model loads, and not in the file."""
+    """Return the codes as [input, output]. Shared codes are stored once, and transposed as the model loads."""
     if weight.layout.axis == 1:
         return writer.constant(codes, f"{weight.name}_int8")
     if not writer.is_shared(codes):

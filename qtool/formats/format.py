@@ -11,7 +11,7 @@ from qtool.config.schema import Choice, Rule
 from qtool.formats.parameters import LayerParameters, QuantizedWeight
 from qtool.formats.writer import GraphWriter
 from qtool.numerics.layouts import Layout
-from qtool.numerics.weights import round_compensated, round_nearest, row_scales
+from qtool.numerics.weights import round_gptq, round_nearest, row_scales
 from qtool.ops.layer import Layer
 from qtool.ops.spec import OpSpec
 from qtool.ops.table import spec_of_kernel
@@ -27,7 +27,7 @@ class Format:
     quantizes_input: ClassVar[bool] = False  # it reads floats, and finds their range at run time
 
     def kernels(self, rule: Rule, op_type: str) -> tuple[str, ...]:
-        """The kernels that may run the node, the likeliest first."""
+        """Return the kernels that may run the node, the likeliest first."""
         return (op_type,)
 
     def write(self, writer: GraphWriter, node: ir.Node, planned: NodePlan) -> None:
@@ -46,29 +46,29 @@ class LayerFormat(Format):
     next_rung: ClassVar[Choice | None] = None  # what a layer gets that is too noisy in it, if not float
 
     def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
-        """Whether it can run the layer at all."""
+        """Return whether this format can run the layer at all."""
         return False
 
     def is_chosen(self, choice: Choice) -> bool:
-        """Whether a choice that names no format asks for this one."""
+        """Return whether a choice that names no format asks for this one."""
         return False
 
     def rounding(self, layout: Layout) -> bool | str:
-        """For int8 codes, whether pairs must not saturate. Any other kind of codes has a name."""
+        """Return what layers must agree on to share codes: for int8 whether pairs are limited, or else a name."""
         return layout.paired and self.pairs
 
     def quantize(
         self, rows: np.ndarray, layout: Layout, moments: list[np.ndarray] | None, least_scales: np.ndarray | float
     ) -> QuantizedWeight:
-        """With the `moments` of the layer's inputs, each rounding makes up for those before it."""
+        """Round the rows to codes: by GPTQ if the `moments` of the layer's inputs are given, or else to nearest."""
         paired = layout.paired and self.pairs
         scales = np.maximum(row_scales(rows, paired=paired), least_scales)
         if moments is None:
             return QuantizedWeight(layout.weight(round_nearest(rows, scales)), scales)
-        return QuantizedWeight(layout.weight(round_compensated(rows, scales, moments, paired=paired)), scales)
+        return QuantizedWeight(layout.weight(round_gptq(rows, scales, moments, paired=paired)), scales)
 
     def restore(self, weight: QuantizedWeight, layout: Layout, rows: slice) -> np.ndarray:
-        """What the codes of these rows stand for."""
+        """Return the float values that the codes of these rows stand for."""
         return layout.rows(weight.codes)[rows] * weight.scales[rows, None]
 
     def write(self, writer: GraphWriter, node: ir.Node, planned: NodePlan) -> None:
@@ -100,7 +100,7 @@ class NodePlan(NamedTuple):
 
     @property
     def weight_format(self) -> LayerFormat | None:
-        """The format, if the node is a layer whose weights it rounds."""
+        """Return the format, if the node is a layer whose weights it rounds."""
         return self.format if isinstance(self.format, LayerFormat) else None
 
     @property
@@ -109,6 +109,6 @@ class NodePlan(NamedTuple):
 
     @property
     def adds_noise(self) -> bool:
-        """Whether the node rounds anything, as opposed to moving codes about."""
+        """Return whether the node rounds anything, as opposed to moving codes about."""
         computes = bool(self.reads) and (self.kernels[0].startswith("Q") or bool(spec_of_kernel(self.kernels[0]).layer))
         return self.format.rounds and (self.layer is not None or computes or self.format.approximates)

@@ -16,7 +16,7 @@ from qtool.ops.table import spec_of
 
 
 class Float(Format):
-    """As it is."""
+    """The node stays as it is."""
 
     rounds = int8 = own_kernel = False
 
@@ -28,7 +28,7 @@ class Operand(Format):
 
 
 class Fused(Format):
-    """Between DequantizeLinear and QuantizeLinear, which the runtime fuses with it."""
+    """The node stands between DequantizeLinear and QuantizeLinear, and the runtime fuses the three."""
 
     def kernels(self, rule: Rule, op_type: str) -> tuple[str, ...]:
         return rule.kernels or (op_type,)
@@ -48,7 +48,7 @@ class Fused(Format):
 
 
 class OnCodes(Format):
-    """On the codes themselves, for an operator that the runtime does not fuse."""
+    """The node runs on the codes themselves, because the runtime does not fuse its operator."""
 
     def write(self, writer: GraphWriter, node: ir.Node, planned: NodePlan) -> None:
         params, activations = writer.parameters.quant_params[planned.writes[0]], writer.activations
@@ -65,7 +65,7 @@ class OnCodes(Format):
 
 
 class Clamp(Fused):
-    """A Relu or Clip: left to the Q after it where that clamps as much, and otherwise a Clip of codes."""
+    """A Relu or Clip is left to the Q after it if that clamps as much. Otherwise it becomes a Clip of the codes."""
 
     def write(self, writer: GraphWriter, node: ir.Node, planned: NodePlan) -> None:
         x, output, name, editor = operand(node, 0), node.outputs[0], name_of(node), writer.editor

@@ -25,7 +25,7 @@ class IntegerLSTM(LayerFormat):
     description = "an LSTM has no observer: its kernel finds ranges at run time"
 
     def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
-        return spec.integer_twin == INTEGER_LSTM
+        return spec.integer_op == INTEGER_LSTM
 
     def is_chosen(self, choice: Choice) -> bool:
         return True

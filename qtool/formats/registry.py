@@ -18,6 +18,6 @@ LAYER_FORMATS: tuple[LayerFormat, ...] = (
 
 
 def chosen_format(suitable: tuple[LayerFormat, ...], choice: Choice) -> LayerFormat | None:
-    """The one that the choice names, or else the first that its other keys ask for."""
+    """Return the format that the choice names, or else the first that its other keys ask for."""
     named = (candidate for candidate in suitable if candidate.name == choice.format)
     return next(named, None) or next((candidate for candidate in suitable if candidate.is_chosen(choice)), None)

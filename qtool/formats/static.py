@@ -41,7 +41,7 @@ class Static(LayerFormat):
             writer.set_bias(node, layer, lambda: editor.op("DequantizeLinear", bias, f"{node.name}_bias_dq", axis=0))
 
     def weight_inputs(self, writer: GraphWriter, layer: Layer, quantized: QuantizedWeight) -> list[ir.Value]:
-        """The codes, scales and zero points that the weight's DequantizeLinear reads."""
+        """Return the codes, scales and zero points that the weight's DequantizeLinear reads."""
         name = layer.weights[0].name
         return [
             writer.constant(quantized.codes, f"{name}_int8"),

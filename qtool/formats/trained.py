@@ -38,15 +38,17 @@ class Trained(Static):
     def quantize(
         self, rows: np.ndarray, layout: Layout, moments: list[np.ndarray] | None, least_scales: np.ndarray | float
     ) -> QuantizedWeight:
-        """A row that does not fit signed codes around zero, or whose bias would overflow, is rounded anew."""
+        """Recover the trained codes. A row that does not fit int8, or whose bias would overflow, is rounded anew."""
         fresh, steps = super().quantize(rows, layout, None, least_scales), common_steps(rows)
         kept = (steps > 0) & (steps >= least_scales)
         scales = np.where(kept, steps, fresh.scales)
         return QuantizedWeight(layout.weight(np.rint(rows / scales[:, None]).astype(np.int8)), scales)
 
     def weight_inputs(self, writer: GraphWriter, layer: Layer, quantized: QuantizedWeight) -> list[ir.Value]:
-        """Training left no room for the sums of pairs. Where they could saturate, the codes are written unsigned,
-        for a kernel that is slower and exact on every CPU."""
+        """Write the codes as uint8 if pairs of them could saturate, which training does not prevent.
+
+        The kernel for unsigned weights is slower, but exact on every CPU.
+        """
         weight, params = layer.weights[0], writer.parameters.quant_params[layer.input]
         peak = params.as_type(np.uint8).encode(layer.input_limit)  # the kernels that saturate compute on uint8
         if not (weight.layout.paired and saturating_pairs(weight.layout.rows(quantized.codes), int(peak))):
@@ -59,7 +61,7 @@ class Trained(Static):
 
 
 def keep_trained_rounding(writer: GraphWriter, in_float: Iterable[ir.Node]) -> None:
-    """Float nodes read a trained activation rounded too, as in the model that the result is judged against."""
+    """Round each trained activation for its float readers too, as the reference model does."""
     for clip in in_float:
         if trained := trained_params(clip):
             output, params = clip.outputs[0], trained.as_type(writer.parameters.activation_type)

@@ -17,7 +17,7 @@ from qtool.ops.patterns.constants import clamp_bounds
 
 
 class GraphWriter:
-    """`unclamped` names the outputs that only a Relu or Clip reads, and that take its range."""
+    """Edits a model for the formats. `unclamped` names the outputs that take the range of their Relu or Clip."""
 
     def __init__(self, model: ir.Model, parameters: Parameters, unclamped: Collection[str]) -> None:
         self.editor, self.parameters, self.unclamped = Editor(model), parameters, unclamped
@@ -31,7 +31,7 @@ class GraphWriter:
         return self._users[id(codes)] > 1
 
     def once(self, array: np.ndarray, name: str, make: Callable[[], ir.Value]) -> ir.Value:
-        """What `make` gave the first time for this array and name: layers that share a weight share its codes."""
+        """Call `make` once for this array and name, and return its result: layers that share a weight share codes."""
         if (id(array), name) not in self._shared:
             self._shared[id(array), name] = make()
         return self._shared[id(array), name]
@@ -50,7 +50,7 @@ class GraphWriter:
         self.editor.at(holder).set_input(holder, position, make())
 
     def finish_product(self, node: ir.Node, layer: Layer, product: ir.Value, bias: np.ndarray | None) -> None:
-        """Let a float product that new nodes compute stand for the layer's, with the bias added."""
+        """Add the bias to a newly written product, and put the result in the place of the layer's output."""
         name = name_of(node)
         if bias is not None:
             addend = self.editor.constant(bias, f"{name}_bias")
@@ -66,7 +66,7 @@ class GraphWriter:
                 self.activations.quantize_output(value, node)
 
     def _clamp_is_implied(self, value: ir.Value) -> bool:
-        """Whether the Q after the Relu or Clip that reads the value clamps as much, so that the runtime drops it."""
+        """Return whether the value's Relu or Clip clamps no more than the Q after it, so that the runtime drops it."""
         if value.graph is not self.editor.model.graph:  # onnxruntime 1.20 keeps it there, and runs a float layer
             return False
         bounds = clamp_bounds(value.consumers()[0]) if value.name in self.unclamped else None

@@ -26,7 +26,7 @@ class _KeptChoices(NamedTuple):
 
 @dataclass(frozen=True)
 class ChosenClasses(Metric):
-    """Integers or booleans. At 20 dB, 99% are equal."""
+    """Classes given as integers or booleans. An SQNR of 20 dB means that 99% are equal."""
 
     kind = Classes.kind
     default_goals: ClassVar[Mapping[str, float]] = {"min_sqnr": FLOOR_DB}
@@ -53,6 +53,6 @@ class ChosenClasses(Metric):
 
 @dataclass(frozen=True)
 class NamedClasses(ChosenClasses):
-    """Strings. Labels are positions, so they go to the scores that stand beside these."""
+    """Classes given as strings. Labels are class numbers, so they apply to the scores beside this output."""
 
     takes_labels = False

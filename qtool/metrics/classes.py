@@ -30,7 +30,7 @@ class KeptScores(NamedTuple):
     best: np.ndarray
     margins: np.ndarray  # of the best class over the next, in nats
     labels: np.ndarray | None
-    stakes: np.ndarray | None  # 1 where a change would cost a right answer, -1 where it would bring one
+    accuracy_at_risk: np.ndarray | None  # 1 where a change would lose a right answer, -1 where it would gain one
 
 
 @dataclass(frozen=True)
@@ -67,12 +67,14 @@ class Classes(Metric):
         scores = sample.take(rows)
         logits = self.logits(scores)
         top = logits.argmax(-1)
-        best, stakes = sample.classes(top), None
+        best, accuracy_at_risk = sample.classes(top), None
         if wanted.labels is not None:
             check_labels(self.name, wanted.labels, *rows.shape)
             second = sample.classes(numerics.without(logits, top).argmax(-1))
-            stakes = (wanted.labels == best).astype(int) - (wanted.labels == second)
-        return KeptScores(shape, real, scores, sample, best, numerics.margins(logits, top), wanted.labels, stakes)
+            accuracy_at_risk = (wanted.labels == best).astype(int) - (wanted.labels == second)
+        return KeptScores(
+            shape, real, scores, sample, best, numerics.margins(logits, top), wanted.labels, accuracy_at_risk
+        )
 
     def fitted(self, kept: Sequence[KeptScores]) -> Self:
         return replace(self, band=numerics.close_call_band(np.concatenate([part.margins for part in kept])))
@@ -80,14 +82,14 @@ class Classes(Metric):
     def compare(self, kept: KeptScores, got: Outputs) -> Tally:
         count = len(kept.best)
         if as_scores(got[self.name]).shape != kept.shape:
-            return self._with_answers(_ruined(count), kept, np.full(count, NO_ANSWER))
+            return self._with_answers(_unusable(count), kept, np.full(count, NO_ANSWER))
         rows = self.rows(got[self.name], kept.real)
         best, scores = rows.argmax(-1), kept.sample.take(rows)
         peaks = np.take_along_axis(rows, best[:, None], -1)[:, 0]
         wanted, found = self.logits(kept.scores), self.logits(scores)
         valid = np.isfinite(wanted.max(-1, initial=-np.inf))
         if not np.isfinite(peaks[valid]).all():
-            return self._with_answers(_ruined(count), kept, np.where(np.isfinite(peaks), best, NO_ANSWER))
+            return self._with_answers(_unusable(count), kept, np.where(np.isfinite(peaks), best, NO_ANSWER))
         divergence = float(kept.sample.divergence(wanted, found, best, self.logits(peaks))[valid].sum())
         if self.probabilities:
             error = ErrorMeter.of(kept.scores, scores)
@@ -107,7 +109,7 @@ class Classes(Metric):
         moves = numerics.margins(found[close], wanted[close].argmax(-1)) - kept.margins[close]
         risks = np.minimum(np.abs(moves), _SAFE_MARGIN) / (2 * self.band)
         tally.at_risk = float(risks.sum())
-        tally.drop_at_risk = 0.0 if kept.stakes is None else float(risks @ kept.stakes[close])
+        tally.drop_at_risk = 0.0 if kept.accuracy_at_risk is None else float(risks @ kept.accuracy_at_risk[close])
         return self._with_answers(tally, kept._replace(best=np.where(valid, kept.best, NO_ANSWER)), best)
 
     def _with_answers(self, tally: Tally, kept: KeptScores, best: np.ndarray) -> Tally:
@@ -130,7 +132,7 @@ class Tokens(Classes):
 
 @dataclass(frozen=True)
 class Probability(Classes):
-    """Each number is the chance of a yes: two classes, of which the output holds one."""
+    """Each number is the probability of a yes. It is compared as two classes."""
 
     kind = "probability"
     default_goals: ClassVar[Mapping[str, float]] = {"min_sqnr": FLOOR_DB, "min_agreement": 98.0}
@@ -148,8 +150,8 @@ class Probability(Classes):
         return tally
 
 
-def _ruined(rows: int) -> Tally:
-    """All noise, and as far from the reference as a blind guess among a billion classes."""
+def _unusable(rows: int) -> Tally:
+    """Return the tally of an unusable output: all noise, and the divergence of a guess among a billion classes."""
     return Tally(rows, rows, rows, rows, at_risk=rows, positions=rows, divergence=20.0 * rows)
 
 

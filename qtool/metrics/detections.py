@@ -82,7 +82,7 @@ class Detections(Metric):
 
 
 def as_table(outputs: Outputs, members: tuple[str, ...], lead: int) -> np.ndarray:
-    """[image, row, column]."""
+    """Return the outputs side by side, as [image, row, column]."""
     parts = [np.asarray(outputs[name], np.float32) for name in members]
     columns = [part.reshape(*part.shape[:lead], np.prod(part.shape[lead:], dtype=int)) for part in parts]
     table = np.concatenate(columns, axis=-1)

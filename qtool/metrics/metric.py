@@ -47,7 +47,7 @@ class Tally:
 
 @dataclass(frozen=True)
 class Metric:
-    """A subclass for each kind of output. `name` is the output's."""
+    """Measures how far one output, `name`, is from the reference's. Each kind of output has a subclass."""
 
     name: str
 
@@ -61,15 +61,15 @@ class Metric:
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        """All that it judges."""
+        """Return the names of all outputs that this metric judges."""
         return (self.name,)
 
     def keep(self, wanted: Call) -> Any:
-        """What `compare` needs of the reference. It is held for many calls, so it should be small."""
+        """Return what `compare` needs of the reference. It is held for many calls, so it should be small."""
         return wanted.outputs[self.name]
 
     def fitted(self, kept: Sequence[Any]) -> Self:
-        """The metric, with what it can learn of the reference from many calls."""
+        """Return the metric with any parameters fitted to what was kept of the reference's calls."""
         return self
 
     def compare(self, kept: Any, got: Outputs) -> Tally:

@@ -25,7 +25,7 @@ _CONTRACT = (
 
 @dataclass(frozen=True)
 class OwnMetric(Metric):
-    """`name` is what the user called it."""
+    """Scores outputs with the user's function. `name` is what the user called it."""
 
     function: MetricFunction
     model_outputs: tuple[str, ...]
@@ -47,7 +47,7 @@ class OwnMetric(Metric):
         try:
             # Copies, because the same arrays are compared again and again.
             with output_to_stderr():  # standard output is for results
-                score = self.function(*map(_copied, (outputs, wanted.outputs, wanted.feed)))
+                score = self.function(*map(copy.deepcopy, (outputs, wanted.outputs, wanted.feed)))
         except (Exception, SystemExit) as error:
             inside = traceback.extract_tb(error.__traceback__)[1:2]
             where = "".join(f" in line {frame.lineno}" for frame in inside)
@@ -62,7 +62,3 @@ class OwnMetric(Metric):
 
 def _one_line(text: str, most: int) -> str:
     return " ".join(text.split())[:most]
-
-
-def _copied(arrays: Outputs) -> Outputs:
-    return copy.deepcopy(dict(arrays))

@@ -20,7 +20,7 @@ _NAMED = re.compile(r"(.*_)?(attention|attn|input|padding|src)_mask", re.IGNOREC
 
 
 class Padding:
-    """Knows a model's masks from its graph. `run` serves to try out which of a mask's two values marks padding."""
+    """Finds the padded positions of outputs. `run` serves to test which of a mask's two values marks padding."""
 
     def __init__(self, graph: ir.Graph, run: Run) -> None:
         inputs = (value for value in graph.inputs if value.shape is None or len(value.shape) == 2)
@@ -29,7 +29,7 @@ class Padding:
         self._run, self._padded = run, dict[str, int]()
 
     def real_positions(self, feed: Feed, outputs: Outputs) -> dict[str, np.ndarray]:
-        """For each output that has padded positions: which of its first two axes' positions hold a token."""
+        """Return, for each output with padding, a [batch, position] array that is true at real tokens."""
         found: dict[str, np.ndarray] = {}
         for mask in self._masks:
             if (flags := _flags(feed.get(mask))) is None:
@@ -46,7 +46,7 @@ class Padding:
             return False
         if output.ndim == 2 and output.dtype.kind == "f" and not (name in self._spans and output.shape[1] > 2):
             return False  # classes or features, even if there happen to be as many as tokens
-        if _is_encoders(mask, feed) and not name.startswith("encoder"):
+        if _is_encoder_mask(mask, feed) and not name.startswith("encoder"):
             return False
         shape = feed[mask].shape
         # A decoder's mask covers its cache too. Then no other input is as long.
@@ -54,7 +54,7 @@ class Padding:
         return shape == output.shape[:2] or (is_longer and is_per_token(feed, output.shape))
 
     def _value_at_padding(self, mask: str, feed: Feed, flags: np.ndarray, outputs: Outputs) -> int:
-        """That at whose positions other inputs make the least difference to the rest."""
+        """Return the mask value that marks padding: changing the inputs there affects the other positions least."""
         usual = int("padding" in mask.lower() and feed[mask].dtype == bool)  # PyTorch's is true at padding
 
         def difference(padded: int) -> float:
@@ -73,17 +73,17 @@ class Padding:
 
 
 def real_key(output: str) -> str:
-    """Where a reference call has an output's real positions, if some are padding."""
+    """Return the key under which a reference call holds an output's real positions, if some are padding."""
     return f"{output}\0real"
 
 
 def is_per_token(feed: Feed, shape: tuple[int, ...]) -> bool:
-    """Whether the first two axes are those of fed token ids."""
+    """Return whether the shape starts with the two axes of some token ids in the feed."""
     return any(array.dtype.kind in "iu" and array.ndim == 2 and array.shape == shape[:2] for array in feed.values())
 
 
 def _flags(mask: np.ndarray | None) -> np.ndarray | None:
-    """Whether each entry is set, if some are and some are not. A mask that is added is set where it is 0."""
+    """Return where a mask is set, or None if it is uniform or no mask. An additive mask is set where it is 0."""
     if mask is None or mask.ndim != 2 or mask.dtype.kind not in "biuf":
         return None
     if mask.dtype.kind == "f" and ((mask == 0) | (mask <= -MASK_MAGNITUDE)).all():
@@ -95,8 +95,8 @@ def _masked_inputs(mask: str, feed: Feed) -> list[str]:
     return [name for name, a in feed.items() if name != mask and a.ndim < 4 and a.shape[:2] == feed[mask].shape]
 
 
-def _is_encoders(mask: str, feed: Feed) -> bool:
-    """A model with a decoder has two sequences, which may happen to be equally long."""
+def _is_encoder_mask(mask: str, feed: Feed) -> bool:
+    """Return whether the mask is the encoder's. A decoder's sequence may happen to be equally long."""
     has_both = any(other.startswith("decoder") for other in feed)
     return mask.startswith("encoder") or (has_both and not mask.startswith("decoder"))
 

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from qtool.feeds import Cache, Feed, Outputs
+from qtool.data.workloads import workload_of
+from qtool.feeds import Feed, Outputs
 from qtool.graph.query import RANDOM_OPS, input_specs, name_of, output_names, top_graphs
 from qtool.metrics.metric import Call
 from qtool.metrics.padding import Padding, real_key
@@ -22,11 +23,13 @@ _LIKE_MAGNITUDE = 4  # parts within this factor of each other are judged as one
 
 
 class Reference:
-    """Beside each joined output, a run says which tensor each of its elements came from, and beside each padded
-    one, which positions are real."""
+    """Runs the float model.
+
+    A run also returns which tensor each element of a joined output came from, and which positions are not padding.
+    """
 
     def __init__(self, model: ir.Model, threads: int, may_saturate: bool = False) -> None:
-        self.caches = Cache.of(input_specs(model), output_names(model)).outputs
+        self.caches = workload_of({}, input_specs(model), output_names(model)).cache.outputs
         self.heads = {name_of(v): Head.OTHER if v.name in self.caches else head_of(v) for v in model.graph.outputs}
         self.score_cutoff = max(map(score_cutoff, model.graph.outputs), default=0.0)
         self.is_random = any(node.op_type in RANDOM_OPS for graph in top_graphs(model) for node in graph.all_nodes())
@@ -46,7 +49,7 @@ class Reference:
         return outputs | {origins_key(name): origins(found[0], found, shapes) for name, found in self._joined.items()}
 
     def parts_of(self, whole: Signal, calls: Sequence[Call]) -> list[Part]:
-        """The groups of like magnitude in a joined output, if there are several."""
+        """Return a metric for each group of like magnitude in a joined output, if there are several groups."""
         values = self._joined.get(whole.name, [])
         power, count = np.zeros(len(values)), np.zeros(len(values))
         for call in calls if values else ():

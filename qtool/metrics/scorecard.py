@@ -29,7 +29,7 @@ _CLUE_CALLS, _MOST_CLUE_CALLS = 4, 64
 
 
 def take_clues(items: Iterator[Item], outputs_of: Callable[[Item], Outputs]) -> list[Item]:
-    """The first few, and more until each output has held something a few times: a detector may find nothing."""
+    """Take enough calls to recognise the outputs from. Empty outputs need more: a detector may find nothing."""
     taken: list[Item] = []
     empty: Counter[str] = Counter()
     for item in items:
@@ -127,5 +127,5 @@ class Scorecard:
 
 
 def summed(calls: Sequence[Tallied]) -> Tallied:
-    """The tallies of the calls that one feed led to."""
+    """Add up the tallies of the calls that one feed led to."""
     return {name: sum((call[name] for call in calls[1:]), first) for name, first in calls[0].items()}

@@ -97,11 +97,11 @@ class Embedding(Signal):
 
 @dataclass(frozen=True)
 class State(Signal):
-    """What a later call reads. If the workload makes that call, the state counts through its outputs alone."""
+    """An output that a later call reads. If the workload makes that call, only that call's outputs are judged."""
 
     kind = "state"
 
 
 def origins_key(output: str) -> str:
-    """Where a reference call says, for each element of a joined output, which tensor it came from."""
+    """Return the key under which a reference call holds the source of each element of a joined output."""
     return f"{output}\0origins"

@@ -16,7 +16,7 @@ _CHUNK = 1 << 16  # weights at a time, so that the passes over them stay in the 
 
 
 def block_scales(rows: np.ndarray, importance: np.ndarray | None) -> np.ndarray:
-    """[row, block], each with the least squared error. `importance` weighs the columns. A scale may be negative."""
+    """Return the least-squares scales as [row, block]. They may be negative. `importance` weighs the columns."""
     blocks = rows.reshape(len(rows), -1, BLOCK)
     weights = np.ones(blocks.shape[1:], np.float32) if importance is None else importance.reshape(-1, BLOCK)
     step = max(_CHUNK // rows.shape[1], 1)
@@ -39,7 +39,7 @@ def _best_scales(blocks: np.ndarray, importance: np.ndarray) -> np.ndarray:
 
 
 def round_blocks(rows: np.ndarray, scales: np.ndarray, moments: list[np.ndarray] | None) -> np.ndarray:
-    """With the diagonal blocks of the inputs' second moment, by GPTQ: the loudest columns first."""
+    """Round to 4-bit codes. Given the blocks of the inputs' second moment, use GPTQ, the largest inputs first."""
     if moments is None:
         return np.rint(rows / np.repeat(scales, BLOCK, axis=1)).clip(LOWEST, HIGHEST).astype(np.int8)
     codes, by_block, start = np.empty(rows.shape[::-1], np.int8), np.ascontiguousarray(scales.T), 0
@@ -62,7 +62,7 @@ def restore_blocks(codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
 
 
 def pack(codes: np.ndarray) -> np.ndarray:
-    """[row, block, byte], as MatMulNBits reads them: from 0 to 15, the first of two in the low half."""
+    """Pack codes as MatMulNBits reads them: [row, block, byte], from 0 to 15, the first of two in the low half."""
     unsigned = (codes - LOWEST).astype(np.uint8)
     return (unsigned[:, 0::2] | unsigned[:, 1::2] << 4).reshape(len(codes), -1, BLOCK // 2)
 

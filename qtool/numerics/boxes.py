@@ -6,12 +6,12 @@ import numpy as np
 
 
 def as_corners(boxes: np.ndarray, *, corners: bool) -> np.ndarray:
-    """Without `corners`, the boxes are given by centre and size."""
+    """Return the boxes as two corners. Unless `corners` is set, they are given as centre and size."""
     return boxes if corners else np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
 
 
 def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Intersection over union of each pair. Equal boxes have 1, even without an area."""
+    """Return the intersection over union of each pair of boxes. Equal boxes have 1, even without an area."""
     a, b = first[:, None], second[None]
     shared = np.maximum(np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2]), 0).prod(-1)
     union = sum(np.maximum(side[..., 2:] - side[..., :2], 0).prod(-1) for side in (a, b)) - shared
@@ -19,7 +19,7 @@ def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def best_pairs(distances: np.ndarray, limit: float) -> tuple[np.ndarray, np.ndarray]:
-    """Rows and columns paired off, the closest first, as long as they are within the limit."""
+    """Match rows with columns greedily, the closest first and up to the limit, and return their indices."""
     rows, columns = np.nonzero(distances <= limit)
     pairs: dict[int, int] = {}
     taken: set[int] = set()

@@ -13,7 +13,7 @@ _FEW_NEIGHBOURS = 8  # an item with more is not looked at again each time that i
 
 
 def cheapest_side(extra: Mapping[T, float], across: Mapping[tuple[T, T], float]) -> set[T]:
-    """The smallest set that costs least, as a minimum cut.
+    """Return the smallest set of items that costs least, found as a minimum cut.
 
     A member pays its `extra`, which may be negative. `across[a, b]` is paid if `a` is a member and `b` is not.
     """
@@ -32,7 +32,7 @@ def cheapest_side(extra: Mapping[T, float], across: Mapping[tuple[T, T], float])
 
 
 def _link(links: dict[T, dict[T, tuple[int, int]]], first: T, second: T, outward: int, inward: int) -> None:
-    """`links[a][b]` holds what is paid with only `a` a member, and with only `b`."""
+    """Add a cost between two items. `links[a][b]` holds what is paid with only `a` a member, and with only `b`."""
     before = links[first].get(second, (0, 0))
     links[first][second] = before[0] + outward, before[1] + inward
     links[second][first] = before[1] + inward, before[0] + outward
@@ -45,7 +45,7 @@ def _cost_of_joining(cost: int, neighbours: Mapping[T, tuple[int, int]], members
 def _reduce(
     own: dict[T, int], links: dict[T, dict[T, tuple[int, int]]]
 ) -> list[tuple[T, int, dict[T, tuple[int, int]]]]:
-    """Take out each item whose side its neighbours cannot change, or that has at most two, and charge them for it.
+    """Remove each item whose side is certain or that has at most two neighbours, and move its cost to those.
 
     That leaves little or nothing of a network's chains and branches, in time that follows their size.
     """

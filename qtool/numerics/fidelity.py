@@ -14,7 +14,7 @@ EXACT_DB = 200.0  # stands for "no error", so that figures stay finite and can b
 
 
 def decibels(noise_ratio: float) -> float:
-    """SQNR for a ratio of noise power to signal power."""
+    """Return the SQNR for a ratio of noise power to signal power."""
     return float(np.clip(-10 * math.log10(noise_ratio), -EXACT_DB, EXACT_DB)) if noise_ratio > 0 else EXACT_DB
 
 
@@ -23,7 +23,7 @@ def noise_ratio(sqnr_db: float) -> float:
 
 
 def as_array(output: Any) -> np.ndarray:
-    """An output as one array: sequences and maps are laid end to end."""
+    """Return an output as one array. Sequences and maps are laid end to end."""
     if isinstance(output, dict):
         return np.array([output[key] for key in sorted(output)])
     if isinstance(output, list):
@@ -98,7 +98,7 @@ def _power(array: np.ndarray) -> float:
 
 
 def mask_entries(array: np.ndarray) -> np.ndarray | None:
-    """Where an output holds a stand-in for infinity, such as -1e4 or -3.4e38, beside ordinary values."""
+    """Return where an output holds a stand-in for infinity, such as -1e4, beside ordinary values, or else None."""
     if array.dtype.kind != "f" or not array.size or max(-array.min(), array.max()) < MASK_MAGNITUDE:
         return None
     sizes = np.abs(array, dtype=np.float64)

@@ -16,7 +16,7 @@ _STRIDES = (1, 11, 13, 17, 23, 29, 37, 53, 79, 127, 251, 509, 1021, 4093)
 
 
 class Histogram:
-    """`bins` ascend, and only those with a count are listed."""
+    """Counts of values. `bins` ascend, and only those with a count are listed."""
 
     def __init__(self, bins: np.ndarray | None = None, counts: np.ndarray | None = None) -> None:
         self._bins = np.zeros(0, np.uint16) if bins is None else bins
@@ -68,7 +68,7 @@ class Histogram:
             self._counts = np.insert(self._counts, places[~known], counts[~known])
 
     def points(self) -> tuple[np.ndarray, np.ndarray]:
-        """The middle of each bin of finite values, ascending, and its count."""
+        """Return the middles of the bins of finite values, ascending, and their counts."""
         magnitude = self.bins & (_SIGN - 1)
         finite = magnitude < _INFINITE
         middles = (self.bins[finite].astype(np.uint32) << 16 | _SIGN).view(np.float32).astype(np.float64)

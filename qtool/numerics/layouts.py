@@ -10,8 +10,9 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Layout:
-    """`order` lists the weight's axes: the first `channel_axes` of them number the rows, the others run along a row.
+    """How a weight is read as rows.
 
+    `order` lists the weight's axes: the first `channel_axes` of them number the rows, the others run along a row.
     `paired` says whether the kernel multiplies neighbours in pairs, which can saturate.
     """
 
@@ -40,11 +41,11 @@ class Layout:
         return np.ascontiguousarray(rows.reshape([self.shape[i] for i in self.order]).transpose(np.argsort(self.order)))
 
     def broadcast(self, per_row: np.ndarray) -> np.ndarray:
-        """One value per row, shaped to multiply the weight."""
+        """Reshape one value per row so that it multiplies the weight."""
         kept = self.order[: self.channel_axes]
         return per_row.reshape([size if axis in kept else 1 for axis, size in enumerate(self.shape)])
 
     def spread(self, per_input: np.ndarray) -> np.ndarray:
-        """One value per input channel, as [group, K]."""
+        """Repeat one value per input channel along a row, and return [group, depth]."""
         grouped = per_input.reshape(self.groups, -1)
         return np.tile(grouped, self.depth // grouped.shape[1])

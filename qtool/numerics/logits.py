@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-_OUT_OF_REACH = 50.0  # a class this many nats below the best has no chance, and may be masked
-# Of a row longer than `_WHOLE`, the likeliest classes are kept, and an even sample of the others.
-_WHOLE, _LIKELIEST, _OTHERS = 2048, 64, 192
-_NEXT_TO_NOTHING = 1e-30
+_NEGLIGIBLE_NATS = 50.0  # a class this many nats below the best has no chance, and may be masked
+# Of a row longer than `_MAX_WHOLE_ROW`, the likeliest classes are kept, and an even sample of the others.
+_MAX_WHOLE_ROW, _LIKELIEST, _OTHERS = 2048, 64, 192
+_LEAST_PROBABILITY = 1e-30
 # The density of close calls is read off this share of the answers, and off this many at least.
 _CLOSE_SHARE, _MIN_CLOSE = 0.05, 20
-# A model that is mostly sure has far more margins above this many nats than near zero. Then fewer calls must do.
-_SURE_LEAD, _FEWEST_CLOSE = 4.0, 3
+# A confident model has far more margins above this many nats than near zero. Then fewer close calls must do.
+_CONFIDENT_MARGIN, _FEWEST_CLOSE = 4.0, 3
 
 
 class Sample(NamedTuple):
@@ -24,18 +24,19 @@ class Sample(NamedTuple):
 
     @classmethod
     def of(cls, logits: np.ndarray) -> Sample:
-        chances = softmax(logits)
-        if logits.shape[-1] <= _WHOLE:
-            return cls(None, chances)
-        likeliest = np.argpartition(chances, -_LIKELIEST)[:, -_LIKELIEST:]
-        weights = np.take_along_axis(chances, likeliest, -1)
-        np.fmax(chances, _NEXT_TO_NOTHING, out=chances)  # so that no class is drawn twice over where the rest is masked
-        np.put_along_axis(chances, likeliest, 0, -1)
-        running = np.cumsum(chances, -1, out=chances)
+        probabilities = softmax(logits)
+        if logits.shape[-1] <= _MAX_WHOLE_ROW:
+            return cls(None, probabilities)
+        likeliest = np.argpartition(probabilities, -_LIKELIEST)[:, -_LIKELIEST:]
+        weights = np.take_along_axis(probabilities, likeliest, -1)
+        # A floor, so that no class is drawn twice over where the rest is masked.
+        np.fmax(probabilities, _LEAST_PROBABILITY, out=probabilities)
+        np.put_along_axis(probabilities, likeliest, 0, -1)
+        running = np.cumsum(probabilities, -1, out=probabilities)
         marks = ((np.arange(_OTHERS) + 0.5) / _OTHERS).astype(np.float32)
         others = np.array([row.searchsorted(marks * row[-1]) for row in running], int).reshape(-1, _OTHERS)
         rest = np.repeat(running[:, -1:] / _OTHERS, _OTHERS, axis=1)
-        rest[rest < 2 * _NEXT_TO_NOTHING * logits.shape[-1]] = 0
+        rest[rest < 2 * _LEAST_PROBABILITY * logits.shape[-1]] = 0
         return cls(np.hstack([likeliest, others]).astype(np.int32), np.hstack([weights, rest]))
 
     def take(self, rows: np.ndarray) -> np.ndarray:
@@ -45,14 +46,14 @@ class Sample(NamedTuple):
         return places if self.ids is None else self.ids[np.arange(len(places)), places]
 
     def divergence(self, wanted: np.ndarray, got: np.ndarray, best: np.ndarray, peaks: np.ndarray) -> np.ndarray:
-        """Kullback-Leibler, for each row. `best` and `peaks` are the top of `got` among all classes."""
+        """Return each row's KL divergence. `best` and `peaks` are the argmax and the maximum of the whole of `got`."""
         with np.errstate(all="ignore"):
             wanted, got = wanted.astype(np.float64), got - peaks[:, None].astype(np.float64)
             weights = self.weights / self.weights.sum(-1, np.float64, keepdims=True)
             top = wanted.max(-1, keepdims=True)
-            log_chances = wanted - top + np.log(np.take_along_axis(weights, wanted.argmax(-1)[:, None], -1))
-            counted = (weights > _NEXT_TO_NOTHING) & (wanted > top - 1e3)
-            shifts = np.where(counted, np.maximum(got, -1e3) - log_chances, 0)
+            log_probabilities = wanted - top + np.log(np.take_along_axis(weights, wanted.argmax(-1)[:, None], -1))
+            counted = (weights > _LEAST_PROBABILITY) & (wanted > top - 1e3)
+            shifts = np.where(counted, np.maximum(got, -1e3) - log_probabilities, 0)
             total = (counted * weights * np.exp(shifts)).sum(-1)
             # A class that had no chance, or that the sample lacks, may have one now.
             total += (np.exp(got) * ~counted).sum(-1) if self.ids is None else (self.ids != best[:, None]).all(-1)
@@ -61,14 +62,14 @@ class Sample(NamedTuple):
 
 def softmax(logits: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
-        chances = logits - logits.max(-1, keepdims=True, initial=-np.inf)
-        np.exp(chances, out=chances)
-        chances /= chances.sum(-1, keepdims=True)
-    return chances
+        probabilities = logits - logits.max(-1, keepdims=True, initial=-np.inf)
+        np.exp(probabilities, out=probabilities)
+        probabilities /= probabilities.sum(-1, keepdims=True)
+    return probabilities
 
 
 def centred(wanted: np.ndarray, got: np.ndarray, *, with_shift: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    """Both without what a softmax cannot see: each row's offset, and the classes that are out of reach in both.
+    """Return both arrays without what a softmax ignores: each row's offset, and classes far below the best in both.
 
     `with_shift`, the offset is still no signal, but a change of it is noise.
     """
@@ -76,8 +77,8 @@ def centred(wanted: np.ndarray, got: np.ndarray, *, with_shift: bool = False) ->
         sides = [np.maximum(side - side.max(-1, keepdims=True), -1e4) for side in (wanted, got)]
     # The two best always count, however wide the logits are spread.
     second = np.where(sides[0] < 0, sides[0], -np.inf).max(-1, keepdims=True)
-    reach = np.minimum(-_OUT_OF_REACH, np.where(second > -1e3, second, 0))
-    counted = (sides[0] >= reach) | (sides[1] >= -_OUT_OF_REACH / 2)
+    reach = np.minimum(-_NEGLIGIBLE_NATS, np.where(second > -1e3, second, 0))
+    counted = (sides[0] >= reach) | (sides[1] >= -_NEGLIGIBLE_NATS / 2)
     count = counted.sum(-1, keepdims=True)
     first, other = (counted * (side - (side * counted).sum(-1, keepdims=True) / count) for side in sides)
     if with_shift:
@@ -94,16 +95,16 @@ def without(logits: np.ndarray, places: np.ndarray) -> np.ndarray:
 
 
 def margins(logits: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """By how much the class at each row's place leads all others."""
+    """Return by how much the class at each row's place leads all others."""
     with np.errstate(all="ignore"):
         return logits[np.arange(len(places)), places] - without(logits, places).max(-1, initial=-np.inf)
 
 
 def close_call_band(leads: np.ndarray) -> float:
-    """A width within which margins are about evenly spread. Noise of size d then changes d / 2 / width of those."""
+    """Return a width within which margins are about evenly spread. Noise d then flips d / 2 / width of those."""
     leads = np.sort(leads[np.isfinite(leads) & (leads > 0)])
     if not leads.size:
         return 1.0
     middle = len(leads) // 2
-    widest = max(_SURE_LEAD, leads[middle] / 4, leads[min(_FEWEST_CLOSE, middle)])
+    widest = max(_CONFIDENT_MARGIN, leads[middle] / 4, leads[min(_FEWEST_CLOSE, middle)])
     return float(min(leads[min(max(int(_CLOSE_SHARE * len(leads)), _MIN_CLOSE), middle)], widest))

@@ -1,4 +1,4 @@
-"""The second moments of what a layer's rows are multiplied with, which compensated rounding needs."""
+"""The second moments of what a layer's rows are multiplied with, which GPTQ needs."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Moments:
                 product += block.T @ block
 
     def blocks(self, gains: np.ndarray | None, *, centred: bool) -> list[np.ndarray]:
-        """With `centred`, the mean is left out: a corrected bias makes up for the error along it."""
+        """Return the diagonal blocks. `centred` leaves out the mean, since bias correction removes that error."""
         self._flush()
         found = []
         for columns, product in zip(self._columns, self._products, strict=True):
@@ -52,7 +52,7 @@ class Moments:
 def patches(
     x: np.ndarray, kernel: tuple[int, ...], dilations: tuple[int, ...], count: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """Up to `count` windows of [batch, channel, ...], zero-padded, as vectors with the channel running fastest."""
+    """Sample up to `count` zero-padded windows of [batch, channel, ...], as vectors with the channel last."""
     places = (len(x), *x.shape[2:])
     total = math.prod(places)
     item, *centres = np.unravel_index(rng.choice(total, min(count, total), replace=False), places)

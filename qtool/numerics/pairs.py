@@ -18,6 +18,6 @@ def pair_sums(rows: np.ndarray) -> np.ndarray:
 
 
 def saturating_pairs(rows: np.ndarray, peak: int = 255) -> int:
-    """How many pairs of these codes can overflow with activation codes of up to `peak`."""
+    """Count the pairs of these codes that can overflow with activation codes of up to `peak`."""
     sums, limits = peak * pair_sums(rows.astype(np.int32)), np.iinfo(np.int16)
     return int(np.count_nonzero((sums > limits.max) | (sums < limits.min)))

@@ -16,7 +16,7 @@ DEFAULT_PERCENTILE = 99.99
 MASK_MAGNITUDE, _MASK_GAP = 5e3, 30
 ALWAYS_MASK = 1e18
 _SMALLEST_SPAN = 1e-20
-_CAUTION = 8  # clipping always errs the same way, so later layers do not average it out as they do rounding
+_CAUTIOUS_WEIGHT = 8  # clipping always errs the same way, so later layers do not average it out as they do rounding
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class QuantParams:
 
 
 def without_masks(values: np.ndarray) -> np.ndarray:
-    """Which of these distinct values are data, as opposed to a stand-in for infinity such as -1e9."""
+    """Return which of these distinct values are data, and not a stand-in for infinity such as -1e9."""
     keep = np.abs(values) < ALWAYS_MASK
     magnitudes = np.unique(np.abs(values[keep]))
     below = np.concatenate([[0.0], magnitudes[:-1]])
@@ -73,7 +73,7 @@ def without_masks(values: np.ndarray) -> np.ndarray:
 def choose_range(
     histogram: Histogram, low: float, high: float, method: str = "mse", percentile: float = DEFAULT_PERCENTILE
 ) -> tuple[float, float]:
-    """A range within `low` to `high`, the extremes of the data, that includes zero."""
+    """Return a range that includes zero and lies within `low` to `high`, the extremes of the data."""
     values, counts = histogram.points()
     data = without_masks(values)
     low, high = min(low, 0.0), max(high, 0.0)
@@ -87,7 +87,7 @@ def choose_range(
     elif method == "entropy":
         chosen = _least_divergence(values, weights, low, high)
     else:
-        chosen = _least_error(values, weights, low, high, _CAUTION if method == "cautious" else 1)
+        chosen = _least_error(values, weights, low, high, _CAUTIOUS_WEIGHT if method == "cautious" else 1)
     return chosen if chosen[1] - chosen[0] >= _SMALLEST_SPAN else (low, high)
 
 
@@ -97,7 +97,7 @@ def _least_error(
     moments = [np.concatenate([[0.0], np.cumsum(weights * values**power)]) for power in range(3)]
 
     def distance(first: np.ndarray | int, last: np.ndarray | int, point: np.ndarray | float) -> np.ndarray:
-        """The summed squared distance of a run of values from a point."""
+        """Return the summed squared distance of a run of values from a point."""
         count, total, squares = (moment[last] - moment[first] for moment in moments)
         return squares - 2 * point * total + point**2 * count
 
@@ -116,7 +116,7 @@ def _least_error(
 
 
 def _least_divergence(values: np.ndarray, weights: np.ndarray, low: float, high: float) -> tuple[float, float]:
-    """The range whose 256 levels lose the least information, by Kullback-Leibler divergence."""
+    """Return the range whose 256 levels lose the least information, by Kullback-Leibler divergence."""
     fine, nonzero = 2048, values != 0  # zero is always exact
     edges = np.linspace(low, high, fine + 1)
     density = np.diff(np.interp(edges, values[nonzero], np.cumsum(weights[nonzero]), left=0)) if nonzero.any() else None

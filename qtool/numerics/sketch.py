@@ -35,7 +35,7 @@ class Sketch:
 
 
 def _without_masks(flat: np.ndarray) -> np.ndarray:
-    """Mask values and NaN as small numbers, so that they count without drowning the others."""
+    """Replace mask values and NaN with small numbers, so that they count without drowning the others."""
     if not flat.size or (flat.min() > -_HUGE and flat.max() < _HUGE):
         return flat
     huge, flat = ~(np.abs(flat) < _HUGE), flat.copy()

@@ -12,7 +12,7 @@ from qtool.numerics.ranges import LEVELS
 STRENGTHS = (0.3, 0.5, 0.65, 0.8, 0.9, 1.0)
 _MIN_COUNT = 256  # with fewer values per channel, its extremes say little
 _CLIPPING_WEIGHT = 40  # a peak spans several positions, and its loss does not average out as rounding does
-_MAX_SPREAD = 64  # how far below the typical channel one may count as, since it may be louder on other data
+_MAX_SPREAD = 64  # no channel counts as this many times below the median, since it may be larger on other data
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Channels:
 
     low: np.ndarray
     high: np.ndarray
-    runner_up: np.ndarray  # the largest magnitude without the feed that holds the record
+    runner_up: np.ndarray  # the largest magnitude outside the feed that holds the maximum
     variance: np.ndarray
     count: int
     weights: np.ndarray
@@ -33,7 +33,7 @@ class Channels:
     rows_each: float  # how many rows and taps one row of `weights` stands for
 
     def gains(self, strength: float, reach: np.ndarray | None = None) -> np.ndarray:
-        """At 1, all channels get the same reach; at 0.5, activations and weights share the unevenness equally."""
+        """Return a gain per channel. Strength 1 gives all the same range; 0.5 moves half the spread to the weights."""
         if not strength:
             return np.ones(len(self.low), np.float32)
         reach = _floored(np.maximum(self.high, -self.low) if reach is None else reach)
@@ -41,7 +41,7 @@ class Channels:
         return (gains / np.median(gains)).astype(np.float32)
 
     def noise(self, strength: float) -> float:
-        """The expected noise power in the readers' outputs, up to a constant factor."""
+        """Return the expected noise power in the readers' outputs, up to a constant factor."""
         gains = self.gains(strength).astype(np.float64)
         step = (max((self.high * gains).max(), 0) - min((self.low * gains).min(), 0)) / LEVELS
         return self._rounding(gains, step, np.sum(self.variance * gains**2)) + self._clipping(strength)
@@ -52,20 +52,20 @@ class Channels:
         return float(from_inputs + self.rows_each * np.sum(weight_steps**2) * power) / 12
 
     def noise_per_row(self, strength: float, rows: np.ndarray) -> float:
-        """As `noise`, for a typical one of these rows if each has a range of its own."""
+        """Return the noise as `noise` does, for a typical one of these rows if each has a range of its own."""
         gains = self.gains(strength)
         scaled = rows * gains
         step, power = 2 * np.median(np.abs(scaled).max(axis=1)) / LEVELS, np.median(np.square(scaled).sum(axis=1))
         return self._rounding(gains.astype(np.float64), float(step), float(power))
 
     def _clipping(self, strength: float) -> float:
-        """What new data will lose: as much as each channel's record would, had it not been seen."""
+        """Estimate the clipping noise on new data, as what each channel's maximum would lose had it not been seen."""
         gains = self.gains(strength, self.runner_up).astype(np.float64)
         excess = np.maximum(np.maximum(self.high, -self.low) - (self.runner_up * gains).max() / gains, 0)
         return float(_CLIPPING_WEIGHT * np.sum(excess**2 * self.weight_power) / self.count)
 
     def best_strength(self) -> tuple[float, float]:
-        """The strength with the least noise, or 0, and that noise as a share of the noise without smoothing."""
+        """Return the strength with the least noise, or 0, and that noise as a share of the unsmoothed noise."""
         plain = self.noise(0.0)
         if self.count < _MIN_COUNT or not self.runner_up.any() or not 0 < plain < np.inf:
             return 0.0, 1.0
@@ -74,7 +74,7 @@ class Channels:
 
 
 def _floored(magnitudes: np.ndarray) -> np.ndarray:
-    """A channel that was silent throughout is taken for a typical one."""
+    """Raise very small magnitudes to a floor. A channel that was always zero is taken for a typical one."""
     positive = magnitudes[magnitudes > 0].astype(np.float64)
     typical = np.median(positive) if positive.size else 1.0
     return np.where(magnitudes > 0, np.maximum(magnitudes, typical / _MAX_SPREAD), typical)

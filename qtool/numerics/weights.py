@@ -12,16 +12,16 @@ from qtool.numerics.pairs import MAX_CODE, MAX_PAIR, pair_sums
 _MAX_BIAS = 2**30
 _CHUNK = 1 << 22
 _SMALLEST_SCALE = 1e-17  # its product with an activation's scale must still be a normal float32
-_GLANCE = 32  # columns, which rule out most wrong scales
-_OFF_STEP = 1e-3  # of a code: far above float32's error, and below 1 / 128
+_FIRST_COLUMNS = 32  # these are tried first, and rule out most wrong scales
+_CODE_TOLERANCE = 1e-3  # of a code: far above float32's error, and below 1 / 128
 
 
 def row_scales(rows: np.ndarray, *, paired: bool) -> np.ndarray:
-    """With `paired`, the scales leave room for each pair's sum, so that plain rounding cannot saturate."""
-    reach = _largest(rows)
+    """Return a scale per row. With `paired`, it leaves room for each pair's sum, so that none saturates."""
+    peaks = _largest(rows)
     for part in row_chunks(*rows.shape) if paired and rows.shape[1] > 1 else ():
-        reach[part] = np.maximum(reach[part], _largest(pair_sums(rows[part])))
-    scales = reach / np.float32(MAX_CODE)
+        peaks[part] = np.maximum(peaks[part], _largest(pair_sums(rows[part])))
+    scales = peaks / np.float32(MAX_CODE)
     # A row of zeros is exact on any scale, so it takes an ordinary one.
     return np.where(scales > 0, np.maximum(scales, _SMALLEST_SCALE), scales.max() or 1).astype(np.float32)
 
@@ -31,24 +31,24 @@ def _largest(rows: np.ndarray) -> np.ndarray:
 
 
 def common_steps(rows: np.ndarray) -> np.ndarray:
-    """For each row, the largest scale on which its values are int8 codes exactly, or 0 if there is none."""
-    reach, steps = _largest(rows), np.zeros(len(rows), np.float32)
+    """Return for each row the largest scale on which its values are exact int8 codes, or 0 if there is none."""
+    peaks, steps = _largest(rows), np.zeros(len(rows), np.float32)
     for peak in range(1, MAX_CODE + 2):
-        left = np.flatnonzero((steps == 0) & (reach > peak * _SMALLEST_SCALE))
-        for columns in (slice(_GLANCE), slice(None)):
-            codes = rows[left, columns] * (peak / reach[left, None])
-            left = left[((np.abs(codes - np.rint(codes)) < _OFF_STEP) & (codes < MAX_CODE + 0.5)).all(axis=1)]
-        steps[left] = reach[left] / np.float32(peak)
+        left = np.flatnonzero((steps == 0) & (peaks > peak * _SMALLEST_SCALE))
+        for columns in (slice(_FIRST_COLUMNS), slice(None)):
+            codes = rows[left, columns] * (peak / peaks[left, None])
+            left = left[((np.abs(codes - np.rint(codes)) < _CODE_TOLERANCE) & (codes < MAX_CODE + 0.5)).all(axis=1)]
+        steps[left] = peaks[left] / np.float32(peak)
     return steps
 
 
 def scales_for_bias(bias: np.ndarray, input_scale: float) -> np.ndarray:
-    """The smallest weight scales at which this bias fits its accumulator."""
+    """Return the smallest weight scales at which this bias fits its accumulator."""
     return (np.abs(bias.astype(np.float64)) / (input_scale * _MAX_BIAS)).astype(np.float32)
 
 
 def row_chunks(count: int, depth: int) -> Iterator[slice]:
-    """Runs of rows that are small enough to copy, since one table can be a quarter of a model."""
+    """Yield runs of rows that are small enough to copy, since one table can be a quarter of a model."""
     step = max(_CHUNK // max(depth, 1), 1)
     return (slice(start, start + step) for start in range(0, count, step))
 
@@ -61,8 +61,8 @@ def round_nearest(rows: np.ndarray, scales: np.ndarray) -> np.ndarray:
     return codes
 
 
-def round_compensated(rows: np.ndarray, scales: np.ndarray, moments: list[np.ndarray], *, paired: bool) -> np.ndarray:
-    """GPTQ: round column by column, letting the columns still to come make up for the error so far.
+def round_gptq(rows: np.ndarray, scales: np.ndarray, moments: list[np.ndarray], *, paired: bool) -> np.ndarray:
+    """Round by GPTQ: column by column, letting the columns still to come make up for the error so far.
 
     `moments` are the diagonal blocks of the inputs' second moment, each of an even size except perhaps the last.
     """
@@ -75,7 +75,7 @@ def round_compensated(rows: np.ndarray, scales: np.ndarray, moments: list[np.nda
 
 
 def error_feedback(moment: np.ndarray) -> np.ndarray:
-    """Entry [k, j] is how much of column j's error is passed to the earlier column k."""
+    """Return GPTQ's matrix, whose entry [k, j] is how much of column j's error goes to the earlier column k."""
     damped = moment.astype(np.float64)
     diagonal = damped.diagonal()
     # The moments come from a sample. Damping keeps the rounding from fitting its accidents.
@@ -98,7 +98,7 @@ def _round_block(steps: np.ndarray, feedback: np.ndarray, paired: bool) -> np.nd
 
 
 def sweep(columns: np.ndarray, feedback: np.ndarray, round_column: Callable[[int, np.ndarray], np.ndarray]) -> None:
-    """From the last column to the first: `round_column` gets each with the errors so far, and gives it rounded."""
+    """Call `round_column` on each column, the last first, with the errors of those before it added."""
     errors, size, batch = np.empty_like(columns), len(columns), 32
     for first in range((size - 1) // batch * batch, -1, -batch):
         last = min(first + batch, size)

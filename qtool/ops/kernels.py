@@ -55,7 +55,7 @@ class KernelSpec:
     qdq: QdqFusion = QdqFusion.NONE
 
     # Fusion.
-    fused_from: tuple[str, ...] = ()  # it replaces a pattern of small nodes around one of these
+    fused_from: tuple[str, ...] = ()  # it replaces a pattern of small nodes, which holds one of these
     holds_layers: bool = False  # that pattern includes products
     ends_pattern: bool = False  # it can be among a pattern's last nodes
     joins_branches: bool = False  # as a residual Add does, so it may belong to the pattern on either side
@@ -141,7 +141,7 @@ CLAMPS = tuple(op for op, kernel in _KERNELS.items() if kernel.clamps)
 
 @functools.cache
 def kernel_spec(op_type: str) -> KernelSpec:
-    """All the kernels of one kind of layer compute the same thing, and take in the same neighbours."""
+    """Return a kernel's spec. All kernels of one kind of layer compute the same, and fuse the same neighbours."""
     plain = _VARIANT.sub("", op_type)
     row, layer = _KERNELS.get(op_type, _PLAIN), spec_of_kernel(op_type).layer or spec_of_kernel(plain).layer
     if layer == PRODUCT:
@@ -152,7 +152,7 @@ def kernel_spec(op_type: str) -> KernelSpec:
 
 
 def is_layer(op_type: str) -> bool:
-    """Whether the kernel is one convolution, product or recurrent layer."""
+    """Return whether the kernel is one convolution, product or recurrent layer."""
     kernel = kernel_spec(op_type)
     return bool(spec_of_kernel(kernel.computes).layer) and not kernel.holds_layers
 

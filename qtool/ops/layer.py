@@ -29,7 +29,10 @@ class Weight:
 
 @dataclass(frozen=True)
 class Layer:
-    """`input` is empty if no range applies to it. With a bias on an Add after the node, `output` is that Add's."""
+    """A node with constant weights.
+
+    `input` is empty if no range applies to it. With a bias on an Add after the node, `output` is that Add's.
+    """
 
     kind: str
     weights: tuple[Weight, ...]
@@ -53,18 +56,18 @@ class Layer:
 
 
 class LayerKind:
-    """Each file in `layers/` holds one, as `KIND`. A row of the rule table names it in `layout`."""
+    """A kind of layer. Each file in `layers/` holds one as `KIND`, and the rule table names it in `layout`."""
 
     name: ClassVar[str]
     operators: ClassVar[Mapping[str, OpSpec]] = {}
     needs_weights: ClassVar[bool] = True  # otherwise its operator is an ordinary one when it has none
 
     def layout(self, node: ir.Node, shape: tuple[int, ...]) -> Layout | None:
-        """How a weight of this shape is read as rows, or None if the shape does not fit the kind."""
-        raise NotImplementedError
+        """Return how a weight of this shape is read as rows, or None if this kind has no such weight."""
+        return None
 
     def describe(self, node: ir.Node, spec: OpSpec, layer: Layer) -> Layer | None:
-        """The layer with its input and its bias, or None if the int8 kernel cannot run the node."""
+        """Return the layer with its input and its bias, or None if the int8 kernel cannot run the node."""
         return layer
 
     def multiply_adds(self, node: ir.Node, spec: OpSpec, sizes: Sizes) -> float:
@@ -73,7 +76,7 @@ class LayerKind:
     def input_vectors(
         self, node: ir.Node, layer: Layer, array: np.ndarray, count: int, rng: np.random.Generator
     ) -> np.ndarray:
-        """Up to `count` of the vectors that the weight's rows are multiplied with."""
+        """Sample up to `count` of the vectors that the weight's rows are multiplied with."""
         return channel_vectors(array, layer.channel_axis, count, rng)
 
 
@@ -83,7 +86,7 @@ def with_input(node: ir.Node, layer: Layer, channel_axis: int) -> Layer | None:
 
 
 def with_bias_input(node: ir.Node, layer: Layer) -> Layer | None:
-    """For an operator that takes its bias as an input. It must be a constant with one entry per row."""
+    """Return the layer with the bias that its node takes, or None unless that is a constant with one entry a row."""
     if (given := input_at(node, BIAS)) is None:
         return replace(layer, takes_bias=True)
     plain = is_constant(given) and shape_of(given) == (layer.weights[0].layout.channels,)

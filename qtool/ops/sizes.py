@@ -30,6 +30,6 @@ class Sizes:
         return 0.0 if self.traced and not is_constant(value) else float(math.prod(self.shape(value)))
 
     def runs(self, node: ir.Node) -> float:
-        """How often a node runs per feed: more than once in a loop, less in a branch."""
+        """Return how often a node runs per feed: more than once in a loop, less in a branch."""
         counts = (self.traced[name_of(value)][2] for value in node.outputs if value.name in self.traced)
         return next(counts, 0.0 if self.traced else 1.0)

@@ -20,12 +20,12 @@ class Movement(Enum):
 
 @dataclass(frozen=True)
 class OpSpec:
-    """An operator without a row has none of these roles, and is left alone."""
+    """The roles of an operator. One without a row has none of them, and is left alone."""
 
     # Layers.
     layer: str = ""  # the kind of layer whose multiply-adds it does, in float or on integers
     weight: int = 1  # the position of that layer's first weight
-    integer_twin: str = ""  # the operator that takes its place, where QDQ cannot reach an int8 kernel
+    integer_op: str = ""  # the operator that takes its place, where QDQ cannot reach an int8 kernel
     has_bias_input: bool = False
     unfused_bias: bool = False  # its bias is an Add of its own
 
@@ -49,5 +49,5 @@ class OpSpec:
 
     @property
     def moves_data(self) -> bool:
-        """Whether its output is its first input, rearranged."""
+        """Return whether its output is its first input, rearranged."""
         return self.movement in (Movement.RESHAPES, Movement.PERMUTES)

@@ -63,5 +63,5 @@ def spec_of(node: ir.Node | None) -> OpSpec:
 
 
 def spec_of_kernel(op_type: str) -> OpSpec:
-    """For a node of onnxruntime's optimized graph, whose domain only tells the layout of its data."""
+    """Return the spec of a node in onnxruntime's optimized graph, where the domain only tells the data's layout."""
     return SPECS.get(op_type) or SPECS.get(f"{RUNTIME_DOMAIN}.{op_type}", _NO_ROLE)

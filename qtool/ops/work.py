@@ -11,7 +11,7 @@ from qtool.ops.table import spec_of
 
 
 def multiply_adds(node: ir.Node, sizes: Sizes) -> float:
-    """Per feed, for float and quantized operators alike."""
+    """Return the node's multiply-adds per feed, for float and quantized operators alike."""
     spec = spec_of(node)
     if not spec.layer or not node.outputs or not sizes.shape(input_at(node, 0)):
         return 0.0

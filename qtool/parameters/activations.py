@@ -31,7 +31,7 @@ from qtool.runtime.trace import Tracer
 _VECTORS_PER_LAYER = 3072
 _VALUES_PER_TENSOR = 1 << 17
 _SAMPLED_ROWS = 256
-# Compensated rounding holds blocks of moments for every layer at once. They may take this much, or this share of the
+# GPTQ holds blocks of moments for every layer at once. They may take this much, or this share of the
 # weights' size if that is more, and are made smaller to fit.
 _MOMENT_BYTES, _MOMENT_SHARE = 320 << 20, 0.15
 
@@ -77,11 +77,11 @@ class ActivationData:
         return None if found is None or self.spans[tensor].masked else found.mean
 
     def smoothing(self, tensor: str, strength: float) -> Scaling:
-        return Scaling(self._twins.get(tensor, (tensor,)), strength)
+        return Scaling(self._sharing_gains.get(tensor, (tensor,)), strength)
 
     @functools.cached_property
-    def _twins(self) -> dict[str, tuple[str, ...]]:
-        """Tensors that meet the same weights, as in a merged decoder's branches, take the same gains."""
+    def _sharing_gains(self) -> dict[str, tuple[str, ...]]:
+        """Group the tensors that meet the same weights, as in a merged decoder's branches: they take the same gains."""
         by_weights = defaultdict(list)
         for tensor, names in self.readers.items():
             if tensor in self.tensors and self.spans[tensor].reached and not self.spans[tensor].masked:
@@ -89,21 +89,21 @@ class ActivationData:
                 by_weights[
                     frozenset((layer.weights[0].name, layer.weights[0].layout) for layer in layers if layer)
                 ].append(tensor)
-        return {tensor: tuple(twins) for twins in by_weights.values() for tensor in twins}
+        return {tensor: tuple(peers) for peers in by_weights.values() for tensor in peers}
 
     def best_smoothing(self, *tensors: str) -> tuple[float, float]:
-        """The strength that should give the least noise, and the share of the noise that is left with it."""
+        """Return the strength that should give the least noise, and the share of the noise that is left with it."""
         if tensors not in self._best:
             usable = all(t in self.tensors and self.spans[t].reached and not self.spans[t].masked for t in tensors)
-            self._best[tensors] = self._profile(tensors).best_strength() if usable else (0.0, 1.0)
+            self._best[tensors] = self._channels_of(tensors).best_strength() if usable else (0.0, 1.0)
         return self._best[tensors]
 
     def noise_left_per_row(self, tensor: str, strength: float, strength_per_row: float) -> float:
-        """The share of a product's noise that is left if each row has a range of its own."""
-        twins = self.smoothing(tensor, 0).tensors
-        if not (rows := [vectors for twin in twins for vectors in self._samples.vectors.get(twin, ())]):
+        """Return the share of a product's noise that is left if each row has a range of its own."""
+        peers = self.smoothing(tensor, 0).tensors
+        if not (rows := [vectors for peer in peers for vectors in self._samples.vectors.get(peer, ())]):
             return 1.0
-        channels = self._profile(twins)
+        channels = self._channels_of(peers)
         whole = channels.noise(strength)
         return channels.noise_per_row(strength_per_row, np.concatenate(rows)) / whole if 0 < whole < np.inf else 1.0
 
@@ -115,10 +115,10 @@ class ActivationData:
         return Scaling(tensors, strength) if strength else None
 
     def gains(self, scaling: Scaling) -> np.ndarray:
-        return self._profile(scaling.tensors).gains(scaling.strength)
+        return self._channels_of(scaling.tensors).gains(scaling.strength)
 
     def distribution(self, tensor: str, scaling: Scaling | None) -> tuple[Histogram, float, float]:
-        """The histogram and extremes of a tensor after scaling."""
+        """Return the histogram and extremes of a tensor after scaling."""
         statistics = self.tensors[tensor]
         if scaling is None:
             least, greatest = self._useful.get(tensor, WHOLE_LINE)
@@ -144,15 +144,15 @@ class ActivationData:
         layers = (self.info[name].layer for name in self.readers.get(tensor, ()))
         return next((layer.channel_axis for layer in layers if layer), 1)
 
-    def _profile(self, tensors: tuple[str, ...]) -> Channels:
+    def _channels_of(self, tensors: tuple[str, ...]) -> Channels:
         if tensors not in self._channels:
             parts = [self._statistics(tensor) for tensor in tensors]
             count = len(parts[0].low)
             power, sampled, rows_and_taps = np.zeros(count), [np.zeros((0, count), np.float32)], 0
             # A layer that reads pooled values has little say in the noise of the others.
             most = max(self._statistics(tensor).count for tensor in tensors if tensor in self.readers)
-            heeded = [tensor for tensor in tensors if self._statistics(tensor).count * 16 >= most]
-            readers = [self.info[name] for tensor in heeded for name in self.readers.get(tensor, ())]
+            counted = [tensor for tensor in tensors if self._statistics(tensor).count * 16 >= most]
+            readers = [self.info[name] for tensor in counted for name in self.readers.get(tensor, ())]
             for node, layer in ((info.node, info.layer) for info in readers if info.layer):
                 layout = layer.weights[0].layout
                 rows = layout.rows(constant_at(node, 1))
@@ -210,7 +210,10 @@ class ActivationData:
 def _assign_moments(
     readers: Mapping[str, list[tuple[ir.Node, Layer]]], by_weight: dict[str, Moments]
 ) -> dict[str, list[tuple[ir.Node, Layer, Moments]]]:
-    """Layers that share a weight pool their moments, and so do products that read the same tensor."""
+    """Fill `by_weight`, and return the moments that each tensor adds to.
+
+    Layers that share a weight pool their moments, and so do products that read the same tensor.
+    """
     gathered: dict[str, list[tuple[ir.Node, Layer, Moments]]] = defaultdict(list)
     depths = {layers[0][1].weights[0].name: layers[0][1].weights[0].layout.depth for layers in readers.values()}
     room = max(_MOMENT_BYTES, _MOMENT_SHARE * 4 * sum(layer.size for layers in readers.values() for _, layer in layers))
@@ -220,13 +223,13 @@ def _assign_moments(
     for tensor, layers in readers.items():
         for node, layer in layers:
             weight = layer.weights[0]
-            twins = [
+            peers = [
                 moments for _, other, moments in gathered[tensor] if other.channel_axis == layer.channel_axis == -1
             ]
-            if weight.layout.groups > 1 or (twins and weight.name in by_weight):
+            if weight.layout.groups > 1 or (peers and weight.name in by_weight):
                 continue
-            if twins:
-                by_weight[weight.name] = twins[0]
+            if peers:
+                by_weight[weight.name] = peers[0]
                 continue
             if weight.name not in by_weight:
                 by_weight[weight.name] = Moments(weight.layout.depth, block)

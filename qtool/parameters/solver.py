@@ -22,8 +22,8 @@ from qtool.parameters.trained import TrainedRanges, covering
 from qtool.plan.node_info import weight_count
 from qtool.plan.types import Observer, Plan
 
-_REMEMBERED_BYTES = 320 << 20  # for other roundings of the weights, which the search may come back to
-_COMPENSATING = 4  # compensated rounding takes this many times as long as plain rounding
+_CACHE_BYTES = 320 << 20  # for other roundings of the weights, which the search may come back to
+_GPTQ_COST = 4  # GPTQ takes this many times as long as rounding to nearest
 
 
 class ParameterSolver:
@@ -34,9 +34,9 @@ class ParameterSolver:
         self._ranges: dict[object, tuple[float, float]] = {}
         self._rounded: dict[str, dict[object, QuantizedWeight]] = defaultdict(dict)  # the latest use last
         weights = weight_count(activations.info)
-        self._variants = int(np.clip(_REMEMBERED_BYTES // max(weights, 1), 1, 16))
+        self._variants = int(np.clip(_CACHE_BYTES // max(weights, 1), 1, 16))
         self.rounded = 0  # how many weights it has rounded, for a budget to count
-        self._drifts: dict[object, np.ndarray] = {}
+        self._corrections: dict[object, np.ndarray] = {}
         self._trained = TrainedRanges(activations.info)
 
     def resolve(self, plan: Plan) -> Parameters:
@@ -60,16 +60,16 @@ class ParameterSolver:
             for name, scaling in input_scalings.items()
             if name in layers and (plan.nodes[name].int8 or layers[name].weights[0].layout.groups > 1)
         }
-        resolved, leaders = {}, _leaders(plan, in_codes)
+        resolved, owners = {}, _code_owners(plan, in_codes)
         for name, layer in layers.items():
             weights, bias = [], biases[name]
             for weight in layer.weights:
-                leader, its_weight = leaders[name, weight.name]
-                scaling = in_codes.get(leader)
-                key, rounded = self._weight(leader, plan.nodes[leader], its_weight, scaling, least_scales[weight.name])
+                owner, its_weight = owners[name, weight.name]
+                scaling = in_codes.get(owner)
+                key, rounded = self._weight(owner, plan.nodes[owner], its_weight, scaling, least_scales[weight.name])
                 if (layer.bias or layer.takes_bias) and layer.input in self._activations.tensors:
-                    drift = self._drift(name, plan.nodes[name], scaling, key, rounded)
-                    bias = drift if bias is None else bias + drift
+                    correction = self._bias_correction(name, plan.nodes[name], scaling, key, rounded)
+                    bias = correction if bias is None else bias + correction
                 weights.append(self._with_input_scales(rounded, weight, scaling, input_scalings.get(name)))
             if (gain := output_gains.get(name)) is not None:
                 weights = [dataclasses.replace(weights[0], scales=(weights[0].scales.T * gain).T)]
@@ -87,7 +87,7 @@ class ParameterSolver:
     def _with_input_scales(
         self, rounded: QuantizedWeight, weight: Weight, in_codes: Scaling | None, of_input: Scaling | None
     ) -> QuantizedWeight:
-        """For a layer whose input is scaled otherwise than its codes expect."""
+        """Add the scales that a weight needs if its input has other gains than its codes were rounded for."""
         if in_codes == of_input:
             return rounded
         gains = [self._activations.gains(scaling) if scaling else 1 for scaling in (in_codes, of_input)]
@@ -95,7 +95,7 @@ class ParameterSolver:
         return dataclasses.replace(rounded, input_scales=np.reshape(gains[0] / gains[1], (-1, *[1] * axes_after)))
 
     def _scalings(self, plan: Plan) -> tuple[dict[str, Scaling], dict[str, Scaling], dict[str, np.ndarray]]:
-        """Of each tensor; of each layer's input, which it undoes; and the gains that nodes apply to their outputs."""
+        """Return the scaling of each tensor, the one that each layer undoes, and the gains of each node's output."""
         of_tensors = {tensor: self._activations.smoothing(tensor, gain.strength) for tensor, gain in plan.gains.items()}
         of_inputs = {
             name: of_tensors[planned.layer.input]
@@ -107,11 +107,11 @@ class ParameterSolver:
             if scaling := self._activations.equalization(group):
                 of_tensors |= dict.fromkeys(group.tensors, scaling)
                 of_inputs |= dict.fromkeys(group.readers, scaling)
-                of_outputs |= dict.fromkeys(group.makers, scaling)
+                of_outputs |= dict.fromkeys(group.producers, scaling)
         return of_tensors, of_inputs, {name: self._activations.gains(scaling) for name, scaling in of_outputs.items()}
 
     def _rescaled(self, name: str, undone: Scaling | None, gains: np.ndarray | None) -> dict[int, np.ndarray]:
-        """The new constants of a float layer or of a normalization."""
+        """Return the new constants of a float layer or a normalization that applies or undoes gains."""
         info, factors = self._activations.info[name], np.float32(1) if gains is None else gains
         if info.layer is None:
             return {position: constant_at(info.node, position) * factors for position in gain_positions(info.node)}
@@ -137,7 +137,7 @@ class ParameterSolver:
         return constant_at(self._activations.info[layer.bias[0]].node, layer.bias[1]) if layer.bias else None
 
     def _rows(self, name: str, weight: Weight, scaling: Scaling | None) -> tuple[np.ndarray, np.ndarray | None]:
-        """The weight's rows with the input's gains undone, and those gains along a row, per group."""
+        """Return the weight's rows with the input's gains undone, and those gains along a row, per group."""
         info = self._activations.info[name]
         rows = weight.layout.rows(constant_at(info.node, weight.position))
         if scaling is None:
@@ -153,15 +153,15 @@ class ParameterSolver:
         form = planned.weight_format
         assert form
         assert planned.layer
-        # What makes up for a head's errors would add to those of the table that shares its codes.
-        compensated = planned.choice.rounding == "compensated" and planned.layer.input and not planned.layer.tied
-        moments = self._activations.moments(weight.name) if compensated else None
+        # GPTQ on an output layer would add to the error of the embedding table that shares its codes.
+        gptq = planned.choice.rounding == "compensated" and planned.layer.input and not planned.layer.tied
+        moments = self._activations.moments(weight.name) if gptq else None
         if moments and moments.depth != weight.layout.depth:  # a shared weight, read along its other axis
             moments = None
 
         def rounded(floor: np.ndarray | float) -> QuantizedWeight:
             rows, along = self._rows(name, weight, scaling)
-            self.rounded += rows.size * (_COMPENSATING if moments else 1)
+            self.rounded += rows.size * (_GPTQ_COST if moments else 1)
             centred = planned.layer is not None and bool(planned.layer.bias or planned.layer.takes_bias)
             blocks = moments.blocks(None if along is None else along[0], centred=centred) if moments else None
             return form.quantize(rows, weight.layout, blocks, floor)
@@ -180,32 +180,32 @@ class ParameterSolver:
             found = remembered(key, least_scales)
         return key, found
 
-    def _drift(
+    def _bias_correction(
         self, name: str, planned: NodePlan, scaling: Scaling | None, key: object, rounded: QuantizedWeight
     ) -> np.ndarray:
-        """What the rounding takes from each output on average."""
-        if (name, key) not in self._drifts:
+        """Return what the rounding of the weights takes from each output on average."""
+        if (name, key) not in self._corrections:
             layer, form = planned.layer, planned.weight_format
             assert layer and form
             weight = layer.weights[0]
             layout, mean = weight.layout, self._activations.mean(layer.input, layer.channel_axis)
-            drift = np.zeros(layout.channels, np.float32)
+            correction = np.zeros(layout.channels, np.float32)
             if mean is not None:
                 rows, along = self._rows(name, weight, scaling)
                 inputs = (layout.spread(mean) * (1 if along is None else along)).astype(np.float32)
                 for part in row_chunks(*rows.shape) if layout.groups == 1 else [slice(None)]:
                     errors = (rows[part] - form.restore(rounded, layout, part)).reshape(layout.groups, -1, layout.depth)
-                    drift[part] = np.einsum("gnk,gk->gn", errors, inputs).ravel()
-            self._drifts[name, key] = drift
-        return self._drifts[name, key]
+                    correction[part] = np.einsum("gnk,gk->gn", errors, inputs).ravel()
+            self._corrections[name, key] = correction
+        return self._corrections[name, key]
 
 
 def _spatial_axes(layer: Layer) -> int:
     return len(layer.weights[0].layout.shape) - 2
 
 
-def _leaders(plan: Plan, scalings: Mapping[str, Scaling]) -> dict[tuple[str, str], tuple[str, Weight]]:
-    """For each layer and weight, the layer whose rounding it takes: a weight that several read is stored once.
+def _code_owners(plan: Plan, scalings: Mapping[str, Scaling]) -> dict[tuple[str, str], tuple[str, Weight]]:
+    """Return for each layer and weight the layer whose codes it takes, so that a shared weight is stored once.
 
     An integer kernel needs codes of its own kind, for its own input. A table or a float layer can take any in 8 bits.
     """
@@ -214,7 +214,7 @@ def _leaders(plan: Plan, scalings: Mapping[str, Scaling]) -> dict[tuple[str, str
         key=lambda item: (not plan.nodes[item[0]].format.own_kernel, not plan.nodes[item[0]].reads),
     )
     first: dict[object, tuple[str, Weight]] = {}
-    leaders = {}
+    owners = {}
     for name, layer in layers:
         form = plan.nodes[name].weight_format
         assert form
@@ -222,9 +222,9 @@ def _leaders(plan: Plan, scalings: Mapping[str, Scaling]) -> dict[tuple[str, str
             rounding, any_int8 = form.rounding(weight.layout), (weight.name, weight.layout.order)
             takes_any = isinstance(rounding, bool) and not form.own_kernel and name not in scalings
             found = first.get(any_int8) if takes_any else None
-            leaders[name, weight.name] = found or first.setdefault(
+            owners[name, weight.name] = found or first.setdefault(
                 (*any_int8, rounding, scalings.get(name)), (name, weight)
             )
             if isinstance(rounding, bool):
                 first.setdefault(any_int8, (name, weight))
-    return leaders
+    return owners

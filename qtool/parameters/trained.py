@@ -15,7 +15,7 @@ _OVERSHOOT = 1.2  # a tensor that shares a trained range may reach this far beyo
 
 
 class TrainedRanges:
-    """`clipped` names the tensors that are read only by way of a trained range, and so need none of their own."""
+    """The ranges that training chose. `clipped` names the tensors that need none, since one of those clips them."""
 
     def __init__(self, info: Mapping[str, NodeInfo]) -> None:
         self._params = {known.outputs[0]: p for known in info.values() if (p := trained_params(known.node))}
@@ -36,7 +36,7 @@ class TrainedRanges:
 
 
 def covering(trained: Sequence[QuantParams], low: float, high: float) -> QuantParams:
-    """The coarsest of the trained ranges that holds these values, or else a new one."""
+    """Return the coarsest of the trained ranges that holds these values, or else a new one."""
 
     def holds(params: QuantParams) -> bool:
         least, greatest = params.bounds()

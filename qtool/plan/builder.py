@@ -37,7 +37,7 @@ class PlanBuilder:
         return self.planned(info, UNCHANGED, rule, reason)
 
     def is_measured(self, tensors: Iterable[str]) -> bool:
-        """Calibration follows the plan without guards, which can have left in float what this one would not."""
+        """Return whether calibration saw the tensors. It follows a plan without range guards, which can differ."""
         return not self.spans or all(tensor in self.spans for tensor in tensors)
 
     def range_obstacle(self, tensors: list[str]) -> str:
@@ -49,7 +49,7 @@ class PlanBuilder:
         return MASKED if any(span.masked for span in spans) else ""
 
     def written(self, info: NodeInfo) -> str:
-        """The tensor whose range the node's output takes: its own, or that of the Relu or Clip after it."""
+        """Return the tensor whose range the node's output takes: itself, or the output of its Relu or Clip."""
         absorbs = info.clamp is not None and self.choices.of(name_of(info.clamp)).path != FLOAT
         return name_of(info.clamp.outputs[0]) if info.clamp and absorbs else info.outputs[0]
 

@@ -31,7 +31,7 @@ def owns_weights(info: NodeInfo) -> bool:
 
 
 def _is_convolution(info: NodeInfo) -> bool:
-    """One whose weights are free to change."""
+    """Return whether the node is a convolution whose weights may be rescaled."""
     layer = info.layer
     return (
         layer is not None and bool(layer.input) and layer.channel_axis == 1 and not layer.trained and owns_weights(info)
@@ -41,13 +41,13 @@ def _is_convolution(info: NodeInfo) -> bool:
 def _follow(start: ir.Value, info: Mapping[str, NodeInfo], seen: set[ir.Value]) -> EqualizationGroup | None:
     group = follow_channels(start, carries_gains)
     seen.update(group.values)
-    makers = [name_of(source) for value in group.origins if (source := value.producer())]
+    producers = [name_of(source) for value in group.origins if (source := value.producer())]
     readers = list(dict.fromkeys(name_of(node) for node, _ in group.ends if not spec_of(node).reads_shape))
-    closed = len(makers) == len(group.origins) and not group.leaves_graph
-    if not closed or not readers or not all(_is_convolution(info[name]) for name in (*makers, *readers)):
+    closed = len(producers) == len(group.origins) and not group.leaves_graph
+    if not closed or not readers or not all(_is_convolution(info[name]) for name in (*producers, *readers)):
         return None
-    layouts = {name: layer.weights[0].layout for name in (*makers, *readers) if (layer := info[name].layer)}
-    widths = {(len(layouts[name].shape), layouts[name].shape[0]) for name in makers}
+    layouts = {name: layer.weights[0].layout for name in (*producers, *readers) if (layer := info[name].layer)}
+    widths = {(len(layouts[name].shape), layouts[name].shape[0]) for name in producers}
     widths |= {(len(layouts[name].shape), layouts[name].shape[1] * layouts[name].groups) for name in readers}
     tensors = tuple(map(name_of, group.values))
-    return EqualizationGroup(tensors, tuple(makers), tuple(readers)) if len(widths) == 1 else None
+    return EqualizationGroup(tensors, tuple(producers), tuple(readers)) if len(widths) == 1 else None

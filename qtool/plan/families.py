@@ -16,7 +16,7 @@ from qtool.ops.table import spec_of
 
 
 def lineage(name: str, classes: Mapping[str, str]) -> Iterator[str]:
-    """A class and its bases. One that is declared without a module matches in any module."""
+    """Yield a class and its bases. One that is declared without a module matches in any module."""
     current: str | None = name
     if name not in classes and (bare := name.rpartition(".")[2]) in classes:
         yield name
@@ -27,13 +27,13 @@ def lineage(name: str, classes: Mapping[str, str]) -> Iterator[str]:
 
 
 def find_families(model: ir.Model, classes: Mapping[str, str]) -> dict[str, str]:
-    """The family of each node that has one. An LSTM keeps the wrappers inside it."""
+    """Return the family of each node that has one. A wrapper inside an LSTM counts as part of the LSTM."""
     nodes = list(model.graph.all_nodes())
     wrapper_functions = find_wrapper_functions(nodes)
     families = {}
     for node in nodes:
         bases = {base for name in classes_of(node) for base in list(lineage(name, classes))[1:]}
-        if LSTM_FAMILY in bases or spec_of(node).integer_twin == INTEGER_LSTM:
+        if LSTM_FAMILY in bases or spec_of(node).integer_op == INTEGER_LSTM:
             families[name_of(node)] = LSTM_FAMILY
         elif WRAPPER_FAMILY in bases or wrapper_functions.intersection(functions_of(node)) or has_wrapper_frame(node):
             families[name_of(node)] = WRAPPER_FAMILY

@@ -79,7 +79,7 @@ def observe_layer(builder: PlanBuilder, name: str, info: NodeInfo) -> None:
 
 
 def share_between_steps(builder: PlanBuilder) -> None:
-    """The steps of an unrolled LSTM are calls of one layer, which has one observer."""
+    """Give the steps of an unrolled LSTM one observer, since they are calls of one layer."""
     inputs = defaultdict(list)
     for planned in builder.nodes.values():
         if planned.family == LSTM_FAMILY and planned.layer and planned.reads:

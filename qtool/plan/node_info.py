@@ -66,7 +66,7 @@ def describe_nodes(model: ir.Model, config: Config) -> dict[str, NodeInfo]:
 
 
 def without_excluded_biases(info: Mapping[str, NodeInfo], choices: Choices) -> dict[str, NodeInfo]:
-    """A bias Add that is kept in float, while its product is not, is an ordinary Add after a layer without a bias."""
+    """Detach from its product each bias Add that is kept in float alone, so that it is an ordinary Add."""
     apart = {}
     for name, known in info.items():
         layer = known.layer
@@ -149,7 +149,7 @@ def _obstacle(node: ir.Node, config: Config, layer: Layer | None, outputs: tuple
 
 
 def _has(node: ir.Node, attributes: bool | Mapping[str, Any]) -> bool:
-    """Whether the node has these attribute values; "*" stands for any."""
+    """Return whether the node has these attribute values; "*" stands for any."""
     if isinstance(attributes, bool):
         return attributes
     return all(

@@ -152,7 +152,7 @@ def _shared(builder: PlanBuilder, info: NodeInfo, path: str) -> NodePlan:
 
 
 def _is_discarded(builder: PlanBuilder, node: ir.Node, mask: float) -> bool:
-    """Whether a saturated mask does what the real one would: every reader drops the values at that end."""
+    """Return whether a mask may saturate: it may if every reader drops the values at that end of the range."""
     end = "low" if mask < 0 else "high"
     output = node.outputs[0]
     readers = [builder.info[name_of(reader)] for reader in output.consumers()]

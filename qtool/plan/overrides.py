@@ -24,7 +24,7 @@ _TRAINED: dict[str, Any] = {"ranges": "static", "per_row": False, "smoothing": 0
 
 
 def user_choices(config: Config, model: ir.Model, original: ir.Model, families: Mapping[str, str]) -> Choices:
-    """The choices that the config makes for this model's nodes. A pattern that matches nothing is an error."""
+    """Return the config's choices for this model's nodes. A pattern that matches nothing is an error."""
     nodes = {name_of(node): node for node in model.graph.all_nodes()}
 
     def classes(node: ir.Node) -> list[str]:
@@ -88,7 +88,7 @@ def _no_match(override: Override, present: Mapping[str, set[str]]) -> InputError
 
 
 def _warn_of_absent_classes(config: Config, present: set[str]) -> None:
-    """Only a warning: one config may serve several models, and a base class need not appear in any."""
+    """Warn of declared classes that the model lacks. That is no error, since one config may serve several models."""
     for name in sorted(set(config.classes) - set(rule_table().classes) - set(config.classes.values()) - present):
         hint = nearest(name, present, "check its module and spelling") if present else "its exporter recorded none"
         logger.warning("the model has no module of the declared class '%s'; %s", name, hint)

@@ -19,7 +19,7 @@ from qtool.plan.types import Plan
 
 
 def make_plan(info: Mapping[str, NodeInfo], choices: Choices, spans: Mapping[str, ValueRange] | None = None) -> Plan:
-    """Without `spans`, the range guards let everything pass."""
+    """Plan every node by its rule and its choice. Without `spans`, no node stays float because of its range."""
     builder = PlanBuilder(info, choices, spans or {})
     # Layers come first: whether another node finds its inputs quantized depends on them, wherever they stand.
     builder.nodes.update({name: plan_layer(builder, known) for name, known in info.items() if known.layer})

@@ -24,7 +24,7 @@ class ValueRange:
 
     @property
     def width(self) -> float:
-        """Of the range that it needs, which includes zero."""
+        """Return the width of the range once it includes zero."""
         return max(self.high, 0.0) - min(self.low, 0.0)
 
     def union(self, other: ValueRange) -> ValueRange:
@@ -53,7 +53,7 @@ class _Group:
 
 
 class SharedRanges:
-    """Tensors with a static range. Before calibration there are no spans, and the guards let everything pass."""
+    """Groups the tensors that share a static range. Before calibration there are no spans, and any may share."""
 
     def __init__(self, spans: Mapping[str, ValueRange]) -> None:
         self._spans = spans
@@ -75,7 +75,7 @@ class SharedRanges:
             self._of[tensor] = _Group(choice, [tensor], [tensor], [], span, span.width)
 
     def follow(self, tensor: str, leader: str) -> None:
-        """Let a tensor use another's range without a say in it."""
+        """Let a tensor use another's range without widening it."""
         self._of[tensor] = self._of[leader]
         self._of[leader].members.append(tensor)
 
@@ -101,7 +101,7 @@ class SharedRanges:
             group.span = group.span.union(ValueRange(fill, fill))
 
     def include(self, tensor: str, source: str) -> None:
-        """Add a tensor that holds some of another's values. It loses nothing, however small it is."""
+        """Let a tensor share the range of the one that its values come from, however narrow its own would be."""
         self.follow(tensor, source)
         self._of[source].covered.append(tensor)
 

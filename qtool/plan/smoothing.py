@@ -15,7 +15,7 @@ from qtool.plan.types import Plan, Smoothing
 
 
 def scalable_inputs(info: Mapping[str, NodeInfo]) -> dict[str, list[str]]:
-    """Each tensor with the layers that read it, if they agree on its channels and no convolution shares a weight."""
+    """Return each tensor with its layers, if they agree on its channel axis and no convolution shares a weight."""
     readers = defaultdict(list)
     for name, known in info.items():
         if known.layer and known.layer.input:
@@ -29,9 +29,11 @@ def scalable_inputs(info: Mapping[str, NodeInfo]) -> dict[str, list[str]]:
 
 
 def plan_gains(info: Mapping[str, NodeInfo], plan: Plan, is_alone: Callable[[str], bool]) -> dict[str, Smoothing]:
-    """The smoothing of float tensors that only layers take in 8 bits."""
+    """Plan the smoothing of the float tensors that only layers take in 8 bits."""
     nodes = plan.nodes
-    makers = {planned.layer.output: name for name, planned in nodes.items() if planned.layer and _can_smooth(planned)}
+    producers = {
+        planned.layer.output: name for name, planned in nodes.items() if planned.layer and _can_smooth(planned)
+    }
     taken = {tensor for planned in nodes.values() for tensor in planned.writes}
     taken.update(tensor for group in plan.equalized() for tensor in group.tensors)
     gains = {}
@@ -44,14 +46,14 @@ def plan_gains(info: Mapping[str, NodeInfo], plan: Plan, is_alone: Callable[[str
         borrowed = any(nodes[name_of(node)].reads for node in value.consumers() if node.name not in names)
         if not any(requested) or tensor in taken or borrowed or not is_alone(tensor):
             continue
-        maker = makers.get(name_of(before_relu(value)))
-        if maker and not (_layer(info[maker]).channel_axis == axis and owns_weights(info[maker])):
-            maker = None
+        producer = producers.get(name_of(before_relu(value)))
+        if producer and not (_layer(info[producer]).channel_axis == axis and owns_weights(info[producer])):
+            producer = None
         free = len(value.uses()) == len(readers) and not value.is_graph_output()
         free &= name_of(before_relu(value)) not in taken
-        if not maker and axis == -1 and (norm := normalization_of(value)):
-            maker = name_of(norm)
-        gains[tensor] = Smoothing(max(requested), maker if free else None)
+        if not producer and axis == -1 and (norm := normalization_of(value)):
+            producer = name_of(norm)
+        gains[tensor] = Smoothing(max(requested), producer if free else None)
     return gains
 
 

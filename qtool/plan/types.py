@@ -34,10 +34,10 @@ class Smoothing:
 
 @dataclass(frozen=True)
 class EqualizationGroup:
-    """Tensors that can be scaled alike: in the weights of `makers`, to be undone in those of `readers`."""
+    """Tensors that can be scaled alike: in the weights of `producers`, to be undone in those of `readers`."""
 
     tensors: tuple[str, ...]
-    makers: tuple[str, ...]
+    producers: tuple[str, ...]
     readers: tuple[str, ...]
 
 
@@ -51,11 +51,11 @@ class Plan:
     activation_type: CodeType  # of all tensors with a static range
 
     def equalized(self) -> list[EqualizationGroup]:
-        """The groups that hold a quantized tensor, and whose layers all agree to be rescaled."""
+        """Return the groups that hold a quantized tensor, and whose layers all agree to be rescaled."""
         return [
             group
             for group in self.equalizable
-            if all(self.nodes[name].choice.equalize is True for name in (*group.makers, *group.readers))
+            if all(self.nodes[name].choice.equalize is True for name in (*group.producers, *group.readers))
             and any(tensor in self.observers for tensor in group.tensors)
         ]
 
@@ -77,16 +77,18 @@ class Plan:
         rescaled = {tensor: 1 for group in self.equalized() for tensor in group.tensors}
         for layer in self.layers().values():
             if (gain := self.gains.get(layer.input)) and gain.folded_into:
-                maker = self.nodes[gain.folded_into].layer
-                rescaled |= dict.fromkeys((layer.input, maker.output if maker else layer.input), layer.channel_axis)
+                producer = self.nodes[gain.folded_into].layer
+                rescaled |= dict.fromkeys(
+                    (layer.input, producer.output if producer else layer.input), layer.channel_axis
+                )
         return Decisions(config, nodes, rescaled)
 
     def layers(self) -> dict[str, Layer]:
-        """The layers whose weights are rounded."""
+        """Return the layers whose weights are rounded."""
         return {name: planned.layer for name, planned in self.nodes.items() if planned.layer and planned.format.rounds}
 
     def wanted(self) -> dict[str, tuple[int, ...]]:
-        """The tensors to calibrate, each with the axes on which layers read its channels."""
+        """Return the tensors to calibrate, each with the axes on which layers read its channels."""
         axes: dict[str, set[int]] = {name: set() for observer in self.observers.values() for name in observer.tensors}
         for planned in self.nodes.values():
             if planned.layer and planned.layer.input:

@@ -15,7 +15,7 @@ TARGET_VARIABLE = "QTOOL_TARGET"
 
 
 class ChosenTarget(NamedTuple):
-    """`source` is a class's name or a file's path. It is empty if `prices` only stand in, for their channel block."""
+    """A run's target. `source` is a class's name or a file's path, and empty if the run uses no prices."""
 
     prices: Target
     source: str
@@ -29,7 +29,7 @@ class ChosenTarget(NamedTuple):
         return () if self.source in ("", *target_names()) else (Path(self.source),)
 
     def as_setting(self, folder: Path) -> str | None:
-        """What a config in this folder says to get the same target."""
+        """Return the `target` setting with which a config in this folder gets the same target."""
         if not self.files:
             return self.source or None
         file, folder = self.files[0].resolve(), folder.resolve()
@@ -37,7 +37,7 @@ class ChosenTarget(NamedTuple):
 
 
 def choose_target(config: Config, *, timed: bool) -> ChosenTarget:
-    """Nothing is measured for a run that uses no prices."""
+    """Return the run's target. This CPU is not timed for a run that uses no prices."""
     source = config.target or os.environ.get(TARGET_VARIABLE) or AUTO
     if source != AUTO:
         return ChosenTarget(load_target(source, "target" if config.target else TARGET_VARIABLE), source)

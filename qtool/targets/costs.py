@@ -27,7 +27,7 @@ _PASSES_OVER_SCORES, _PASSES_OVER_INPUTS, _NODES_PER_HEAD = 5, 7, 100  # the las
 def node_costs(
     target: Target, node: ir.Node, layer: Layer | None, sizes: Sizes, format_name: str = INT8_PRICES
 ) -> tuple[float, float]:
-    """In float and in that format, without the passes that convert between them."""
+    """Return the node's nanoseconds per feed in float and in that format, without conversions between the two."""
     op, spec, calls = op_of(node), spec_of(node), sizes.runs(node) * target.node
     if op in target.attention:
         return _attention_costs(target, node, sizes)
@@ -43,7 +43,7 @@ def node_costs(
 
 
 def _attention_costs(target: Target, node: ir.Node, sizes: Sizes) -> tuple[float, float]:
-    """In int8 the products are quicker, and each head takes a few dozen nodes and passes."""
+    """Return the float and int8 times. In int8 the products are quicker, but each head adds nodes and passes."""
     runs, work, heads = sizes.runs(node), multiply_adds(node, sizes), attribute(node, "num_heads", 1)
     products = target.attention[op_of(node)] * work
     scores = work * heads / (2 * max((sizes.shape(node.outputs[0]) or (1,))[-1], 1))
@@ -53,7 +53,7 @@ def _attention_costs(target: Target, node: ir.Node, sizes: Sizes) -> tuple[float
 
 
 def layer_shape(node: ir.Node, layer: Layer | None, sizes: Sizes) -> LayerShape | None:
-    """None for a node that does no multiply-adds. Weights are read once a call, however many rows that call has."""
+    """Return the sizes that price a node, or None if it does no multiply-adds."""
     if not (work := multiply_adds(node, sizes)):
         return None
     given = node.outputs[0]

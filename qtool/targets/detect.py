@@ -11,8 +11,8 @@ import time
 from qtool.config.read import target_names
 from qtool.ops.layers.product import PRODUCT
 from qtool.runtime.session import Session, open_optimized
+from qtool.targets.benchmarks import WRITERS, BenchmarkModel
 from qtool.targets.kernels import LayerShape
-from qtool.targets.specimens import WRITERS, Specimens
 from qtool.targets.target import FLOAT_PRICES, INT8_PRICES, Target, shipped_target
 
 _ARCHITECTURES = {"x86_64": "x86-64", "amd64": "x86-64", "aarch64": "arm64"}
@@ -28,8 +28,8 @@ def architecture() -> str:
 
 @functools.cache
 def channel_block() -> int:
-    """The block of this CPU's float kernels, read off how the runtime pads a convolution with one output channel."""
-    net = Specimens()
+    """Return the channel block of this CPU's float kernels, read off how the runtime pads a convolution."""
+    net = BenchmarkModel()
     net.keep(net.op("Conv", net.input(1, 1, 4, 4), net.weights(1, 1, 3, 3)))
     optimized = open_optimized(net.model(), threads=1)[1]
     return max((tensor.dims[0] for tensor in optimized.initializer if len(tensor.dims) == 4), default=1)
@@ -37,14 +37,14 @@ def channel_block() -> int:
 
 @functools.cache
 def int8_speedup() -> float:
-    """How much quicker large products are in int8.
+    """Measure how much quicker large products are in int8.
 
     Time on the thread's own clock leaves out other processes. The two formats take turns, and the median ratio of
     neighbouring turns leaves out what a change of clock speed or a busy neighbour does to some of them.
     """
     runs = []
     for format_name in (FLOAT_PRICES, INT8_PRICES):
-        net = Specimens()
+        net = BenchmarkModel()
         for rows, inputs, outputs in _PRODUCTS:
             net.keep(WRITERS[PRODUCT][format_name](net, LayerShape(PRODUCT, rows, inputs, outputs, rows * inputs)))
         runs.append(functools.partial(Session(net.model(), threads=1).run, net.feed))
@@ -63,7 +63,7 @@ def int8_speedup() -> float:
 
 
 def possible_classes() -> list[Target]:
-    """The classes with this CPU's architecture and channel block, as far as there are any. Nothing is timed."""
+    """Return the classes with this CPU's architecture and channel block, if there are any. Nothing is timed."""
     classes = [shipped_target(name) for name in target_names()]
     classes = [target for target in classes if target.architecture == architecture()] or classes
     return [target for target in classes if target.channel_block == channel_block()] or classes

@@ -23,7 +23,7 @@ _INT8_BLOCK = 16
 
 
 class LayerShape(NamedTuple):
-    """`rows` and `read` are totals over all `calls`. A convolution's rows are its output positions."""
+    """The sizes of a layer. `rows` and `read` are totals over all `calls`. A convolution has a row per position."""
 
     kind: str
     rows: float
@@ -38,7 +38,7 @@ class LayerShape(NamedTuple):
 
 
 def is_blocked(shape: LayerShape, block: int) -> bool:
-    """Whether the float kernel keeps its channels in blocks, a layout that the runtime converts to and from."""
+    """Return whether the float kernel keeps its channels in blocks, a layout that the runtime converts to."""
     if shape.kind != CONVOLUTION or not shape.planar or block == 1:
         return False
     if shape.groups == 1:
@@ -49,7 +49,7 @@ def is_blocked(shape: LayerShape, block: int) -> bool:
 
 
 def kernel_terms(shape: LayerShape, block: int, *, int8: bool) -> tuple[Kernel, Terms]:
-    """`block` is the target's channel block. Padded channels count as work, since the kernel computes them."""
+    """Return the kernel and its count of each priced term. Channels that are padded to the `block` count too."""
     kernel: Kernel = "recurrent" if shape.kind == RECURRENT else "product" if shape.kind == PRODUCT else "batched"
     if shape.kind == CONVOLUTION:
         kernel, shape = _int8_convolution(shape) if int8 else _float_convolution(shape, block)

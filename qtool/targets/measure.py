@@ -9,7 +9,6 @@ import statistics
 import timeit
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -18,14 +17,14 @@ from qtool.progress import track
 from qtool.runtime.profiler import profile_calls
 from qtool.runtime.session import RuntimeRefusal, Session
 from qtool.targets import survey
+from qtool.targets.benchmarks import WRITERS, BenchmarkModel
 from qtool.targets.detect import architecture, channel_block, int8_speedup, nearest_class
 from qtool.targets.kernels import TERMS, Kernel, LayerShape, Terms, kernel_terms
-from qtool.targets.specimens import WRITERS, Specimens
 from qtool.targets.target import FLOAT_PRICES, FORMAT_VERSION, INT8_PRICES, Passes, Target
 
 logger = logging.getLogger(__name__)
 
-Write = Callable[[Specimens], ir.Value]
+Benchmark = tuple[Callable[..., ir.Value], object]  # what writes a kernel, and its shape
 
 TIMING = "timing kernels"
 
@@ -37,9 +36,9 @@ _REORDERS = ("ReorderInput", "ReorderOutput")
 
 
 def measure_target(name: str, rounds: int = 5) -> Target:
-    """Each kernel counts with its best time in all `rounds`. What cannot be measured is the nearest class's."""
-    specimens = dict(_specimens())
-    times, reorders = _best_times(specimens, rounds)
+    """Measure this CPU's prices, from each kernel's best time. Those that cannot be run are the nearest class's."""
+    benchmarks = dict(_benchmarks())
+    times, reorders = _best_times(benchmarks, rounds)
 
     def per_element(key: tuple[str, str], shapes: Sequence[tuple[int, ...]], *, attends: bool = False) -> float:
         counts = {shape: math.prod(shape) * (2 * shape[1] if attends else 1) for shape in shapes}
@@ -75,7 +74,7 @@ def measure_target(name: str, rounds: int = 5) -> Target:
 
 
 def fit_prices(samples: Sequence[tuple[Terms, float]]) -> Terms:
-    """The prices, none of them negative, with which the times have the least relative error."""
+    """Return the non-negative prices that give the times with the least relative error."""
     present = [term for term in TERMS if any(terms.get(term) for terms, _ in samples)]
     shares = np.array([[terms.get(term, 0.0) / time for term in present] for terms, time in samples])
     scales, fits = shares.max(axis=0), []
@@ -89,31 +88,27 @@ def fit_prices(samples: Sequence[tuple[Terms, float]]) -> Terms:
     return {present[index]: _rounded(price) for index, price in zip(chosen, prices, strict=True)}
 
 
-def _specimens() -> Iterator[tuple[tuple[Hashable, ...], Write]]:
-    """The formats of one shape are neighbours, so that a busy moment slows them alike."""
+def _benchmarks() -> Iterator[tuple[tuple[Hashable, ...], Benchmark]]:
+    """Yield each kernel to time. The formats of one shape are neighbours, so that a busy moment slows them alike."""
     runnable = {kind: _runnable(kind) for kind in WRITERS}
     for shape in survey.layer_shapes():
         for format_name in runnable[shape.kind]:
-            yield (shape, format_name), partial(_write, WRITERS[shape.kind][format_name], shape)
+            yield (shape, format_name), (WRITERS[shape.kind][format_name], shape)
     for table, shapes in ((survey.MAP_OPERATORS, survey.MAPS), (survey.SEQUENCE_OPERATORS, survey.SEQUENCES)):
         for size, (op, pair) in itertools.product(shapes, table.items()):
             for format_name, write in zip((FLOAT_PRICES, INT8_PRICES), pair, strict=True):
                 if write:
-                    yield (op, format_name, size), partial(_write, write, size)
+                    yield (op, format_name, size), (write, size)
     for others, shapes in ((survey.PASSES, survey.MAPS), (survey.ATTENTION, survey.SEQUENCES)):
         for size, (key, write) in itertools.product(shapes, others.items()):
-            yield (key, "", size), partial(_write, write, size)
-
-
-def _write(write: Callable[..., ir.Value], shape: object, net: Specimens) -> ir.Value:
-    return write(net, shape)
+            yield (key, "", size), (write, size)
 
 
 def _runnable(kind: str) -> list[str]:
-    """Older releases of onnxruntime lack some formats."""
+    """Return the formats of this kind of layer that the installed onnxruntime runs. Older releases lack some."""
     names, shape = [], next(shape for shape in survey.layer_shapes() if shape.kind == kind)
     for format_name, write in WRITERS[kind].items():
-        net = Specimens()
+        net = BenchmarkModel()
         net.keep(write(net, shape))
         try:
             Session(net.model(), threads=1).run(net.feed)
@@ -123,17 +118,17 @@ def _runnable(kind: str) -> list[str]:
     return names
 
 
-def _best_times(specimens: dict[tuple, Write], rounds: int) -> tuple[dict[tuple, float], list[float]]:
-    """Nanoseconds by specimen, and nanoseconds per element of each large reordering that the runtime put in."""
-    keys = list(specimens)
+def _best_times(benchmarks: dict[tuple, Benchmark], rounds: int) -> tuple[dict[tuple, float], list[float]]:
+    """Return each kernel's nanoseconds, and those per element of each large reordering that the runtime added."""
+    keys = list(benchmarks)
     batches = [range(start, min(start + _PER_MODEL, len(keys))) for start in range(0, len(keys), _PER_MODEL)]
     best: dict[tuple[int, str], float] = defaultdict(lambda: math.inf)
     reordered: dict[tuple[int, str], float] = {}
     for batch in track(batches * rounds, TIMING, len(batches) * rounds):
-        net = Specimens()
+        net = BenchmarkModel()
         for index in batch:
-            net.label = str(index)
-            net.keep(specimens[keys[index]](net))
+            net.label, (write, shape) = str(index), benchmarks[keys[index]]
+            net.keep(write(net, shape))
         for call in profile_calls(net.model(), [net.feed] * _RUNS, threads=1):
             best[batch.start, call.node] = min(best[batch.start, call.node], 1000 * call.microseconds)
             if call.op in _REORDERS and call.written_bytes > 100_000:
@@ -148,7 +143,7 @@ def _best_times(specimens: dict[tuple, Write], rounds: int) -> tuple[dict[tuple,
 
 
 def _node_time() -> float:
-    net = Specimens()
+    net = BenchmarkModel()
     value = net.input(1)
     for _ in range(_CHAIN):
         value = net.op("Add", value, net.weights(1))

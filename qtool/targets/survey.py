@@ -11,10 +11,10 @@ import onnx_ir as ir
 from qtool.ops.layers.convolution import CONVOLUTION
 from qtool.ops.layers.product import PRODUCT
 from qtool.ops.layers.recurrent import RECURRENT
+from qtool.targets.benchmarks import BenchmarkModel, runtime
 from qtool.targets.kernels import BATCHED, LayerShape
-from qtool.targets.specimens import Specimens, runtime
 
-Operator = Callable[[Specimens, tuple[int, ...]], ir.Value]
+Operator = Callable[[BenchmarkModel, tuple[int, ...]], ir.Value]
 
 MAPS = ((1, 32, 56, 56), (1, 96, 24, 24), (1, 256, 14, 14), (1, 64, 64, 64))
 SEQUENCES = ((1, 128, 384), (4, 32, 768), (1, 256, 512))
@@ -38,7 +38,7 @@ def layer_shapes() -> Iterator[LayerShape]:
 
 
 def _convolutions() -> Iterator[LayerShape]:
-    """Drawn from families of inputs, outputs, groups and widths that between them reach every kernel."""
+    """Yield random convolutions, from families of shapes that between them reach every kernel."""
     usual, odd = (16, 24, 32, 48, 64, 96, 128, 192, 256, 512), (10, 18, 30, 58, 118)
     families = (
         (usual, usual, (1,), (3,), True),
@@ -76,9 +76,9 @@ def _channels_last(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _linear(op: str, inputs: int = 1, *, joins: bool = False, last: bool = False, **attributes: Any) -> Operator:
-    """One of the runtime's QLinear operators. With `last` it reads channels-last data, as among convolutions."""
+    """Return a writer of a QLinear operator. With `last` it reads channels-last data, as among convolutions."""
 
-    def write(net: Specimens, shape: tuple[int, ...]) -> ir.Value:
+    def write(net: BenchmarkModel, shape: tuple[int, ...]) -> ir.Value:
         shape = _channels_last(shape) if last else shape
         given = [value for _ in range(inputs) for value in (net.fresh(*shape, codes=True), *net.params(100))]
         operands = [*net.params(), *given] if joins else [*given, *net.params()]
@@ -91,11 +91,11 @@ def _norm(op: str, inputs: int) -> Operator:
     return lambda net, shape: net.op(op, *(net.fresh(*shape) for _ in range(inputs)), net.weights(shape[-1]))
 
 
-def _attention(net: Specimens, shape: tuple[int, ...]) -> ir.Value:
+def _attention(net: BenchmarkModel, shape: tuple[int, ...]) -> ir.Value:
     return net.op(runtime("MultiHeadAttention"), *(net.fresh(*shape) for _ in "qkv"), num_heads=shape[-1] // _HEAD)
 
 
-def _cached_attention(net: Specimens, shape: tuple[int, ...]) -> ir.Value:
+def _cached_attention(net: BenchmarkModel, shape: tuple[int, ...]) -> ir.Value:
     batch, tokens, heads = shape[0], shape[1], shape[2] // _HEAD
     lengths = net.given(np.full(batch, tokens - 1, np.int32)), net.given(np.array(tokens, np.int32))
     inputs = *(net.fresh(*shape) for _ in "qkv"), None, None, *lengths

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,7 +25,7 @@ Pair = tuple[Price, Price]  # in float, in int8
 
 
 class Passes(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Per element of a pass that only converts a tensor."""
+    """The price per element of each pass that only converts a tensor."""
 
     quantize: Price
     dequantize: Price
@@ -33,7 +34,7 @@ class Passes(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """Prices are nanoseconds on one core."""
+    """What a model is quantized for. Prices are nanoseconds on one core."""
 
     version: int
     name: Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
@@ -68,14 +69,10 @@ def shipped_target(name: str) -> Target:
 
 
 def load_target(name: str, subject: str = "target") -> Target:
-    """The shipped class of that name, or else the price file."""
+    """Return the shipped class of that name, or else the price file."""
     if name in target_names():
         return shipped_target(name)
-    try:
-        is_file = Path(name).is_file()
-    except (OSError, ValueError):
-        is_file = False
-    if not is_file:
+    if not os.path.isfile(name):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         remedy = nearest(name, ("auto", *target_names()))
         raise InputError(f"{subject} '{name}'", "is neither a CPU class nor a file", remedy)
     return _read(Path(name))

@@ -27,8 +27,8 @@ def test_gptq_lowers_the_error_on_correlated_inputs(seed):
     inputs = (rng.standard_normal((500, 16)) @ rng.standard_normal((16, rows.shape[1]))).astype(np.float32)
     moments = [half.T @ half / len(half) for half in np.hsplit(inputs, 2)]
     scales = block_scales(rows, None)
-    nearest, compensated = (np.square(inputs @ error(rows, scales, given).T).sum() for given in (None, moments))
-    assert compensated < nearest / 4
+    nearest, gptq = (np.square(inputs @ error(rows, scales, given).T).sum() for given in (None, moments))
+    assert gptq < nearest / 4
 
 
 def test_codes_fit_4_bits_and_survive_packing_and_a_block_of_zeros():

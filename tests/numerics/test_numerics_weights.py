@@ -5,7 +5,7 @@ import pytest
 
 from qtool.numerics.moments import MAX_BLOCK, Moments, patches
 from qtool.numerics.pairs import saturating_pairs
-from qtool.numerics.weights import bias_codes, round_compensated, round_nearest, row_scales, scales_for_bias
+from qtool.numerics.weights import bias_codes, round_gptq, round_nearest, row_scales, scales_for_bias
 
 
 @pytest.fixture(params=range(6))
@@ -57,7 +57,7 @@ def test_gptq_rounding_loses_less_on_new_correlated_inputs(rng, paired):
     mixing = normal(rng, 8, rows.shape[1])
     seen, new = (normal(rng, 400, 8) @ mixing + 0.1 * normal(rng, 400, rows.shape[1]) for _ in range(2))
     scales = row_scales(rows, paired=paired)
-    codes = round_compensated(rows, scales, moments_of(seen).blocks(None, centred=False), paired=paired)
+    codes = round_gptq(rows, scales, moments_of(seen).blocks(None, centred=False), paired=paired)
     errors = [np.square(new @ (c * scales[:, None] - rows).T).sum() for c in (codes, round_nearest(rows, scales))]
     assert errors[0] < 0.6 * errors[1] and codes.min() >= -127
     assert not paired or saturating_pairs(codes) == 0
@@ -67,7 +67,7 @@ def test_gptq_rounding_loses_less_on_new_correlated_inputs(rng, paired):
 def test_gptq_rounding_is_nearest_for_silent_or_independent_inputs(rng, power):
     rows = uneven_rows(rng)
     scales, moments = row_scales(rows, paired=True), [power * np.eye(rows.shape[1])]
-    assert np.array_equal(round_compensated(rows, scales, moments, paired=True), round_nearest(rows, scales))
+    assert np.array_equal(round_gptq(rows, scales, moments, paired=True), round_nearest(rows, scales))
 
 
 def test_a_bias_fits_its_accumulator_at_the_scales_made_for_it(rng):

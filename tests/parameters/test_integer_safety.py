@@ -15,7 +15,7 @@ def crowded(net, *shape):
 
 
 def correlated_input(net, *shape):
-    """Its channels move together, so that compensated rounding has much to pass on."""
+    """Its channels move together, so that GPTQ has much to pass on."""
     return net.input(shape, draw=lambda rng, _: rng.standard_normal() + 0.3 * rng.standard_normal(shape))
 
 

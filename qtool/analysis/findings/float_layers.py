@@ -40,7 +40,7 @@ def find(inspection: Inspection) -> Iterator[Finding]:
         nodes.sort(key=lambda node: -inspection.work.by_node.get(node, 0.0))
         share, words = inspection.weigh(nodes)
         # A recurrent layer takes far more time than its multiply-adds suggest.
-        if share >= _NOTABLE_SHARE or spec_of_kernel(kind).integer_twin:
+        if share >= _NOTABLE_SHARE or spec_of_kernel(kind).integer_op:
             reason = inspection.decisions[name_of(nodes[0])].reason if by_choice else None
             severity, cause, remedy = _BLOCKED if blocked else _explain(kind, reason)
             title = f"{tally((node.op_type for node in nodes), 2)} left in float{words}"
@@ -51,9 +51,9 @@ def _explain(kind: str, reason: str | None) -> tuple[Severity, str, str]:
     if reason is not None:
         return "note", f"qtool's reason: {reason.rstrip('.')}.", "Another --config or an override may choose otherwise."
     spec = spec_of_kernel(kind)
-    if spec.integer_twin:
+    if spec.integer_op:
         cause = f"Static quantizers pass over {kind}, because it has no QDQ form that onnxruntime fuses."
-        twin = spec.integer_twin.rpartition(".")[2]
+        twin = spec.integer_op.rpartition(".")[2]
         return "warning", cause, f"Use {twin}, the one int8 {kind} kernel, as qtool quantize does."
     if spec.layer not in (CONVOLUTION, PRODUCT):
         cause = f"onnxruntime has no int8 {kind}."

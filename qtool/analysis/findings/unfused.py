@@ -154,8 +154,8 @@ def _after(node: ir.Node) -> tuple[ir.Node | None, list[ir.Node]]:
 
 def _diagnose(node: ir.Node, inspected: InspectedModel) -> FusionFault:
     spec = spec_of(node)
-    if spec.integer_twin:
-        twin = spec.integer_twin.rpartition(".")[2]
+    if spec.integer_op:
+        twin = spec.integer_op.rpartition(".")[2]
         return FusionFault(f"QDQ around an {node.op_type} never fuses.", f"Use {twin}, as qtool quantize does.")
     if is_layer(node.op_type) and spec.layer not in (CONVOLUTION, PRODUCT):
         return FusionFault(f"onnxruntime has no int8 {node.op_type}.", "Remove their Q and DQ nodes.")

@@ -10,8 +10,8 @@ from qtool.metrics.chosen import ChosenClasses, NamedClasses
 from qtool.metrics.classes import Classes, Probability, Tokens, as_scores
 from qtool.metrics.padding import is_per_token
 from qtool.metrics.recognition.clues import Clues, Evidence, Reading, in_unit_range
+from qtool.metrics.recognition.logits import look_like_logits
 from qtool.numerics.fidelity import as_array
-from qtool.numerics.logit_signs import look_like_logits
 from qtool.ops.patterns.heads import Head
 
 _MIN_VOCABULARY = 1000
@@ -95,7 +95,7 @@ def _declaration(clues: Clues) -> Evidence | None:
 
 
 def _likely_axes(shape: tuple[int, ...], head: Head) -> tuple[int, ...]:
-    """Those that may hold the classes, the likelier first. Images hold them as channels."""
+    """Return the axes that may hold the classes, the likelier first. Images hold them as channels."""
     if len(shape) < 3:
         return (-1,)
     channels_last = len(shape) == 3 or shape[1] == shape[2] != shape[3]

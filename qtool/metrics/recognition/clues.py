@@ -35,7 +35,7 @@ class Clues:
 
     @property
     def floats(self) -> list[np.ndarray]:
-        """The values that are not empty, if all are arrays of floats."""
+        """Return the output's values that are not empty, or none unless all are arrays of floats."""
         arrays = [value for value in self.values if isinstance(value, np.ndarray) and value.dtype.kind == "f"]
         return [array for array in arrays if array.size] if len(arrays) == len(self.calls) else []
 
@@ -55,7 +55,7 @@ class Reading(NamedTuple):
 
 
 def in_unit_range(arrays: list[np.ndarray]) -> bool:
-    """NaN counts neither way."""
+    """Return whether the arrays hold numbers and all lie from 0 to 1. NaN is ignored."""
     ends = [float(end.reduce(array, None)) for array in arrays if array.size for end in (np.fmin, np.fmax)]
     ends = [end for end in ends if not np.isnan(end)]
     return bool(ends) and min(ends) >= -_ROUNDING and max(ends) <= 1 + _ROUNDING

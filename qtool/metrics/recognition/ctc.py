@@ -41,7 +41,7 @@ def _holds_classes(clues: Clues, metric: CTC) -> bool:
 
 
 def _is_time_first(clues: Clues) -> bool:
-    """The batch is the axis that is as long as an input's first. Where the inputs do not tell, it is the shorter."""
+    """Return whether frames come before the batch, the axis as long as an input's first or else the shorter one."""
     call = next(call for call in clues.calls if call.outputs[clues.name].size)
     lead = call.outputs[clues.name].shape[:2]
     batches = {len(array) for array in call.feed.values() if array.ndim > 1 and array.shape[:2] != lead}

@@ -39,7 +39,7 @@ def as_detections(clues: Clues) -> Reading | None:
 
 
 def _may_hold_boxes(arrays: list[np.ndarray]) -> bool:
-    """Not if the last axis falls throughout, as the best few scores of a classifier do."""
+    """Return whether rows are as wide as boxes, and not sorted as a classifier's best few scores are."""
     return BOX_WIDTH <= arrays[0].shape[-1] <= _MAX_COLUMNS and any((np.diff(array) > 0).any() for array in arrays)
 
 
@@ -49,7 +49,7 @@ def _is_count(output: object) -> bool:
 
 
 def _find_columns(images: list[np.ndarray], width: int) -> Columns | None:
-    """The likeliest box, among the first `width` columns, and the likeliest score beside it."""
+    """Return the likeliest box among the first `width` columns, with the likeliest score beside it."""
     images = [image[np.isfinite(image).all(-1)] for image in images]
     if not (rows := np.concatenate(images)).size:
         return None

@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from qtool.feeds import Cache, InputSpec
 from qtool.graph.query import attribute, input_at, input_specs, op_of, rank_of, shape_of
-from qtool.numerics.layouts import Layout
 from qtool.ops.layer import LayerKind
 from qtool.ops.sizes import Sizes
 from qtool.ops.spec import RUNTIME_DOMAIN, OpSpec
@@ -27,9 +26,6 @@ class DotProductAttention(LayerKind):
         f"{RUNTIME_DOMAIN}.MultiHeadAttention": OpSpec(layer=name),
     }
 
-    def layout(self, node: ir.Node, shape: tuple[int, ...]) -> Layout | None:
-        return None
-
     def multiply_adds(self, node: ir.Node, spec: OpSpec, sizes: Sizes) -> float:
         # The first of these that exists spans all the keys: the new cache, the keys, or the queries packed with them.
         shapes = map(sizes.shape, (*node.outputs[1:2], input_at(node, 1), input_at(node, 0)))
@@ -41,7 +37,7 @@ KIND = DotProductAttention()
 
 
 def is_plain_attention(node: ir.Node) -> bool:
-    """Whether it takes queries, keys and values as [batch, token, feature], and has no mask, bias or cache."""
+    """Return whether the node attends on [batch, token, feature] inputs, with no mask, bias or cache."""
     if op_of(node) != f"{RUNTIME_DOMAIN}.MultiHeadAttention" or len(node.inputs) != 3 or len(node.outputs) != 1:
         return False
     causal = attribute(node, "unidirectional", 0)
@@ -49,7 +45,7 @@ def is_plain_attention(node: ir.Node) -> bool:
 
 
 def inputs_with_head_sizes(model: ir.Model, *, defaults_too: bool = False) -> tuple[InputSpec, ...]:
-    """The model's inputs. Where a cache leaves the size of a head open, the attention that reads it tells."""
+    """Return the model's inputs, with any open head size of a cache taken from the attention that reads it."""
     head_sizes: dict[str | None, int] = {}
     for node in model.graph.all_nodes():
         width = (shape_of(node.outputs[0]) or (None,))[-1] if op_of(node) in KIND.operators else None

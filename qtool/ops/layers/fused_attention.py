@@ -9,7 +9,6 @@ from typing import ClassVar
 import onnx_ir as ir
 
 from qtool.graph.query import input_at
-from qtool.numerics.layouts import Layout
 from qtool.ops.layer import LayerKind
 from qtool.ops.sizes import Sizes
 from qtool.ops.spec import RUNTIME_DOMAIN, OpSpec
@@ -21,9 +20,6 @@ class FusedAttention(LayerKind):
         f"{RUNTIME_DOMAIN}.Attention": OpSpec(layer=name),
         f"{RUNTIME_DOMAIN}.QAttention": OpSpec(layer=name),
     }
-
-    def layout(self, node: ir.Node, shape: tuple[int, ...]) -> Layout | None:
-        return None
 
     def multiply_adds(self, node: ir.Node, spec: OpSpec, sizes: Sizes) -> float:
         tokens = sizes.elements(node.inputs[0]) / max(sizes.shape(node.inputs[0])[-1], 1)

@@ -21,7 +21,7 @@ INTEGER_LSTM = f"{RUNTIME_DOMAIN}.DynamicQuantizeLSTM"
 class Recurrent(LayerKind):
     name = RECURRENT
     operators: ClassVar[Mapping[str, OpSpec]] = {
-        "LSTM": OpSpec(layer=name, integer_twin=INTEGER_LSTM),
+        "LSTM": OpSpec(layer=name, integer_op=INTEGER_LSTM),
         "GRU": OpSpec(layer=name),
         "RNN": OpSpec(layer=name),
         INTEGER_LSTM: OpSpec(layer=name),

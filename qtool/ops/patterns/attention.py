@@ -8,7 +8,7 @@ from qtool.graph.query import op_of, producer
 
 
 def in_attention(product: ir.Node) -> bool:
-    """Whether a product of two activations makes or applies the scores of a Softmax."""
+    """Return whether a product of two activations makes or applies the scores of a Softmax."""
     between = ("Add", "Mul", "Div", "Sub", "Where", "Reshape", "Cast", "Transpose", "Flatten", "Tanh", "Max")
     before, after = [product.inputs[0]], list(product.successors())
     for _ in range(8):

@@ -9,7 +9,7 @@ from qtool.graph.query import attribute, constant, input_at, is_constant, op_of,
 
 
 def clamp_bounds(node: ir.Node) -> tuple[float, float] | None:
-    """The bounds of a Relu or Clip, if they are constant."""
+    """Return the bounds of a Relu or Clip, if they are constant."""
     if op_of(node) == "Relu":
         return 0.0, np.inf
     given = [input_at(node, position) for position in (1, 2)]
@@ -20,7 +20,7 @@ def clamp_bounds(node: ir.Node) -> tuple[float, float] | None:
 
 
 def fill_of(value: ir.Value | None) -> float | None:
-    """The one value in a tensor that a ConstantOfShape makes."""
+    """Return the one value in a tensor that a ConstantOfShape makes."""
     if (node := producer(value, "ConstantOfShape")) is None:
         return None
     fill = attribute(node, "value")
@@ -28,7 +28,7 @@ def fill_of(value: ir.Value | None) -> float | None:
 
 
 def is_quantized_already(node: ir.Node) -> bool:
-    """Whether the node is a Q or a DQ that the model came with, or takes its weight from one."""
+    """Return whether the node is a Q or a DQ that the model came with, or takes its weight from one."""
     return op_of(node) in ("QuantizeLinear", "DequantizeLinear") or bool(
         producer(input_at(node, 1), "DequantizeLinear")
     )

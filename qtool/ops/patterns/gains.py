@@ -9,7 +9,7 @@ from qtool.ops.table import spec_of
 
 
 def carries_gains(node: ir.Node) -> list[ir.Value]:
-    """The inputs whose gains come out of the node unchanged."""
+    """Return the inputs whose gains come out of the node unchanged."""
     op, inputs = op_of(node), [value for value in node.inputs if value is not None]
     if spec_of(node).homogeneous and len(node.outputs) == 1:
         return inputs
@@ -22,13 +22,13 @@ def carries_gains(node: ir.Node) -> list[ir.Value]:
 
 
 def before_relu(value: ir.Value) -> ir.Value:
-    """The input of the Relu that makes the value, if nothing else reads that; otherwise the value."""
+    """Return the input of the Relu that makes the value, if nothing else reads that; otherwise the value."""
     relu = producer(value, "Relu")
     return operand(relu, 0) if relu and sole_reader(operand(relu, 0)) else value
 
 
 def normalization_of(value: ir.Value) -> ir.Node | None:
-    """The node that makes the value, if it ends with a constant gain along the last axis, as a normalization does."""
+    """Return the value's producer if that ends with a constant gain on the last axis, as a normalization does."""
     node = value.producer()
     if node is None or value.index() or attribute(node, "axis", -1) != -1:
         return None
@@ -38,7 +38,7 @@ def normalization_of(value: ir.Value) -> ir.Node | None:
 
 
 def gain_positions(node: ir.Node) -> list[int]:
-    """The inputs to scale, for a normalization's output to be scaled. One that is spelled out ends with a Mul."""
+    """Return the inputs that scale a normalization's output. One that is spelled out ends with a Mul."""
     if op_of(node) == "Mul":
         return [position for position in (0, 1) if is_constant(node.inputs[position])][:1]
     return [position for position in spec_of(node).gain_inputs if input_at(node, position) is not None]

@@ -14,7 +14,7 @@ from qtool.ops.layers.recurrent import RECURRENT
 from qtool.ops.spec import Movement
 from qtool.ops.table import spec_of
 
-_REACH = 16
+_MAX_DEPTH = 16
 _SELECTING = ("TopK", "NonMaxSuppression")
 _NORMALIZING = re.compile("Normalization|ReduceMean|Sqrt")
 # These scale, shift or mask what comes before them, and leave its meaning as it is.
@@ -38,35 +38,35 @@ _SQUASHING = {"Softmax": Head.SOFTMAX, "LogSoftmax": Head.SOFTMAX, "Sigmoid": He
 
 
 def head_of(output: ir.Value) -> Head:
-    return Head.SELECTION if list(_selections(output)) else _head(output, _REACH)
+    return Head.SELECTION if list(_selections(output)) else _head(output, _MAX_DEPTH)
 
 
 def score_cutoff(output: ir.Value) -> float:
-    """The score below which the model itself drops rows; 0 if it keeps any."""
+    """Return the score below which the model itself drops rows, or 0 if it has none."""
     limits = (scalar(input_at(node, 4)) for node in _selections(output))
     return max((float(limit) for limit in limits if limit is not None and 0 < limit < 1), default=0.0)
 
 
 def scores_tokens(output: ir.Value) -> bool:
-    """Whether it comes from a layer with one or two outputs, so that a longer last axis must be the tokens'."""
-    last = next((node for node, _, _ in _makers(output, _REACH) if op_of(node) not in _SQUASHING), None)
+    """Return whether the last layer has one or two outputs, so that a longer last axis must be the tokens'."""
+    last = next((node for node, _, _ in _defining_nodes(output, _MAX_DEPTH) if op_of(node) not in _SQUASHING), None)
     spec = last and spec_of(last)
     weight = constant(last.inputs[spec.weight]) if last and spec and spec.layer else None
     return weight is not None and min(weight.shape) <= 2
 
 
 def normalizes_itself(value: ir.Value) -> bool:
-    """Whether a normalization by the value's own statistics comes next, so that its scale does not matter."""
+    """Return whether the value is next normalized by its own statistics, so that its scale does not matter."""
     readers = [*value.consumers()]
     readers += [later for node in readers if spec_of(node).moves_data for later in node.successors()]
     return any(op_of(node) in ("InstanceNormalization", "GroupNormalization") for node in readers)
 
 
-def _head(output: ir.Value, reach: int) -> Head:
-    for node, value, rearranged in _makers(output, reach):
+def _head(output: ir.Value, depth: int) -> Head:
+    for node, value, rearranged in _defining_nodes(output, depth):
         op, spec = op_of(node), spec_of(node)
         if spec.movement == Movement.JOINS:
-            parts = {_head(part, reach // 2) for part in node.inputs if part and part.producer()}
+            parts = {_head(part, depth // 2) for part in node.inputs if part and part.producer()}
             parts = {Head.LAYER if rearranged and part == Head.CHANNELS else part for part in parts}
             return parts.pop() if len(parts) == 1 else Head.OTHER
         if spec.layer == RECURRENT:
@@ -77,10 +77,10 @@ def _head(output: ir.Value, reach: int) -> Head:
     return Head.OTHER
 
 
-def _makers(output: ir.Value, reach: int) -> Iterator[tuple[ir.Node, ir.Value, bool]]:
-    """The nodes that give the output a meaning, the nearest first, each with its value and whether axes moved since."""
+def _defining_nodes(output: ir.Value, depth: int) -> Iterator[tuple[ir.Node, ir.Value, bool]]:
+    """Yield the nodes that give the output its meaning, nearest first, with their value and if axes moved since."""
     level = {output: False}
-    for _ in range(reach):
+    for _ in range(depth):
         earlier: dict[ir.Value, bool] = {}
         for value, node in ((value, node) for value in level if (node := value.producer())):
             op, spec = op_of(node), spec_of(node)
@@ -104,7 +104,7 @@ def _is_float(value: ir.Value) -> bool:
 
 
 def _selections(output: ir.Value) -> Iterator[ir.Node]:
-    """The nodes that pick rows by score after the last layer."""
+    """Yield the nodes that pick rows by score after the last layer."""
     pending, seen = [output.producer()], set()
     while pending:
         node = pending.pop()

@@ -14,7 +14,7 @@ _SCALING = ("Mul", "Div", "Add", "Sub")  # with a constant, each element stays w
 
 
 def joined_from(output: ir.Value) -> list[ir.Value]:
-    """The output and the tensors that are only rearranged or scaled to make it, if a Concat is among the steps."""
+    """Return the output and the tensors that are only rearranged or scaled to make it, if a Concat joins them."""
     found = {output: None}
     pending = [(output, 0)]
     while pending:
@@ -28,7 +28,7 @@ def joined_from(output: ir.Value) -> list[ir.Value]:
 
 
 def origins(value: ir.Value, known: list[ir.Value], shapes: Mapping[str, tuple[int, ...]]) -> np.ndarray:
-    """For each element of the value, the index of the tensor that it came from."""
+    """Return for each element of the value the index in `known` of the tensor that it came from."""
     shape = shapes[name_of(value)] if (array := constant(value)) is None else array.shape
     sources, node = _sources(value), value.producer()
     if node is None or not sources or not all(source in known for source in sources):

@@ -13,7 +13,7 @@ _GATE_PLUMBING = {"Add", "Split", "Slice", "Gather", "SplitToSequence", "Sequenc
 
 
 def lstm_step(node: ir.Node) -> list[ir.Node]:
-    """The nodes of a step that ends here, in `h = Sigmoid(o) * Tanh(Sigmoid(f) * c + Sigmoid(i) * Tanh(g))`."""
+    """Return the nodes of a step that ends here: `h = Sigmoid(o) * Tanh(Sigmoid(f) * c + Sigmoid(i) * Tanh(g))`."""
     if not node.outputs or not (output := _gated_tanh(node.outputs[0])):
         return []
     cell = output[2].inputs[0]
@@ -29,7 +29,7 @@ def lstm_step(node: ir.Node) -> list[ir.Node]:
 
 
 def _gated_tanh(value: ir.Value | None) -> tuple[ir.Node, ir.Node, ir.Node] | None:
-    """The three nodes of `Sigmoid(a) * Tanh(b)`, with the operands in either order."""
+    """Return the three nodes of `Sigmoid(a) * Tanh(b)`, with the operands in either order."""
     if product := producer(value, "Mul"):
         for first, second in (product.inputs, product.inputs[::-1]):
             if (gate := producer(first, "Sigmoid")) and (tanh := producer(second, "Tanh")):
@@ -38,7 +38,7 @@ def _gated_tanh(value: ir.Value | None) -> tuple[ir.Node, ir.Node, ir.Node] | No
 
 
 def _gate_inputs(gates: list[ir.Node]) -> list[ir.Node]:
-    """The gate products, and the sums and splits between them and the gates."""
+    """Return the gate products, and the sums and splits between them and the gates."""
     found: dict[ir.Node, None] = {}
     pending = [(gate.inputs[0], 0) for gate in gates]
     while pending:

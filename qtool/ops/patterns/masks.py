@@ -11,7 +11,7 @@ from qtool.ops.table import spec_of
 
 
 def masks_attention(graph: ir.Graph, value: ir.Value) -> bool:
-    """Whether the value reaches an attention without passing through weights."""
+    """Return whether the value reaches an attention without passing through weights."""
     return any(
         _attends(node) for derived in computed_from(graph, [value], _has_weights) for node in derived.consumers()
     )
@@ -20,7 +20,7 @@ def masks_attention(graph: ir.Graph, value: ir.Value) -> bool:
 def computed_from(
     graph: ir.Graph, sources: Iterable[ir.Value], stops: Callable[[ir.Node], bool] = lambda _: False
 ) -> dict[ir.Value, None]:
-    """The sources, and in graph order all that depends on their values and not just on their shapes."""
+    """Return the sources, and in graph order all that depends on their values and not just on their shapes."""
     found = dict.fromkeys(sources)
     for node in graph:
         read = (*node.inputs, *(value for body in bodies(node) for value in captured(body)))
@@ -30,7 +30,7 @@ def computed_from(
 
 
 def _has_weights(node: ir.Node) -> bool:
-    """Token ids and features reach an attention too, but through weights."""
+    """Return whether the node applies weights. Token ids and features reach an attention only through such nodes."""
     weighted = spec_of(node).layer or op_of(node) == "Gather"
     return bool(weighted) and any(is_constant(value) and is_float(value) for value in node.inputs)
 

@@ -11,7 +11,7 @@ from qtool.ops.table import spec_of
 
 WHOLE_LINE = -math.inf, math.inf
 # Below this an 8-bit Sigmoid gives 0, and a float SiLU is within 0.01 of it: less than the rounding of its input.
-_SILU_SHUT = -6.5
+_SILU_FLAT_BELOW = -6.5
 
 
 def useful_range(value: ir.Value) -> tuple[float, float]:
@@ -24,7 +24,7 @@ def useful_range(value: ir.Value) -> tuple[float, float]:
         return low, high
     # x * gate(x), as in SiLU and hard-swish, is flat only where the gate is shut.
     gated = len(readers) == 2 and "Sigmoid" in op_of(gate) and sole_reader(gate.outputs[0], "Mul") in readers
-    return (max(low, _SILU_SHUT) if op_of(gate) == "Sigmoid" else low, math.inf) if gated else WHOLE_LINE
+    return (max(low, _SILU_FLAT_BELOW) if op_of(gate) == "Sigmoid" else low, math.inf) if gated else WHOLE_LINE
 
 
 def _bounds(gate: ir.Node) -> tuple[float, float]:

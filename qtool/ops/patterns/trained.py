@@ -11,12 +11,12 @@ _WEIGHTS, _PARAMS = "qtool.trained_weights", "qtool.trained_params"
 
 
 def has_trained_weights(node: ir.Node) -> bool:
-    """Whether each output channel's weights are multiples of one scale."""
+    """Return whether each output channel's weights are multiples of one scale."""
     return bool(node.meta.get(_WEIGHTS))
 
 
 def trained_params(node: ir.Node) -> QuantParams | None:
-    """The scale and zero point of the node's output, if it is a Clip that stands for a Q and a DQ."""
+    """Return the scale and zero point of the node's output, if it is a Clip that stands for a Q and a DQ."""
     return node.meta.get(_PARAMS) if op_of(node) == "Clip" else None
 
 

@@ -25,7 +25,7 @@ def has_wrapper_frame(node: ir.Node) -> bool:
 
 
 def find_wrapper_functions(nodes: list[ir.Node]) -> set[str]:
-    """Local functions that do nothing but one of a wrapper's operations. The model as a whole is not one."""
+    """Return the local functions that only do one of a wrapper's operations. The whole model is not one."""
     members = defaultdict(list)
     for node in nodes:
         for function in functions_of(node):

@@ -20,11 +20,11 @@ from qtool.targets.target import FLOAT_PRICES, INT8_PRICES
 _WEIGHT_BLOCK = 32
 
 
-class Specimens:
+class BenchmarkModel:
     """A model of many kernels. A node's name starts with the `label` under which it was added, and a slash."""
 
     def __init__(self) -> None:
-        self.graph = ir.Graph([], [], nodes=[], opset_imports={"": 20, RUNTIME_DOMAIN: 1}, name="specimens")
+        self.graph = ir.Graph([], [], nodes=[], opset_imports={"": 20, RUNTIME_DOMAIN: 1}, name="benchmarks")
         self.feed: Feed = {}
         self.label = ""
         self._rng, self._count = np.random.default_rng(0), 0
@@ -42,7 +42,7 @@ class Specimens:
         return value
 
     def fresh(self, *shape: int, codes: bool = False) -> ir.Value:
-        """An input that a node has just written, as inside a model. That node has no label."""
+        """Return an input that an unlabelled node has just written, so that it is in the cache as inside a model."""
         label, self.label = self.label, ""
         value = self.op("Abs", self.input(*shape, codes=codes))
         self.label = label
@@ -57,7 +57,7 @@ class Specimens:
         return value
 
     def params(self, code: int = 128) -> tuple[ir.Value, ir.Value]:
-        """An activation's scale and zero point."""
+        """Return an activation's scale and zero point."""
         return self.constant(np.float32(0.05)), self.constant(np.uint8(code))
 
     def weight_params(self, *shape: int) -> tuple[ir.Value, ir.Value]:
@@ -70,7 +70,7 @@ class Specimens:
         return values[0]
 
     def keep(self, value: ir.Value) -> None:
-        """Have the value computed, in memory that the next kernel can use again."""
+        """Make sure that the value is computed, in memory that the next kernel can use again."""
         self.label = ""
         # The runtime moves no conversion across a Flatten, and cannot fold a size that depends on an input.
         size = self.op("Size", self.op("Unsqueeze", self.op("Flatten", value), self.given(np.zeros(1, np.int64))))
@@ -90,29 +90,29 @@ def runtime(op: str) -> str:
     return f"{RUNTIME_DOMAIN}.{op}"
 
 
-def _float_product(net: Specimens, shape: LayerShape) -> ir.Value:
+def _float_product(net: BenchmarkModel, shape: LayerShape) -> ir.Value:
     return net.op("MatMul", _rows(net, shape), net.weights(shape.inputs, shape.outputs))
 
 
-def _static_product(net: Specimens, shape: LayerShape) -> ir.Value:
+def _static_product(net: BenchmarkModel, shape: LayerShape) -> ir.Value:
     (scale, zero), (scales, zeros) = net.params(), net.weight_params(shape.outputs)
     x, weight = _rows(net, shape, codes=True), net.weights(shape.inputs, shape.outputs, dtype=np.int8)
     return net.op(runtime("MatMulIntegerToFloat"), x, weight, scale, scales, zero, zeros)
 
 
-def _dynamic_product(net: Specimens, shape: LayerShape, x: ir.Value | None = None) -> ir.Value:
+def _dynamic_product(net: BenchmarkModel, shape: LayerShape, x: ir.Value | None = None) -> ir.Value:
     weight = net.weights(shape.inputs, shape.outputs, dtype=np.int8)
     return net.op(runtime("DynamicQuantizeMatMul"), x or _rows(net, shape), weight, *net.weight_params(shape.outputs))
 
 
-def _per_row_product(net: Specimens, shape: LayerShape) -> ir.Value:
+def _per_row_product(net: BenchmarkModel, shape: LayerShape) -> ir.Value:
     x, axes = _rows(net, shape), net.constant(np.array([-1]))
     peaks = net.op("Max", net.op("ReduceMax", x, axes), net.op("Neg", net.op("ReduceMin", x, axes)))
     return net.op("Mul", _dynamic_product(net, shape, net.op("Mul", x, net.op("Reciprocal", peaks))), peaks)
 
 
-def _block_product(bits: int) -> Callable[[Specimens, LayerShape], ir.Value]:
-    def write(net: Specimens, shape: LayerShape) -> ir.Value:
+def _block_product(bits: int) -> Callable[[BenchmarkModel, LayerShape], ir.Value]:
+    def write(net: BenchmarkModel, shape: LayerShape) -> ir.Value:
         blocks = shape.outputs, math.ceil(shape.inputs / _WEIGHT_BLOCK)
         codes = net.weights(*blocks, _WEIGHT_BLOCK * bits // 8, dtype=np.uint8)
         attributes = {"K": shape.inputs, "N": shape.outputs, "bits": bits, "block_size": _WEIGHT_BLOCK}
@@ -122,21 +122,21 @@ def _block_product(bits: int) -> Callable[[Specimens, LayerShape], ir.Value]:
     return write
 
 
-def _rows(net: Specimens, shape: LayerShape, *, codes: bool = False) -> ir.Value:
+def _rows(net: BenchmarkModel, shape: LayerShape, *, codes: bool = False) -> ir.Value:
     return net.fresh(shape.groups, int(shape.rows), shape.inputs, codes=codes)
 
 
-def _float_batched(net: Specimens, shape: LayerShape) -> ir.Value:
+def _float_batched(net: BenchmarkModel, shape: LayerShape) -> ir.Value:
     return net.op("MatMul", _rows(net, shape), net.fresh(shape.groups, shape.inputs, shape.outputs))
 
 
-def _int8_batched(net: Specimens, shape: LayerShape) -> ir.Value:
+def _int8_batched(net: BenchmarkModel, shape: LayerShape) -> ir.Value:
     left, right = _rows(net, shape, codes=True), net.fresh(shape.groups, shape.inputs, shape.outputs, codes=True)
     scale, zero = net.params()
     return net.op(runtime("MatMulIntegerToFloat"), left, right, scale, scale, zero, zero)
 
 
-def _lstm(net: Specimens, shape: LayerShape) -> tuple[ir.Value, int, int]:
+def _lstm(net: BenchmarkModel, shape: LayerShape) -> tuple[ir.Value, int, int]:
     hidden = shape.outputs // 4
     return (
         net.fresh(int(shape.steps), int(shape.rows / shape.steps), shape.inputs - hidden),
@@ -145,19 +145,19 @@ def _lstm(net: Specimens, shape: LayerShape) -> tuple[ir.Value, int, int]:
     )
 
 
-def _float_lstm(net: Specimens, shape: LayerShape) -> ir.Value:
+def _float_lstm(net: BenchmarkModel, shape: LayerShape) -> ir.Value:
     x, inputs, hidden = _lstm(net, shape)
     return net.op("LSTM", x, *(net.weights(1, shape.outputs, depth) for depth in (inputs, hidden)), hidden_size=hidden)
 
 
-def _int8_lstm(net: Specimens, shape: LayerShape) -> ir.Value:
+def _int8_lstm(net: BenchmarkModel, shape: LayerShape) -> ir.Value:
     x, inputs, hidden = _lstm(net, shape)
     weights = (net.weights(1, depth, shape.outputs, dtype=np.int8) for depth in (inputs, hidden))
     params = net.weight_params(1, shape.outputs) * 2
     return net.op(runtime("DynamicQuantizeLSTM"), x, *weights, *[None] * 5, *params, hidden_size=hidden)
 
 
-def _convolution(net: Specimens, shape: LayerShape, *, int8: bool) -> ir.Value:
+def _convolution(net: BenchmarkModel, shape: LayerShape, *, int8: bool) -> ir.Value:
     axes, channels = 2 if shape.planar else 1, shape.groups * shape.inputs
     width, side, read = (round(n ** (1 / axes)) for n in (shape.taps, shape.rows, shape.read / channels))
     x = net.fresh(1, channels, *[read] * axes, codes=int8)
@@ -175,7 +175,7 @@ def _convolution(net: Specimens, shape: LayerShape, *, int8: bool) -> ir.Value:
 
 
 # By kind of layer, and by the name that the format has in a price file.
-WRITERS: dict[str, dict[str, Callable[[Specimens, LayerShape], ir.Value]]] = {
+WRITERS: dict[str, dict[str, Callable[[BenchmarkModel, LayerShape], ir.Value]]] = {
     PRODUCT: {
         FLOAT_PRICES: _float_product,
         INT8_PRICES: _static_product,
