@@ -64,8 +64,10 @@ def choose_layout(shapes: Mapping[str, Shape], request: Request, where: object, 
         return samples
     if chosen := next(filter(None, layouts.values()), None):
         return chosen
-    misfits = (name for name in shapes if not any(layout_as(holds, {name: shapes[name]}, request) for holds in layouts))
-    name = next(misfits, None) or next(name for name in shapes if not fits(shapes[name], request.spec(name).shape))
+    at_fault = (
+        name for name in shapes if not any(layout_as(holds, {name: shapes[name]}, request) for holds in layouts)
+    )
+    name = next(at_fault, None) or next(name for name in shapes if not fits(shapes[name], request.spec(name).shape))
     raise wrong_shape(shapes[name], request.spec(name), where)
 
 
