@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import tomllib
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,8 +14,7 @@ import tomli_w
 from qtool.config.read import TARGET_FOLDER, target_names
 from qtool.config.schema import Profile
 from qtool.errors import InputError, nearest
-from qtool.files import read_text
-from qtool.limits import MAX_CONFIG_BYTES
+from qtool.files import read_toml
 from qtool.targets.kernels import KERNELS, Kernel, LayerShape, Term, kernel_terms
 
 FORMAT_VERSION = 1
@@ -26,7 +25,7 @@ Pair = tuple[Price, Price]  # in float, in int8
 
 
 class Passes(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Per element of a pass that only converts a tensor."""
+    """The price per element of each pass that only converts a tensor."""
 
     quantize: Price
     dequantize: Price
@@ -35,7 +34,7 @@ class Passes(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """Prices are nanoseconds on one core."""
+    """What a model is quantized for. Prices are nanoseconds on one core."""
 
     version: int
     name: Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
@@ -70,14 +69,10 @@ def shipped_target(name: str) -> Target:
 
 
 def load_target(name: str, subject: str = "target") -> Target:
-    """The shipped class of that name, or else the price file."""
+    """Return the shipped class of that name, or else the price file."""
     if name in target_names():
         return shipped_target(name)
-    try:
-        is_file = Path(name).is_file()
-    except (OSError, ValueError):
-        is_file = False
-    if not is_file:
+    if not os.path.isfile(name):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         remedy = nearest(name, ("auto", *target_names()))
         raise InputError(f"{subject} '{name}'", "is neither a CPU class nor a file", remedy)
     return _read(Path(name))
@@ -85,12 +80,7 @@ def load_target(name: str, subject: str = "target") -> Target:
 
 def _read(path: Path) -> Target:
     remedy = "correct it there, or write it again with `qtool measure`"
-    try:
-        document = tomllib.loads(read_text(path, MAX_CONFIG_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise InputError(path, f"is not valid TOML ({error})", remedy) from error
-    if isinstance(version := document.get("version"), int) and version > FORMAT_VERSION:
-        raise InputError(path, f"has format version {version}, and this qtool reads {FORMAT_VERSION}", "upgrade qtool")
+    document = read_toml(path, FORMAT_VERSION, remedy)
     if (base := document.pop("extends", None)) is not None:
         if base not in target_names():
             raise InputError(path, f"extends '{base}', which is no CPU class", nearest(str(base), target_names()))
