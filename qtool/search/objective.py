@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 # A file that is 4% larger counts as much as a model that is 1% slower.
 SIZE_WEIGHT = 0.25
-# Noise that just meets the goals counts as much as 15% more time. Changed answers grow with the root of the noise.
+# Noise that just meets the goals counts as much as 15% more time.
 NOISE_WEIGHT = 0.15
 # Any change deals the rounding errors anew, so two equally good models differ by about 0.3 dB.
 CHANCE = 1.07
@@ -34,10 +34,10 @@ class Figures:
 
 
 def cost(figures: Figures) -> tuple[bool, float]:
-    """Return a key that is least for the best candidate. Of two that miss a goal, the less noisy one is better."""
-    if not figures.meets_goals:
-        return True, math.log(max(figures.noise, 1e-30))
-    return False, math.log(figures.time) + SIZE_WEIGHT * math.log(figures.size) + NOISE_WEIGHT * figures.noise**0.5
+    """Return a key that is least for the best candidate."""
+    # Changed answers grow with the root of the noise. Above 1, other data may miss the goals, and it counts in full.
+    noise = max(math.sqrt(figures.noise), figures.noise)
+    return not figures.meets_goals, math.log(figures.time) + SIZE_WEIGHT * math.log(figures.size) + NOISE_WEIGHT * noise
 
 
 def beats(new: Figures, old: Figures) -> bool:

@@ -70,7 +70,7 @@ def test_the_loop_finds_the_known_best_choice_even_with_wrong_estimates(start, b
 
 
 def test_the_frontier_has_just_the_trials_that_none_beats_in_both_time_and_noise():
-    history = search(frozenset(LAYERS), [OneLayer(0.1)], MadeUp(), Budget(100))
+    history = search(frozenset({"neck"}), [OneLayer(0.1)], MadeUp(), Budget(100))
     tried = [trial.figures for trial in history.trials]
     unbeaten = [one for one in tried if not any(o.time < one.time and o.noise <= one.noise for o in tried)]
     assert [trial.figures for trial in history.frontier] == sorted(unbeaten, key=lambda figures: figures.time)

@@ -26,9 +26,12 @@ class ModelMethods(Proposer[Recipe]):
                 yield Move(Recipe(recipe.methods ^ {name}, recipe.settings), hope)
 
     def _is_due(self, name: str, history: History[Recipe]) -> bool:
-        """The noisiest layers hide what a method does for the others, so it is due again once the noise halves."""
-        return all(
-            history.best.figures.noise < _HOPED_NOISE * min(trial.figures.noise, trial.parent.figures.noise)
+        """Each method gets one trial. The noisiest layers hide what it does for the others, so one that usually helps
+        and was dropped gets another once the noise has halved."""
+        noise_then = [
+            min(trial.figures.noise, trial.parent.figures.noise)
             for trial in history.trials
             if trial.parent and name in trial.candidate.methods ^ trial.parent.candidate.methods
-        )
+        ]
+        was_dropped = METHODS[name].usually_helps and name not in history.best.candidate.methods
+        return not noise_then or (was_dropped and history.best.figures.noise < _HOPED_NOISE * min(noise_then))
