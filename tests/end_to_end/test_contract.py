@@ -17,7 +17,9 @@ def test_nothing_that_a_release_offered_is_gone(kinds):
     lay_out()
     promised = {fact for fact in lines_of("contract-*.txt") if fact.split()[0] in kinds}
     assert promised
-    assert sorted(promised - set(SURVEYS[kinds]())) == []
+    offered = set(SURVEYS[kinds]())
+    offered |= {fact.partition(" is a ")[0] for fact in offered}  # a JSON key that was null may now have a value
+    assert sorted(promised - offered) == []
 
 
 def test_every_config_key_and_word_of_a_release_is_still_read():
