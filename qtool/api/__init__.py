@@ -1,1 +1,1 @@
-"""The three verbs, each running the stages in order."""
+"""The public functions, one for each command, and the steps that they share."""

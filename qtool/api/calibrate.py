@@ -1,4 +1,4 @@
-"""The verb `calibrate`."""
+"""`qtool.calibrate`, which the command of that name calls."""
 
 from __future__ import annotations
 
@@ -49,10 +49,8 @@ def calibrate(
 
     Raises InputError for anything wrong with the model, the data, the config or the output path.
     """
-    target, settings = (
-        Path(output),
-        load_config(config, skip_padding=skip_padding or None, labels=labels and os.fspath(labels)),
-    )
+    target = Path(output)
+    settings = load_config(config, skip_padding=skip_padding or None, labels=labels and os.fspath(labels))
     check_output(target, (Path(model), *settings.files))  # at once, and again when all inputs are known
     source = load_float_model(Path(model))
     feeds = open_feeds(source, data, data_options)

@@ -40,7 +40,10 @@ def read_calibrations(files: Sequence[Path], source: ModelFile) -> dict[Path, Ca
 def from_calibrations(
     parts: Mapping[Path, Calibration], source: ModelFile, settings: Config, threads: int
 ) -> tuple[PreparedModel, Calibration]:
-    """Each part is completed on its own feeds, so that no range of the merge rests on only some of the parts."""
+    """Return the prepared model and the merged calibration.
+
+    A tensor that a file lacks is first observed on that file's own feeds, so that every range rests on all the files.
+    """
     ordered = sorted(parts.values(), key=lambda part: content_rank(part.samples[0]))
     workload = ordered[0].workload
     kept = [feed for part in ordered for feed in (*part.samples, *part.held_out[: 1 if workload.ordered else None])]

@@ -1,4 +1,4 @@
-"""Goals as the verbs take them: checking that they are whole, and fetching what they refer to."""
+"""Checking the user's goals, and loading the labels and the metric function that they refer to."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class GoalOptions(TypedDict, total=False):
 
 
 def as_settings(options: GoalOptions) -> dict[str, Any]:
-    """For `load_config`. A function that was passed itself has no place in a config."""
+    """Return the keywords as flags for `load_config`. A metric that is a function is left out: a config holds text."""
     if unknown := set(options) - set(GoalOptions.__annotations__):
         raise TypeError(f"unexpected keyword argument '{min(unknown)}'")
     labels, metric, kinds = options.get("labels"), options.get("metric"), options.get("output_kinds")
@@ -52,7 +52,7 @@ def own_metric(config: Config, options: GoalOptions, outputs: list[str]) -> OwnM
 
 
 def goal_files(config: Config) -> list[Path]:
-    """The inputs that goals add, which no output may overwrite."""
+    """Return the files of the labels and the metric, which no output may overwrite."""
     return [
         *([Path(config.labels)] if config.labels else []),
         *([_script_and_name(config.metric)[0]] if config.metric else []),
@@ -75,7 +75,7 @@ def with_labels(calibration: Calibration, by_position: Mapping[int, int]) -> Cal
 
 
 def stored_with_labels(calibration: Calibration, config: Config, source: str) -> Calibration:
-    """A calibration from files, with the labels of `--labels`, unless it holds some already."""
+    """Return a calibration that was read from files, with the labels of `--labels` where they can be matched."""
     known = calibration.provenance
     if config.labels is None or (known.labels and (config.labels == "folders" or not known.positions)):
         return calibration

@@ -1,4 +1,4 @@
-"""The `inspect` verb: explain a model or a calibration file, and measure a model against its reference."""
+"""`qtool.inspect`: explain a model or a calibration file, and measure a model against its reference."""
 
 from __future__ import annotations
 
@@ -20,9 +20,8 @@ from qtool.analysis.quantized import is_quantized
 from qtool.analysis.ranges import calibration_report
 from qtool.analysis.report import Report
 from qtool.api.goals import GoalOptions, as_settings, goal_files, own_metric
-from qtool.api.preview import preview
 from qtool.api.settings import load_config
-from qtool.api.stages import open_feeds
+from qtool.api.stages import open_feeds, prepare_model
 from qtool.calibration.file import is_calibration
 from qtool.config.schema import Config
 from qtool.data.export import find_model
@@ -38,6 +37,7 @@ from qtool.graph.query import output_names
 from qtool.metrics.own import MetricFunction
 from qtool.metrics.scorecard import stated_goals
 from qtool.passes.standard.standard_form import check_constants
+from qtool.plan.planner import make_plan
 from qtool.render.page.render import render_html
 
 logger = logging.getLogger(__name__)
@@ -156,13 +156,13 @@ def inspect(
 
 
 def _given(**options: object) -> list[str]:
-    """The flags of the keywords that have a value."""
+    """Return the command-line flags of the keywords that have a value."""
     given = [name for name, value in options.items() if value is not None]
     return ["--" + name.replace("_", "-").replace("kinds", "kind") for name in given]
 
 
 def _check_config_has_a_use(name: str, path: Path, *, has_reference: bool) -> None:
-    """On a quantized model, a config that gates nothing must not look as if it had passed."""
+    """Refuse a config that gates nothing on a quantized model, since the run would look as if it had passed."""
     config = load_config(name)
     if not (stated_goals(config) or config.output_kinds or config.labels or config.metric):
         fact = f"states no goal, and has no rules to preview since {path} is quantized"
@@ -187,16 +187,20 @@ def _written(report: Report, page: Path | None) -> Report:
 
 
 def _with_preview(report: Report, config: StrPath | None, feeds: list[Feed], threads: int) -> Report:
-    """List the prepared model's nodes instead: those are the ones that rules and overrides see."""
+    """Return the report with the nodes of the rewritten float model, which are those that rules and overrides see."""
     path = Path(report.path)
     try:
-        prepared, decisions = preview(load_model(path), os.fspath(config or _PREVIEWED_BY_DEFAULT))
+        settings = load_config(os.fspath(config or _PREVIEWED_BY_DEFAULT))
+        prepared = prepare_model(load_model(path), settings, None, threads=1)
+        decisions = make_plan(prepared.info, prepared.choices).decisions(settings.preset)
     except InputError as error:
         if config is not None:
             raise
         logger.warning("no rules are shown, as qtool cannot quantize this model: %s", error)
         return report
-    inspected = open_inspected(prepared, path, threads, as_in_file=False)
+    model = prepared.model
+    del prepared  # it holds other copies of the weights
+    inspected = open_inspected(model, path, threads, as_in_file=False)
     rows = node_rows(Inspection(inspected, measure_work(inspected, feeds), False, decisions.nodes), ())
     total, planned = sum(row.multiply_adds for row in rows), sum(row.multiply_adds for row in rows if row.planned_int8)
     return replace(report, config=decisions.config, nodes=rows, planned_int8_percent=100 * planned / (total or 1))

@@ -1,4 +1,4 @@
-"""The verb `measure`."""
+"""`qtool.measure`, which the command of that name calls."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The verb `record`."""
+"""`qtool.record`, which the command of that name calls."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def _words(command: str | Sequence[str | os.PathLike[str]]) -> list[str]:
 
 @contextmanager
 def _staging_in(output: Path, limits: SampleLimits) -> Iterator[Path]:
-    """A hidden folder on the output's disk, so that feeds are moved and not copied."""
+    """Yield a hidden folder inside the output folder, so that feeds are moved into place and not copied."""
     try:
         made = [folder for folder in (output, *output.parents) if not folder.exists()]
         if not made and not output.is_dir():

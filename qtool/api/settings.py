@@ -1,4 +1,4 @@
-"""Loading a config for a verb."""
+"""Loading a config, with the checks that need to know the formats, rewrites and kinds of output."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _OPTIONAL_FORMATS = [known.name for known in LAYER_FORMATS if known is not STATI
 
 
 def load_config(name: str | Path, exclude: Iterable[str] = (), min_sqnr: float | None = None, **flags: Any) -> Config:
-    """As `read_config`, with every name in the config checked."""
+    """Return what `read_config` does, once every name in the config has been checked."""
     config = read_config(name, exclude, min_sqnr, narrowed=_NARROWED, **flags)
     for choice in (config.layers, *(override.choice for override in config.overrides)):
         if choice.format:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -11,7 +12,6 @@ from qtool.cli.common import FILE, common_options, config_option, skip_padding_o
 from qtool.cli.console import file_size, print_json, printable
 from qtool.cli.data_options import data_options
 from qtool.cli.goal_options import labels_option
-from qtool.data.options import DataOptions
 
 
 @click.command()
@@ -22,19 +22,7 @@ from qtool.data.options import DataOptions
 @labels_option
 @common_options
 @data_options
-def calibrate(
-    *,
-    model: Path,
-    output: Path,
-    config: str,
-    skip_padding: bool,
-    labels: str | None,
-    data: str | None,
-    data_options: DataOptions,
-    as_json: bool,
-    quiet: bool,
-    threads: int,
-) -> None:
+def calibrate(*, model: Path, output: Path, data: str | None, as_json: bool, quiet: bool, **options: Any) -> None:
     """Measure MODEL's activations on your data, for `quantize --calibration`.
 
     The file also keeps some of the feeds, so treat it as you treat the data.
@@ -43,16 +31,7 @@ def calibrate(
         raise click.UsageError("Missing option '--data'.")
     from qtool.api.calibrate import calibrate as run
 
-    result = run(
-        model,
-        data,
-        output,
-        config=config,
-        skip_padding=skip_padding,
-        labels=labels,
-        data_options=data_options,
-        threads=threads,
-    )
+    result = run(model, data, output, **options)
     if as_json:
         print_json(dataclasses.asdict(result))
     elif not quiet:

@@ -14,8 +14,8 @@ from typing import Any
 
 import click
 
-from qtool.cli.console import complain, reporting
-from qtool.cli.process import Stopped, steady_streams, stopping_on_signals
+from qtool.cli.console import print_stderr, reporting
+from qtool.cli.process import Stopped, guard_streams, stopping_on_signals
 from qtool.errors import InputError
 from qtool.version import __version__
 
@@ -57,7 +57,7 @@ def common_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--quiet", "-q", is_flag=True, help="Print no progress and no summary; warnings and errors remain.")
     @functools.wraps(command)
     def guarded(*, threads: int | None, quiet: bool, **options: Any) -> None:
-        steady_streams()
+        guard_streams()
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # nothing about a user's model leaves the machine
         with failures_as_exit_codes(), stopping_on_signals(), reporting(quiet):
             command(threads=threads or 0, quiet=quiet, **options)
@@ -72,13 +72,13 @@ def failures_as_exit_codes() -> Iterator[None]:
     except (click.ClickException, click.exceptions.Exit):
         raise
     except InputError as error:
-        complain("error: ", error)
+        print_stderr("error: ", error)
         sys.exit(BAD_INPUT)
     except MemoryError:
-        complain("error: ", "out of memory; use smaller feeds, or a machine with three times the model's size")
+        print_stderr("error: ", "out of memory; use smaller feeds, or a machine with three times the model's size")
         sys.exit(BAD_INPUT)
     except KeyboardInterrupt as stop:
-        complain("", "interrupted; no output is left half-written")
+        print_stderr("", "interrupted; no output is left half-written")
         sys.exit(128 + stop.number if isinstance(stop, Stopped) else INTERRUPTED)
     except Exception as error:
         _report_fault(error)
@@ -88,8 +88,8 @@ def failures_as_exit_codes() -> Iterator[None]:
 def _report_fault(error: Exception) -> None:
     if os.environ.get("QTOOL_TRACEBACK"):
         traceback.print_exception(error)
-    complain("internal error: ", f"{type(error).__name__}: {error}")
-    complain(
+    print_stderr("internal error: ", f"{type(error).__name__}: {error}")
+    print_stderr(
         "",
         f"This is a fault in qtool {__version__}, not in your input. Please run the command again with "
         "QTOOL_TRACEBACK=1 and report what it prints on the issue tracker of the repository you installed from.",

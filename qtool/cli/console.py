@@ -22,7 +22,7 @@ SCHEMA = 1
 
 
 def printable(text: object) -> str:
-    """Text with its control characters spelled out, so that a name in a file cannot steer the terminal."""
+    """Return the text with its control characters escaped, so that a name in a file cannot steer the terminal."""
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in str(text))
 
 
@@ -32,7 +32,7 @@ def file_size(count: int) -> str:
 
 
 def console(*, stderr: bool = False) -> Console:
-    """A console that prints strings as they are, with no markup."""
+    """Return a console that prints strings as they are, with no markup."""
     from rich.console import Console
 
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
@@ -42,7 +42,7 @@ def print_json(document: Mapping[str, Any]) -> None:
     click.echo(json.dumps({"schema": SCHEMA, **document}, indent=2, allow_nan=False, default=str))
 
 
-def complain(label: str, message: object) -> None:
+def print_stderr(label: str, message: object) -> None:
     click.echo(f"{label}{printable(message)}", err=True)
 
 

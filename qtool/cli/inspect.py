@@ -1,4 +1,4 @@
-"""qtool inspect"""
+"""`qtool inspect`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from qtool.cli.common import FILE, MISSED, Number, common_options
-from qtool.cli.console import complain, console, print_json
+from qtool.cli.console import console, print_json, print_stderr
 from qtool.cli.data_options import data_options
 from qtool.cli.goal_options import goal_options
 from qtool.errors import InputError
@@ -104,15 +104,15 @@ def inspect(
     if as_json or markdown or quiet or not sys.stdout.isatty():
         for gate in report.gates:
             if not gate.passed:
-                complain("gate missed: ", verdict(gate))
-        if doubt := report.comparison and too_little_data(report.comparison.goals, report.comparison.feeds):
-            complain("warning: ", doubt)
+                print_stderr("gate missed: ", verdict(gate))
+        if caveat := report.comparison and too_little_data(report.comparison.goals, report.comparison.feeds):
+            print_stderr("warning: ", caveat)
     if not report.passed:
         sys.exit(MISSED)
 
 
 def _refuse_other_content(path: Path) -> None:
-    """`--html` before a model's name is an easy slip, and would cost that model."""
+    """Refuse to overwrite a file that is not a web page, as `--html model.onnx` would."""
     if path.suffix.lower() not in (".html", ".htm") and path.is_file() and path.stat().st_size:
         with path.open("rb") as file:
             if not file.read(14).lower().startswith(b"<!doctype html"):

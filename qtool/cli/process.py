@@ -1,4 +1,4 @@
-"""What a shell can do to a running command: close its streams, give them a poor encoding, and send it signals."""
+"""Coping with closed streams, with encodings that lack a character, and with signals."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ _RETRY_SECONDS = 0.05
 
 
 def reader_has_left(error: OSError) -> bool:
-    """Windows reports a closed pipe as an invalid argument."""
+    """Return whether the error is that of a closed pipe, which Windows reports as an invalid argument."""
     return isinstance(error, BrokenPipeError) or (sys.platform == "win32" and error.errno == errno.EINVAL)
 
 
-class _Outlet(io.FileIO):
-    """A standard stream whose reader may leave: the work and the exit code do not depend on `| head`."""
+class _ClosablePipe(io.FileIO):
+    """A standard stream that drops its output once the pipe is closed, so that `| head` changes no exit code."""
 
     failed = False
 
@@ -41,8 +41,8 @@ class _Outlet(io.FileIO):
             raise InputError("standard output", fact, "free some space or send it elsewhere") from error
 
 
-def steady_streams() -> None:
-    """Streams that a host program has replaced are left to it."""
+def guard_streams() -> None:
+    """Make stdout and stderr survive a closed pipe or a poor encoding, unless a host program has replaced them."""
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
         if stream is None:
@@ -50,8 +50,8 @@ def steady_streams() -> None:
         elif stream is getattr(sys, f"__{name}__"):
             stream.reconfigure(errors="backslashreplace")
             if not stream.isatty():
-                outlet = io.BufferedWriter(_Outlet(stream.fileno(), "w", closefd=False))
-                setattr(sys, name, io.TextIOWrapper(outlet, stream.encoding, stream.errors, line_buffering=True))
+                writer = io.BufferedWriter(_ClosablePipe(stream.fileno(), "w", closefd=False))
+                setattr(sys, name, io.TextIOWrapper(writer, stream.encoding, stream.errors, line_buffering=True))
 
 
 class Stopped(KeyboardInterrupt):
@@ -63,7 +63,7 @@ class Stopped(KeyboardInterrupt):
 
 @contextmanager
 def stopping_on_signals() -> Iterator[None]:
-    """Leave by `Stopped` on Ctrl-C, a polite kill or a hang-up, so that scratch files are removed."""
+    """Raise `Stopped` on SIGINT, SIGTERM or SIGHUP, so that scratch files are removed on the way out."""
     received: list[int] = []
 
     def stop(number: int, _frame: object) -> None:
@@ -71,14 +71,14 @@ def stopping_on_signals() -> Iterator[None]:
         raise Stopped(number)
 
     def retry(unraisable: Any) -> None:
-        """Python drops an exception that is raised inside a finalizer, so the signal is sent again."""
+        """Send the signal again if `Stopped` was raised inside a finalizer, where Python drops exceptions."""
         if isinstance(unraisable.exc_value, Stopped):
             threading.Timer(_RETRY_SECONDS, signal.raise_signal, [received[0]]).start()
         else:
             hook(unraisable)
 
-    heeded = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # as under nohup
-    previous = {number: signal.signal(number, stop) for number in heeded}
+    handled = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # as under nohup
+    previous = {number: signal.signal(number, stop) for number in handled}
     hook, sys.unraisablehook = sys.unraisablehook, retry
     try:
         yield

@@ -1,4 +1,4 @@
-"""Progress for a log: a line for each stage, and a sign of life while one lasts."""
+"""Progress for a log: a line when each stage starts, and another now and then while it lasts."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from qtool.progress import Display
 T = TypeVar("T")
 
 SILENT_SECONDS = 5.0  # a run that is over by then prints nothing
-PULSE_SECONDS = 20.0
+HEARTBEAT_SECONDS = 20.0
 _TICK_SECONDS = 0.5
 _LEAST_DONE = 0.02  # less than this says nothing about the rest
 
@@ -72,7 +72,7 @@ class ProgressLines(Display):
         """Write the lines that are due."""
         with self._lock:
             now = self._clock()
-            if not self._held and now - self._last >= PULSE_SECONDS:
+            if not self._held and now - self._last >= HEARTBEAT_SECONDS:
                 self._held.append(self._line())
             if self._held and now - self._began >= SILENT_SECONDS:
                 self._write("\n".join(self._held))
@@ -80,7 +80,7 @@ class ProgressLines(Display):
 
     @contextmanager
     def ticking(self) -> Iterator[None]:
-        """Tick on a thread of its own, so that lines also come during one long step."""
+        """Call `tick` from another thread, so that lines also come during one long step."""
         stop = threading.Event()
 
         def run() -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from qtool.cli.common import FILE, MISSED, Number, common_options, config_option, skip_padding_option
-from qtool.cli.console import complain, file_size, print_json, printable
+from qtool.cli.console import file_size, print_json, print_stderr, printable
 from qtool.cli.data_options import data_options
 from qtool.cli.goal_options import goal_options
 
@@ -44,13 +44,13 @@ def quantize(*, model: Path, output: Path, as_json: bool, quiet: bool, **options
     elif not quiet:
         click.echo("\n".join(map(printable, _summary(result))))
     for note in result.notes:
-        complain("warning: ", note)
+        print_stderr("warning: ", note)
     if not result.passed:
         for goal in (goal for goal in result.goals if not goal.passed):
-            complain("missed: ", miss_of(goal))
+            print_stderr("missed: ", miss_of(goal))
         if result.at_fault:
-            complain("  most of the error comes from: ", ", ".join(result.at_fault))
-        complain("  ", "leave layers in float with --exclude, use the default config, or relax the goal")
+            print_stderr("  most of the error comes from: ", ", ".join(result.at_fault))
+        print_stderr("  ", "leave layers in float with --exclude, use the default config, or relax the goal")
         sys.exit(MISSED)
 
 

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, NoReturn
 import click
 
 from qtool.cli.common import FILE, failures_as_exit_codes
-from qtool.cli.console import complain, file_size
-from qtool.cli.process import steady_streams
+from qtool.cli.console import file_size, print_stderr
+from qtool.cli.process import guard_streams
+from qtool.errors import counted
 
 if TYPE_CHECKING:
     from qtool.recording.harvest import RecordedModel
@@ -36,25 +37,25 @@ def record(*, command: tuple[str, ...], output: Path, max_feeds: int | None, qui
 
     The program runs unchanged, and its output and exit code pass through. The feeds hold your data.
     """
-    steady_streams()
+    guard_streams()
     with failures_as_exit_codes():
         from qtool.api.record import record as run
 
         result = run(command, output, max_feeds=max_feeds)
         for note in result.notes:
-            complain("warning: ", note)
+            print_stderr("warning: ", note)
         if result.models and not quiet:
             if result.exit_code:
-                complain("warning: ", "the program did not end well, so the feeds may cover only part of its work")
+                print_stderr("warning: ", "the program did not end well, so the feeds may cover only part of its work")
             for line in _summary(result.models):
-                complain("", line)  # standard output is the program's
+                print_stderr("", line)  # standard output is the program's
     _end_like_the_program(result.exit_code)
 
 
 def _summary(models: tuple[RecordedModel, ...]) -> list[str]:
     lines = ["Recorded feeds, which hold your data:"]
     for model in models:
-        runs = f"{model.feeds:,} of {model.runs:,} run{'s' * (model.runs != 1)}"
+        runs = f"{model.feeds:,} of {counted(model.runs, 'run')}"
         kinds = f", {model.kinds} kinds of step" if model.kinds > 1 else ""
         lines.append(f"  {model.folder}  {runs}{kinds} ({file_size(model.size)})")
     lines.append("To quantize:")
@@ -71,7 +72,10 @@ def _word(path: Path) -> str:
 
 
 def _end_like_the_program(exit_code: int) -> NoReturn:
-    """A shell stops a loop for a command that died of Ctrl-C, and not for one that exited with 130."""
+    """Exit with the program's code, or die of the signal that ended it.
+
+    A shell stops a loop for a command that died of Ctrl-C, and not for one that exited with 130.
+    """
     if exit_code < 0:
         import resource
 

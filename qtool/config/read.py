@@ -67,7 +67,7 @@ def read_config(
     narrowed: SettingTypes | None = None,
     **flags: Any,
 ) -> Config:
-    """The preset or file of that name. Flags win over it: they are settings by field name, and None is no flag.
+    """Return the config of a preset or a file. `flags` override it: they are settings by field name, or None.
 
     `narrowed` gives stricter types for the settings whose values only the layers above this one know.
     """
@@ -84,7 +84,7 @@ def read_config(
 
 @functools.cache
 def target_names() -> tuple[str, ...]:
-    """The shipped CPU classes."""
+    """Return the names of the CPU classes that come with qtool."""
     return tuple(sorted(path.stem for path in TARGET_FOLDER.glob("*.toml")))
 
 
@@ -152,7 +152,7 @@ def _extend(base: Config, document: Table, path: Path, types: SettingTypes) -> C
 
 
 def _with_settings(base: Config, settings: Table) -> Config:
-    """A table adds to the one that it is laid over. Any other value takes the old one's place."""
+    """Return the config with these settings. A table is merged into the old one, and any other value replaces it."""
     tables = {name: {**(getattr(base, name) or {}), **new} for name, new in settings.items() if isinstance(new, dict)}
     return dataclasses.replace(base, **{**settings, **tables})
 

@@ -54,7 +54,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class Choice:
-    """How to treat a node, where its row leaves room. None leaves a matter to whatever this choice is laid over."""
+    """The settings for one node, where its rule leaves room. A field that is None is inherited: see `over`."""
 
     path: Annotated[str, one_of(*PATHS)] | None = None
     reason: str | None = None
@@ -68,7 +68,7 @@ class Choice:
     store: bool | Auto | None = None
     attention: bool | Auto | None = None
     format: str | None = None
-    # What a move down the ladder bought and cost, for reports.
+    # For reports: the share of the noise that the node made before it got more bits, and what that move cost.
     noise_percent: float | None = None
     cost_percent: float | None = None
 
@@ -84,7 +84,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Choices:
-    """A choice for all nodes, and what differs from it for some. `nodes` must not change once it is given."""
+    """A choice for all nodes, and the exceptions for some. `nodes` must not change, as lookups are cached."""
 
     common: Choice
     nodes: Mapping[str, Choice] = field(default_factory=dict)
@@ -134,7 +134,7 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
 
 
 def setting(default: Any = None, *, section: str = "", key: str = "") -> Any:
-    """A field of Config that a file sets: at its top level or in a section, by the field's name or by `key`."""
+    """Return a field of Config that a file sets, at its top level or in `section`, by the field's name or by `key`."""
     return field(default_factory=lambda: default, metadata={"section": section, "key": key})
 
 
@@ -166,13 +166,13 @@ class Config:
 
     @property
     def counts_answers(self) -> bool:
-        """Whether a goal is judged by counting, which takes many feeds."""
+        """Whether a goal is judged by counting answers, which takes many feeds."""
         drops = self.max_accuracy_drop, self.max_metric_drop
         return any(given is not None for given in (self.min_agreement, self.labels, *drops))
 
 
 def setting_fields() -> dict[str, dict[str, str]]:
-    """The names of Config's settings, by section and key. The top level is the section "", and comes first."""
+    """Return the field names of Config's settings, by section and key. The top level is the first section, ""."""
     sections: dict[str, dict[str, str]] = {"": {}}
     for entry in dataclasses.fields(Config):
         if entry.metadata:

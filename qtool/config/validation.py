@@ -14,7 +14,7 @@ from qtool.errors import InputError, nearest
 
 
 def one_of(*words: str) -> msgspec.Meta:
-    """The constraint on a string that is one of these words."""
+    """Return the constraint that a string is one of these words."""
     pattern = rf"\A({'|'.join(map(re.escape, words))})\Z"
     return msgspec.Meta(pattern=pattern, description=" or ".join(f'"{word}"' for word in words), examples=list(words))
 
@@ -29,7 +29,7 @@ def field_types(schema: type) -> Mapping[str, Any]:
 
 
 def check_table(table: Mapping[str, Any], types: Mapping[str, Any], subject: object, where: str = "") -> dict[str, Any]:
-    """The table with its lists frozen, if it has only known keys and fitting values."""
+    """Return the table with its lists as tuples. Raise InputError for an unknown key or a value of the wrong type."""
     for key, value in table.items():
         if key not in types:
             raise InputError(subject, f"unknown key '{key}'{where}", nearest(key, types))

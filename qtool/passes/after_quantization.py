@@ -15,7 +15,7 @@ from qtool.passes.pipeline import ALIGN_CHANNELS, INNER_SOFTMAX, RESIDUAL_SHAPES
 
 
 def polish(model: ir.Model, skip: Collection[str], channel_block: int) -> ir.Model | None:
-    """None if there is nothing to do."""
+    """Return a copy with aligned channels, declared residual shapes and expanded softmaxes, or None if none apply."""
     convolutions = (node for node in model.graph.all_nodes() if op_of(node) == "Conv")
     softmaxes = INNER_SOFTMAX not in skip and any(map(may_be_inner, model.graph.all_nodes()))
     if not softmaxes and all(producer(node.inputs[1], "DequantizeLinear") for node in convolutions):

@@ -1,6 +1,7 @@
 """Keeping onnxruntime's optimizer from undoing the plan, in either direction.
 
-A Sum of one input changes nothing, and is the one such node that the optimizer neither removes nor looks through.
+A fence is a Sum of one input. It changes nothing, and is the one such node that the optimizer neither removes nor
+looks through.
 """
 
 from __future__ import annotations
@@ -33,8 +34,8 @@ _PAD_AXES = 3
 _CLAMPS = ("Relu", "Clip")
 _AFFINE = ("Add", "Mul", "BatchNormalization")
 _PRODUCTS = ("Gemm", "MatMul")
-_SELF_QUANTIZED = ("Conv", "ConvTranspose", *_PRODUCTS)
-# What it fuses with the DQs before it and the Q after it, and the inputs that it looks at.
+_QUANTIZED_AT_LOAD = ("Conv", "ConvTranspose", *_PRODUCTS)
+# What the optimizer fuses with the DQs before it and the Q after it, and the inputs that it looks at.
 _FUSED = {
     **dict.fromkeys(("Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool", "Resize"), slice(1)),
     **dict.fromkeys(("Add", "Mul", "Concat"), slice(None)),
@@ -44,7 +45,7 @@ _FUSED = {
 
 
 def add_fences(editor: Editor, in_int8: Mapping[str, bool], *, has_int8_layers: bool) -> None:
-    """`in_int8` tells, for each node that was planned, whether it is meant to run on integers."""
+    """Insert fences where they are needed. `in_int8` says which of the planned nodes should run on integers."""
     for node in list(editor.model.graph.all_nodes()):
         # onnxruntime 1.20 fails as it drops such a Clip of a tensor that no node of the same graph makes.
         if op_of(node) == "Clip" and _is_implied(node) and not any(p.graph is node.graph for p in node.predecessors()):
@@ -62,19 +63,19 @@ def add_fences(editor: Editor, in_int8: Mapping[str, bool], *, has_int8_layers: 
 
 
 def _needs_channels_first(node: ir.Node) -> bool:
-    """onnxruntime 1.20 carries an int8 Conv's layout into this node and then fails to load. A Reshape stops that."""
+    """Return whether onnxruntime 1.20 would fail to load after carrying an int8 Conv's layout into this node."""
     return op_of(node) == "Resize" and attribute(node, "mode") == "cubic" and rank_of(node.outputs[0]) == 4
 
 
 def _names_axes(node: ir.Node) -> bool:
-    """onnxruntime overlooks `axes` when it carries an int8 Conv's layout into the node."""
+    """Return whether the node has `axes`, which onnxruntime overlooks as it carries an int8 Conv's layout into it."""
     if op_of(node) == "Pad":
         return input_at(node, _PAD_AXES) is not None
     return op_of(node) == "Resize" and "axes" in node.attributes
 
 
 def _fix_layout(editor: Editor, node: ir.Node) -> None:
-    """No layout passes a Flatten. It goes before a DQ, which has to stay next to the node."""
+    """Put a Flatten and a Reshape, which no layout passes, before the node. A DQ has to stay next to the node."""
     name, dequantize = f"{node.name}_fence", producer(node.inputs[0], "DequantizeLinear")
     if dequantize and scalar(dequantize.inputs[1]) is None:
         dequantize = None
@@ -93,15 +94,15 @@ def _input_to_fence(node: ir.Node, in_int8: Mapping[str, bool]) -> int | None:
 
 
 def _would_be_quantized(node: ir.Node) -> bool:
-    """A float layer between a DQ and a Q has its weights quantized by the runtime, crudely."""
-    if op_of(node) not in _SELF_QUANTIZED or not (is_constant(node.inputs[1]) or _is_stored(node.inputs[1])):
+    """Return whether this is a float layer between a DQ and a Q, whose weights the runtime would quantize crudely."""
+    if op_of(node) not in _QUANTIZED_AT_LOAD or not is_constant(_before_scaling(node.inputs[1]) or node.inputs[1]):
         return False
     pad = producer(node.inputs[0], "Pad")  # which is folded into a Conv
     return _dequantizer((pad or node).inputs[0]) is not None and _reaches_quantize(node)
 
 
 def _would_be_fused(node: ir.Node, in_int8: Mapping[str, bool]) -> int | None:
-    """Which input to fence, if a node that should stay float has come to stand between its neighbours' DQs and Q."""
+    """Return the input to fence, if a node that should stay float stands between its neighbours' DQs and Q."""
     op = op_of(node)
     if in_int8.get(name_of(node), True) or op not in _FUSED:
         return None
@@ -116,7 +117,7 @@ def _would_be_fused(node: ir.Node, in_int8: Mapping[str, bool]) -> int | None:
 
 
 def _would_unfuse_as_reader(node: ir.Node) -> bool:
-    """An int8 product with a float output falls back to float if a Q is one of several readers of that output."""
+    """Return whether this Q is one of several readers of an int8 product, which would then run in float."""
     if op_of(node) != "QuantizeLinear":
         return False
     value, shared = operand(node, 0), False
@@ -131,7 +132,10 @@ def _would_unfuse_as_reader(node: ir.Node) -> bool:
 
 
 def _would_unfuse_as_clamp(node: ir.Node) -> bool:
-    """So it does if its one reader is a Relu or Clip, unless a Q after that clamps as much."""
+    """Return whether this Relu or Clip is all that reads an int8 product, which would then run in float.
+
+    The product stays int8 if a Q follows that clamps as much.
+    """
     if op_of(node) not in _CLAMPS:
         return False
     value = operand(node, 0)
@@ -146,7 +150,7 @@ def _would_unfuse_as_clamp(node: ir.Node) -> bool:
 
 
 def _is_implied(clamp: ir.Node) -> bool:
-    """Whether the one reader of a Relu or Clip is a Q that clamps as much."""
+    """Return whether the one reader of a Relu or Clip is a Q that clamps as much."""
     quantize, bounds = sole_reader(clamp.outputs[0], "QuantizeLinear"), clamp_bounds(clamp)
     scale, zero_point = (constant(input_at(quantize, position)) if quantize else None for position in (1, 2))
     if bounds is None or scale is None or zero_point is None or scale.size != 1:
@@ -156,7 +160,7 @@ def _is_implied(clamp: ir.Node) -> bool:
 
 
 def _would_unfuse_as_addend(node: ir.Node) -> int | None:
-    """And so it does if it is merged with the Add of anything but its own bias."""
+    """Return the input that is an int8 product which would run in float, once merged with an Add of other values."""
     position = _becomes_gemm(node) if op_of(node) == "Add" else None
     if position is None:
         return None
@@ -165,17 +169,16 @@ def _would_unfuse_as_addend(node: ir.Node) -> int | None:
 
 
 def _would_be_taken_as_bias(add: ir.Node) -> int | None:
-    """Which input is a dynamic int8 product, whose kernel would take in this Add of a bias."""
+    """Return the input that is a dynamic int8 product whose kernel would take in this Add of a bias."""
     for position, value in enumerate(add.inputs) if op_of(add) == "Add" else ():
-        cast = producer(scaled.inputs[0], "Cast") if (scaled := producer(value, "Mul")) else None
         bias = add.inputs[1 - position]
-        if cast and producer(cast.inputs[0], "MatMulInteger") and is_constant(bias) and rank_of(bias) == 1:
+        if producer(_before_scaling(value), "MatMulInteger") and is_constant(bias) and rank_of(bias) == 1:
             return position
     return None
 
 
 def _becomes_gemm(add: ir.Node) -> int | None:
-    """Which input is an int8 MatMul that the optimizer may merge with the Add: it does so for matrices and vectors."""
+    """Return the input that is an int8 MatMul which may be merged with the Add, as matrices and vectors are."""
     for position, value in enumerate(add.inputs):
         merges = rank_of(value) in (None, 2) or rank_of(add.inputs[1 - position]) == 1
         if value and merges and producer(value, "MatMul") and _is_int8_product(value):
@@ -184,7 +187,7 @@ def _becomes_gemm(add: ir.Node) -> int | None:
 
 
 def _would_abort(node: ir.Node) -> bool:
-    """The process dies if the optimizer moves a DQ down to a tensor that a subgraph reads."""
+    """Return whether a DQ could move down to a tensor that a subgraph reads, which aborts the process."""
     if op_of(node) not in _TRANSPARENT or all(reader.graph is node.graph for reader in node.successors()):
         return False
     return _dequantizer(node.inputs[0]) is not None
@@ -195,9 +198,10 @@ def _is_int8_product(value: ir.Value | None) -> bool:
     return product is not None and producer(product.inputs[1], "DequantizeLinear") is not None
 
 
-def _is_stored(value: ir.Value | None) -> bool:
+def _before_scaling(value: ir.Value | None) -> ir.Value | None:
+    """Return the integers from which a Cast and a Mul make the value, if they do."""
     cast = producer(scaled.inputs[0], "Cast") if (scaled := producer(value, "Mul")) else None
-    return cast is not None and is_constant(cast.inputs[0])
+    return cast.inputs[0] if cast else None
 
 
 def _dequantizer(value: ir.Value | None) -> ir.Node | None:
@@ -207,13 +211,13 @@ def _dequantizer(value: ir.Value | None) -> ir.Node | None:
 
 
 def _reaches_quantize(start: ir.Node) -> bool:
-    """Whether only nodes that the optimizer may remove, or fold into a layer, stand between this one and a Q."""
+    """Return whether a Q follows, past only nodes that the optimizer may remove or fold into a layer."""
     pending, seen = list(start.successors()), set()
     while pending:
         node = pending.pop()
         if op_of(node) == "QuantizeLinear":
             return True
-        folds = op_of(start) in _SELF_QUANTIZED and op_of(node) in _AFFINE and any(map(is_constant, node.inputs))
+        folds = op_of(start) in _QUANTIZED_AT_LOAD and op_of(node) in _AFFINE and any(map(is_constant, node.inputs))
         adds = op_of(start) == "MatMul" and op_of(node) == "Add" and start in node.predecessors()
         if node not in seen and (folds or adds or op_of(node) in (*_TRANSPARENT, *_CLAMPS)):
             seen.add(node)

@@ -42,7 +42,7 @@ def _staged_models(staging: Path) -> list[StagedModel]:
 
 
 def _chosen(staged: StagedModel, limits: SampleLimits) -> list[Candidate]:
-    """The sample across all processes. The other feeds are removed."""
+    """Return the sample of the feeds that all processes kept, and delete the other feeds."""
     candidates = staged.candidates()
     chosen = choose(candidates, limits, varying_scalars(candidates))
     names = {candidate.name for candidate in chosen}
@@ -53,14 +53,14 @@ def _chosen(staged: StagedModel, limits: SampleLimits) -> list[Candidate]:
 
 
 def prune(staging: Path, limits: SampleLimits) -> None:
-    """Each process keeps a whole sample, so a program that starts many would fill the disk."""
+    """Cut the staged feeds down to one sample. Each process keeps a whole one, so many could fill the disk."""
     for staged in _staged_models(staging):
         if len(list(staged.folder.glob("*.runs"))) > 1:
             _chosen(staged, limits)
 
 
 def harvest(staging: Path, output: Path, limits: SampleLimits) -> tuple[list[RecordedModel], list[str]]:
-    """The models, in the order of their first feeds, and what the user should be told."""
+    """Move the feeds into `output`. Return the models, in the order of their first feeds, and notes for the user."""
     notes, found = read_notes(staging), []
     staged_models = sorted(_staged_models(staging), key=lambda staged: (staged.source().path, staged.source().modified))
     for staged, name in zip(staged_models, _folder_names([staged.source() for staged in staged_models]), strict=True):
@@ -85,7 +85,7 @@ def harvest(staging: Path, output: Path, limits: SampleLimits) -> tuple[list[Rec
 
 
 def _folder_names(sources: Sequence[ModelSource]) -> Iterator[str]:
-    """A model's stem. Models that share one get the name of their folder too, and then a number."""
+    """Yield a folder name for each model: its stem, then its parent folder and a number if those are needed."""
     stems = [Path(source.path).stem.lstrip(".") or f"model-{source.key[:8]}" for source in sources]
     shared, taken = Counter(stem.casefold() for stem in stems), set()
     for source, stem in zip(sources, stems, strict=True):
@@ -100,7 +100,7 @@ def _numbered(name: str) -> Iterator[str]:
 
 
 def _claim_folder(output: Path, name: str, *, with_model: bool) -> Path:
-    """A new or empty folder, so that nothing of the user's is replaced or mixed with the feeds."""
+    """Return a new or empty folder, so that nothing of the user's is replaced or mixed with the feeds."""
     for free in _numbered(name):
         folder = output / free
         if with_model and os.path.lexists(output / f"{free}.onnx"):

@@ -70,7 +70,7 @@ class SignalRelay:
 
 @contextmanager
 def relayed_signals() -> Iterator[SignalRelay]:
-    """While the context lasts, signals are the program's, and do not stop qtool."""
+    """Collect signals for the program while the context lasts, so that they do not stop qtool."""
     numbers = [getattr(signal, name) for name in _RELAYED if hasattr(signal, name)]
     numbers = [number for number in numbers if signal.getsignal(number) is not None]
     if threading.current_thread() is not threading.main_thread():
@@ -98,7 +98,7 @@ def _witness(numbers: Sequence[int]) -> Iterator[int]:
 
 
 def run_program(command: Sequence[str], staging: Path, relay: SignalRelay, tidy: Callable[[], None]) -> int:
-    """The exit code, or minus the signal that ended the program. `tidy` is called now and then while it runs."""
+    """Return the program's exit code, or minus the signal that ended it. Call `tidy` now and then while it runs."""
     search_path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": search_path, "QTOOL_RECORD_STAGING": str(staging)}
     if stopped_by := [number for number in list(relay.received) if number not in relay.ignored]:

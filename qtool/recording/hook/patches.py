@@ -42,7 +42,7 @@ class _Hook:
         self._noted: set[tuple[Path, str]] = set()
 
     def after_fork(self) -> None:
-        """The child keeps a sample of its own, under locks that no vanished thread holds."""
+        """Give a forked child its own recorders, since a thread of the parent may have held their locks."""
         self._recorders = {}
 
     def write_counts(self) -> None:
@@ -50,7 +50,7 @@ class _Hook:
             self.guarded(recorder, recorder.write_count)
 
     def guarded(self, recorder: Recorder | None, action: Callable[..., Any], *arguments: Any) -> Any:
-        """The action's result. If it fails, the user is told at the end, and the program is not."""
+        """Return the action's result, or None if it fails. A failure becomes a note, and never reaches the program."""
         try:
             return action(*arguments)
         except Unrecordable as error:
@@ -130,7 +130,7 @@ def _bound_feed(iobinding: Any, *_: Any, **__: Any) -> Any:
 
 
 def _bound(binding: Any) -> dict[str, Any]:
-    """The bound inputs. They are read at each run, as a program may bind a buffer once and refill it."""
+    """Return a binding's inputs. They are read at each run, as a program may bind a buffer once and refill it."""
     return vars(binding).setdefault(_BOUND, {})
 
 
@@ -166,7 +166,7 @@ _BINDINGS: dict[str, Callable[..., None]] = {
 
 
 def attach(sessions: Any, staging: str) -> None:
-    """`sessions` is the module of onnxruntime that defines its classes. An old release lacks some methods."""
+    """Wrap the methods in `sessions`, the module that defines onnxruntime's classes. Old releases lack some."""
     hook = _Hook(Path(staging))
     sessions.InferenceSession.__init__ = hook.followed_by(sessions.InferenceSession.__init__, hook.opened)
     for name, feed_of in _RUNS.items():

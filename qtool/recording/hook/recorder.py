@@ -40,7 +40,7 @@ class Recorder:
         self.stopped = False
 
     def consider(self, tensors: Mapping[str, Tensor], copy: bool) -> Pending | None:
-        """Before a run. With `copy`, the run may overwrite its inputs."""
+        """Return the feed if it belongs in the sample. Set `copy` if the coming run may overwrite its inputs."""
         traits, size = traits_of(tensors)
         with self._lock:
             self._note_values(traits)
@@ -62,7 +62,7 @@ class Recorder:
         return Pending(Candidate(unique_name(), traits, rank, size, checksums, digest, time.time_ns()), arrays)
 
     def keep(self, pending: Pending) -> None:
-        """After a run that succeeded."""
+        """Add a feed to the sample once its run has succeeded, and delete those that it displaces."""
         with self._lock:
             offered = [*self._kept, pending.candidate]
             chosen = choose(offered, self._limits, self._varying)
@@ -71,11 +71,11 @@ class Recorder:
                 self.staged.add(pending.candidate, pending.arrays, self._kept)
             self._kept = chosen
             digests = {candidate.digest for candidate in chosen}
-            for loser in (candidate for candidate in offered if candidate.name not in names):
-                self.staged.remove(loser)
-                kind = self._kinds.get(self._key(loser.traits))
-                if kind and loser.digest not in digests:
-                    kind.cutoff = min(kind.cutoff, loser.rank)
+            for dropped in (candidate for candidate in offered if candidate.name not in names):
+                self.staged.remove(dropped)
+                kind = self._kinds.get(self._key(dropped.traits))
+                if kind and dropped.digest not in digests:
+                    kind.cutoff = min(kind.cutoff, dropped.rank)
 
     def count_run(self) -> None:
         with self._lock:

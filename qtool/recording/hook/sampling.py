@@ -50,9 +50,10 @@ def digest_of(checksums: dict[str, int]) -> int:
 
 
 def rank_of(position: int, seed: int) -> float:
-    """Multiples of the golden ratio: however many of the lowest are taken, their positions are evenly spread.
+    """Return a rank from 0 to 1, such that the positions with the lowest ranks are evenly spread.
 
-    Unlike every n-th position, they do not fall in step with a loop in the program.
+    The ranks are multiples of the golden ratio. Unlike every n-th position, they do not fall in step with a loop in the
+    program.
     """
     return (seed / 2**32 + position * _GOLDEN_RATIO) % 1
 
@@ -67,16 +68,16 @@ def choose(candidates: Iterable[Candidate], limits: SampleLimits, varying: Colle
     by_rank = sorted(candidates, key=lambda candidate: (candidate.rank, candidate.digest, candidate.time))
     distinct = {candidate.digest: candidate for candidate in reversed(by_rank)}
     ordered = [candidate for candidate in by_rank if distinct[candidate.digest] is candidate]
-    ordered = _in_turns(ordered, lambda traits: (traits.branch(varying), traits.sizes))
-    chosen = _in_turns(ordered, lambda traits: traits.branch(varying))[: limits.feeds]
+    ordered = _round_robin(ordered, lambda traits: (traits.branch(varying), traits.sizes))
+    chosen = _round_robin(ordered, lambda traits: traits.branch(varying))[: limits.feeds]
     size = sum(candidate.size for candidate in chosen)
     while limits.size is not None and size > limits.size and len(chosen) > _MIN_FEEDS:
         size -= chosen.pop().size
     return chosen
 
 
-def _in_turns(candidates: list[Candidate], group_of: Callable[[Traits], Hashable]) -> list[Candidate]:
-    """The first of every group, then the second of every group, and so on."""
+def _round_robin(candidates: list[Candidate], group_of: Callable[[Traits], Hashable]) -> list[Candidate]:
+    """Return the first candidate of every group, then the second of every group, and so on."""
     taken: Counter[Hashable] = Counter()
     turns = {}
     for candidate in candidates:

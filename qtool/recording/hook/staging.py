@@ -100,7 +100,10 @@ class StagedModel:
             raise
 
     def _link(self, candidate: Candidate, name: str, path: Path, kept: Sequence[Candidate]) -> bool:
-        """Most of a decoder's feed is what its encoder gave, which is the same at every step and is written once."""
+        """Hard-link an array that a kept feed has too, and return whether that worked.
+
+        Most of a decoder's feed is its encoder's output, which is the same at every step.
+        """
         twin = next((other for other in kept if other.checksums.get(name) == candidate.checksums[name]), None)
         if twin:
             with suppress(OSError):

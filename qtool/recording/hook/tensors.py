@@ -47,7 +47,7 @@ def _dtype_of(name: str, declared: str) -> np.dtype:
 
 
 def tensors_of(feed: Mapping[str, Any], declared: Mapping[str, str]) -> dict[str, Tensor]:
-    """In the model's order of inputs."""
+    """Return the feed's tensors, in the order of the model's inputs."""
     given = ((name, feed.get(name), kind) for name, kind in declared.items())
     return {name: _tensor(name, value, _dtype_of(name, kind)) for name, value, kind in given if value is not None}
 
@@ -74,14 +74,17 @@ def _at_address(address: int, shape: Sequence[int], dtype: np.dtype) -> np.ndarr
 
 @functools.lru_cache(maxsize=4096)
 def _describe(shape: tuple[int, ...], dtype: np.dtype) -> tuple[str, str, int]:
-    """An input's part in the layout and in the sizes, and its count. An empty cache or a lone token marks a branch."""
+    """Return an input's layout, the size classes of its axes, and its number of elements.
+
+    The layout marks an empty cache and a lone token, for which a decoder takes another branch.
+    """
     count = int(np.prod(shape, dtype=np.int64))
     layout = "empty" if not count else "token" if dtype.kind in "iu" and shape[-1:] == (1,) else "full"
     return layout, str([max(length.bit_length(), _SHORT_AXIS_BITS) for length in shape]), count
 
 
 def traits_of(tensors: Mapping[str, Tensor]) -> tuple[Traits, int]:
-    """The feed's traits, and its size in bytes."""
+    """Return the feed's traits, and its size in bytes."""
     layouts, sizes, scalars, size = [], [], {}, 0
     for name, tensor in tensors.items():
         layout, classes, count = _describe(tensor.shape, tensor.dtype)
