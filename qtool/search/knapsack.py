@@ -52,6 +52,13 @@ class Knapsack:
                     best[group] = after
         return best
 
+    def next_steps(self, rungs: np.ndarray, count: int) -> list[np.ndarray]:
+        """Return these rungs with one group a rung higher, for each of the groups where that removes most noise."""
+        higher = np.minimum(rungs + 1, self._noise.shape[1] - 1)
+        removed = (self._noise[self._groups, rungs] - self._noise[self._groups, higher]).max(axis=1)
+        groups = np.argsort(-removed, kind="stable")[:count]
+        return [rungs + (self._groups == group) for group in groups if removed[group] > 0]
+
     def shares(self) -> np.ndarray:
         """Return each group's largest share of an output's noise, with all groups on their lowest rungs."""
         lowest = self._noise[:, 0]
@@ -74,7 +81,7 @@ class Knapsack:
         scale = self._per_noise if (total * self._per_noise).max() > 1 else 1.0
         weights = (total * scale / max((total * scale).max(), 1e-30)) ** 2 * scale
         removed = (noise[:, None] - self._noise) @ weights
-        price = (self._prices - prices[:, None]) @ [1 / self.time, SIZE_WEIGHT / self._size]
+        price = (self._prices - prices[:, None]) @ [1, SIZE_WEIGHT]
         worth = removed / np.maximum(price, 1e-9) * (np.arange(removed.shape[1]) > rungs[:, None])
         group, rung = divmod(int(worth.argmax()), worth.shape[1])
         return (group, rung) if worth[group, rung] > 0 else None

@@ -123,7 +123,7 @@ class NoiseMap(Proposer[Recipe]):
         return lowest * (0.0 if setting.is_exact else RUNG_NOISE**setting.rung)
 
     def _sources(self, history: History[Recipe], recipe: Recipe) -> list[Setting]:
-        return [setting for setting in recipe.settings_of(self.groups(history)) if not setting.is_exact]
+        return self.evaluator.recipes.noisy_settings(recipe, self.groups(history))
 
     def _trials(self, history: History[Recipe]) -> list[Trial[Recipe]]:
         """Return the trials that round anything, and have the best one's methods."""

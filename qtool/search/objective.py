@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-# A file that is 4% larger counts as much as a model that is 1% slower.
-SIZE_WEIGHT = 0.25
-# Noise that just meets the goals counts as much as 15% more time.
-NOISE_WEIGHT = 0.15
+# Costs are in shares of the float model's time. All of its bytes count as half of that time, and noise that just meets
+# the goals as an eighth.
+SIZE_WEIGHT, NOISE_WEIGHT = 0.5, 0.125
 # Any change deals the rounding errors anew, so two equally good models differ by about 0.3 dB.
 CHANCE = 1.07
 # The prices cannot tell apart two models whose costs are closer than this.
-MIN_GAIN = 0.003
+MIN_GAIN = 0.001
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ def cost(figures: Figures) -> tuple[bool, float]:
     """Return a key that is least for the best candidate."""
     # Changed answers grow with the root of the noise. Above 1, other data may miss the goals, and it counts in full.
     noise = max(math.sqrt(figures.noise), figures.noise)
-    return not figures.meets_goals, math.log(figures.time) + SIZE_WEIGHT * math.log(figures.size) + NOISE_WEIGHT * noise
+    return not figures.meets_goals, figures.time + SIZE_WEIGHT * figures.size + NOISE_WEIGHT * noise
 
 
 def beats(new: Figures, old: Figures) -> bool:

@@ -72,6 +72,15 @@ class Recipes:
     def plan(self, recipe: Recipe) -> Plan:
         return self.candidates.plan(self.choices(recipe))
 
+    def noisy_settings(self, recipe: Recipe, groups: Iterable[LayerGroup]) -> list[Setting]:
+        """Return the settings that round anything. A group that follows a moved one to float is on that rung too."""
+        choices, found = self.choices(recipe), []
+        for setting in recipe.settings_of(groups):
+            floats = [index for index, rung in enumerate(setting.group.ladder) if rung.choice.path == FLOAT]
+            follows = floats and setting.rung < floats[0] and choices.of(setting.group.nodes[0]).path == FLOAT
+            found.append(replace(setting, rung=floats[0]) if follows else setting)
+        return [setting for setting in found if not setting.is_exact]
+
     def groups(self, methods: frozenset[str]) -> list[LayerGroup]:
         """Return all that rounds anything under these methods, each group with its ladder."""
         plan = self.plan(Recipe(methods))

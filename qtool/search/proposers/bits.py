@@ -14,6 +14,8 @@ from qtool.search.loop import History, Move, Proposer
 from qtool.search.noise import NoiseMap
 from qtool.search.recipes import Recipe, Setting
 
+_NEXT_STEPS = 3
+
 
 class Bits(Proposer[Recipe]):
     """Each move sets the rungs of all groups anew, so it also takes back what earlier moves did too much of."""
@@ -38,8 +40,10 @@ class Bits(Proposer[Recipe]):
         noise = [[fitted(replace(low, rung=n)) for n in range(top)] for low, top in zip(lowest, heights, strict=True)]
         prices = [[(rung.time, rung.size) for rung in setting.group.ladder] for setting in lowest]
         knapsack = Knapsack(self._recipes.price(best.with_settings(lowest)), prices, noise, per_noise)
-        # The second is there in case the estimates are far off.
-        for rungs in (knapsack.solve(), np.array(heights) - 1):
+        # Prices do not quite add up: a group that goes to float may take its neighbours along, at little cost. So the
+        # solution's next steps are offered too, and so is the top of every ladder, in case the estimates are far off.
+        solved = knapsack.solve()
+        for rungs in (solved, *knapsack.next_steps(solved, _NEXT_STEPS), np.array(heights) - 1):
             settings = self._explained(history, lowest, rungs, knapsack)
             yield self._noise.move_to(history, best.with_settings(settings))
 
