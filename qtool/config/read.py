@@ -33,7 +33,7 @@ from qtool.limits import MAX_NESTING
 from qtool.ops.layers.table import TABLE
 from qtool.ops.spec import OpSpec
 from qtool.ops.table import SPECS
-from qtool.runtime.operators import known_operators
+from qtool.runtime.probe import known_operators
 
 PRESETS = ("default", "full", "portable", "dynamic", "int4")
 PATTERN_KEYS = ("name", "op", "class")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
 from qtool.formats.parameters import Parameters
 from qtool.graph.edit import Editor
-from qtool.graph.query import name_of, opset_of
+from qtool.graph.query import name_of
 from qtool.numerics.ranges import QuantParams
 
 _LEAST_PEAK = np.float32(1e-20)  # for a row of zeros
@@ -23,17 +25,10 @@ class Activations:
         self._editor, self._parameters = editor, parameters
         # By the float value: its name in the plan, and its codes.
         self._int8_only: dict[ir.Value, tuple[str, ir.Value]] = {}
-        self._made: dict[tuple[str, str, ir.Graph | None], tuple[ir.Value, ...]] = {}
-        self._quant_params: dict[QuantParams, list[ir.Value]] = {}
 
     def params_inputs(self, params: QuantParams) -> list[ir.Value]:
-        if params not in self._quant_params:
-            scale, zero_point = np.float32(params.scale), params.dtype(params.zero_point)
-            self._quant_params[params] = [
-                self._editor.constant(scale, "scale"),
-                self._editor.constant(zero_point, "zero_point"),
-            ]
-        return self._quant_params[params]
+        numbers = {"scale": np.float32(params.scale), "zero_point": params.dtype(params.zero_point)}
+        return self._editor.once(params, lambda: [self._editor.constant(x, name) for name, x in numbers.items()])
 
     def is_int8_only(self, value: ir.Value | None) -> bool:
         return value in self._int8_only
@@ -51,48 +46,27 @@ class Activations:
         if value in self._int8_only:
             return self._int8_only[value][1]
         inputs = [self.smoothed(value, reader), *self.params_inputs(self._parameters.quant_params[name_of(value)])]
-        return self._once("QuantizeLinear", inputs, f"{value.name}_q", reader)[0]
+        return self._convert("QuantizeLinear", inputs, f"{value.name}_q", reader)[0]
 
     def dequantized(self, value: ir.Value, reader: ir.Node) -> ir.Value:
         inputs = [self.codes(value, reader), *self.params_inputs(self._parameters.quant_params[name_of(value)])]
-        return self._once("DequantizeLinear", inputs, f"{value.name}_dq", reader)[0]
+        return self._convert("DequantizeLinear", inputs, f"{value.name}_dq", reader)[0]
 
-    def dynamic(self, value: ir.Value, reader: ir.Node, *, per_row: bool) -> tuple[ir.Value, ...]:
+    def dynamic(self, value: ir.Value, reader: ir.Node, *, per_row: bool) -> Sequence[ir.Value]:
         """Return the codes, scale and zero point found at run time. With `per_row`, each row's divisor follows."""
         x = self.smoothed(value, reader)
         if not per_row:
-            return self._once("DynamicQuantizeLinear", [x], f"{value.name}_dynamic", reader, outputs=3)
-        key = "rows", name_of(value), reader.graph
-        if key not in self._made:
-            editor, peaks = self._editor.at(reader), self._row_peaks(x, reader)
-            even = editor.op("Mul", [x, editor.op("Reciprocal", [peaks], f"{x.name}_row_gains")], f"{x.name}_even")
-            self._made[key] = (*editor.node("DynamicQuantizeLinear", [even], f"{x.name}_dynamic", 3).outputs, peaks)
-        return self._made[key]
-
-    def _row_peaks(self, x: ir.Value, reader: ir.Node) -> ir.Value:
-        editor = self._editor.at(reader)
-        # The axes moved from an attribute to an input at opset 18.
-        inputs, axes = ([x, editor.integers(-1)], {}) if opset_of(editor.model) >= 18 else ([x], {"axes": [-1]})
-        high, low = (editor.op(op, inputs, f"{x.name}_row_end", **axes) for op in ("ReduceMax", "ReduceMin"))
-        ends = [high, editor.op("Neg", [low], f"{x.name}_row_end"), editor.constant(_LEAST_PEAK, "least_peak")]
-        return editor.op("Max", ends, f"{x.name}_row_peaks")
+            return self._convert("DynamicQuantizeLinear", [x], f"{value.name}_dynamic", reader, 3)
+        return self._editor.once(("rows", value.name, reader.graph), lambda: _by_rows(self._editor.at(reader), x))
 
     def restore_outputs(self) -> None:
         """Dequantize the graphs' outputs, and give them back their names."""
         for value, (name, codes) in self._int8_only.items():
-            graph, source = value.graph, codes.producer()
-            is_codes = codes is value
-            if graph is not None and source is not None and value.is_graph_output():
+            if value.is_graph_output() and (source := codes.producer()):
                 inputs = [codes, *self.params_inputs(self._parameters.quant_params[name])]
                 restored = self._editor.after(source).op("DequantizeLinear", inputs, f"{name}_dq")
-                value.name = self._editor.values.claim(f"{name}_q" if is_codes else f"{name}_float")
-                restored.name, restored.type, restored.shape = name, value.type, value.shape
-                restored.doc_string = value.doc_string
-                restored.metadata_props.update(value.metadata_props)
-                for index, output in enumerate(list(graph.outputs)):
-                    if output is value:
-                        graph.outputs[index] = restored
-            elif is_codes:
+                self._editor.replace_output(value, restored, f"{name}_q" if codes is value else f"{name}_float")
+            elif codes is value:
                 value.name = self._editor.values.claim(f"{name}_q")
 
     def smoothed(self, value: ir.Value, reader: ir.Node) -> ir.Value:
@@ -101,15 +75,20 @@ class Activations:
             return self.dequantized(value, reader)
         if (gains := self._parameters.gains.get(name_of(value))) is None:
             return value
-        name = f"{value.name}_smoothed"
-        if ("Mul", name, reader.graph) not in self._made:
-            self._once("Mul", [value, self._editor.constant(gains, f"{value.name}_gains")], name, reader)
-        return self._made["Mul", name, reader.graph][0]
+        editor, name = self._editor.at(reader), f"{value.name}_smoothed"
+        return editor.once(
+            (name, reader.graph), lambda: editor.op("Mul", [value, editor.constant(gains, f"{value.name}_gains")], name)
+        )
 
-    def _once(
-        self, op: str, inputs: list[ir.Value], name: str, reader: ir.Node, outputs: int = 1
-    ) -> tuple[ir.Value, ...]:
-        key = op, name, reader.graph
-        if key not in self._made:
-            self._made[key] = tuple(self._editor.at(reader).node(op, inputs, name, outputs).outputs)
-        return self._made[key]
+    def _convert(self, op: str, inputs: list[ir.Value], name: str, reader: ir.Node, count: int = 1) -> list[ir.Value]:
+        editor = self._editor.at(reader)
+        return editor.once((op, name, reader.graph), lambda: list(editor.node(op, inputs, name, count).outputs))
+
+
+def _by_rows(editor: Editor, x: ir.Value) -> tuple[ir.Value, ...]:
+    """Divide each row by its peak, and return the codes, their scale and zero point, and the peaks."""
+    high, low = (editor.reduce(op, x, -1, f"{x.name}_row_end") for op in ("ReduceMax", "ReduceMin"))
+    ends = [high, editor.op("Neg", [low], f"{x.name}_row_end"), editor.constant(_LEAST_PEAK, "least_peak")]
+    peaks = editor.op("Max", ends, f"{x.name}_row_peaks")
+    even = editor.op("Mul", [x, editor.op("Reciprocal", [peaks], f"{x.name}_row_gains")], f"{x.name}_even")
+    return (*editor.node("DynamicQuantizeLinear", [even], f"{x.name}_dynamic", 3).outputs, peaks)

@@ -9,7 +9,6 @@ from qtool.config.schema import Choice, Rule
 from qtool.formats.format import LayerFormat
 from qtool.formats.parameters import LayerParameters, QuantizedWeight
 from qtool.formats.writer import GraphWriter
-from qtool.graph.edit import inherit_name
 from qtool.graph.query import name_of, operand
 from qtool.numerics.blocks import BLOCK, block_scales, pack, restore_blocks, round_blocks, unpack
 from qtool.numerics.layouts import Layout
@@ -25,6 +24,7 @@ class Blocks4(LayerFormat):
     name = "blocks4"
     description = f"its weights have 4 bits, in blocks of {BLOCK}"
     quantizes_input = smooths = True
+    kernel_names = (_KERNEL,)
     bits = 4 + 32 / BLOCK  # with its share of the block's scale
     smoothing = 0.3  # as in AWQ: the weights on outlier channels get finer steps
     next_rung = Choice(format="per-row")
@@ -34,9 +34,6 @@ class Blocks4(LayerFormat):
         return (
             layer.kind == PRODUCT and rule.float_output and not layer.weights[0].layout.depth % BLOCK and not layer.tied
         )
-
-    def kernels(self, rule: Rule, op_type: str) -> tuple[str, ...]:
-        return (_KERNEL,)
 
     def rounding(self, layout: Layout) -> bool | str:
         return self.name
@@ -66,9 +63,7 @@ class Blocks4(LayerFormat):
         product = editor.op(
             f"{RUNTIME_DOMAIN}.{_KERNEL}", inputs, f"{name}_int4", accuracy_level=_INT8_ACCURACY, **shape
         )
-        writer.finish_product(node, layer, product, parameters.bias)
-        inherit_name(product, name)
-        editor.model.opset_imports[RUNTIME_DOMAIN] = 1
+        writer.finish_product(node, layer, product, parameters.bias, product)
 
 
 BLOCKS4 = Blocks4()

@@ -9,7 +9,6 @@ from qtool.config.schema import Choice, Rule
 from qtool.formats.format import LayerFormat
 from qtool.formats.parameters import LayerParameters
 from qtool.formats.writer import GraphWriter
-from qtool.graph.edit import inherit_name
 from qtool.graph.query import name_of, operand
 from qtool.ops.layer import Layer, Weight
 from qtool.ops.layers.product import PRODUCT
@@ -20,6 +19,7 @@ class Dynamic(LayerFormat):
     name = "dynamic"
     description = "its input's range is found at run time"
     quantizes_input = smooths = True
+    kernel_names = "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulInteger"
     per_row = False
 
     def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
@@ -27,9 +27,6 @@ class Dynamic(LayerFormat):
 
     def is_chosen(self, choice: Choice) -> bool:
         return choice.ranges == "dynamic" and (choice.per_row is True) == self.per_row
-
-    def kernels(self, rule: Rule, op_type: str) -> tuple[str, ...]:
-        return "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulInteger"
 
     def write_layer(self, writer: GraphWriter, node: ir.Node, layer: Layer, parameters: LayerParameters) -> None:
         weight, quantized, editor, name = layer.weights[0], parameters.weights[0], writer.editor, name_of(node)
@@ -48,8 +45,7 @@ class Dynamic(LayerFormat):
         y = editor.op("Mul", [cast, scales], f"{name}_scaled")
         if row_peaks:
             y = editor.op("Mul", [y, *row_peaks], f"{name}_rows")
-        writer.finish_product(node, layer, y, parameters.bias)
-        inherit_name(product, name)
+        writer.finish_product(node, layer, y, parameters.bias, product)
 
 
 def _matrix(writer: GraphWriter, weight: Weight, codes: np.ndarray) -> ir.Value:
@@ -59,9 +55,8 @@ def _matrix(writer: GraphWriter, weight: Weight, codes: np.ndarray) -> ir.Value:
     if not writer.is_shared(codes):
         return writer.constant(codes, f"{weight.name}_matrix", np.transpose)
     editor, stored = writer.editor, writer.constant(codes, f"{weight.name}_int8")
-    return writer.once(
-        codes, "turned", lambda: editor.at(editor.model.graph[0]).op("Transpose", [stored], f"{weight.name}_matrix")
-    )
+    editor.at(editor.model.graph[0])
+    return editor.once((id(codes), "turned"), lambda: editor.op("Transpose", [stored], f"{weight.name}_matrix"))
 
 
 class PerRow(Dynamic):

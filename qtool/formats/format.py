@@ -26,10 +26,12 @@ class Format:
     own_kernel: ClassVar[bool] = True  # it has an integer kernel of its own, which the speed model prices
     approximates: ClassVar[bool] = False  # it has no weights, and rounds its float inputs itself
     quantizes_input: ClassVar[bool] = False  # it reads floats, and finds their range at run time
+    fused: ClassVar[bool] = False  # it runs on the kernels that the rule table names
+    kernel_names: ClassVar[tuple[str, ...]] = ()  # otherwise its kernels, if they are not the node's own operator
 
     def kernels(self, rule: Rule, op_type: str) -> tuple[str, ...]:
         """Return the kernels that may run the node, the likeliest first."""
-        return (op_type,)
+        return (rule.kernels if self.fused else self.kernel_names) or (op_type,)
 
     def write(self, writer: GraphWriter, node: ir.Node, planned: NodePlan) -> None:
         """Edit the node into this format."""
@@ -40,6 +42,7 @@ class LayerFormat(Format):
 
     name: ClassVar[str]  # as `format` in a config
     description: ClassVar[str] = ""  # ends the reason that a layer is given
+    is_default: ClassVar[bool] = False  # a layer that it suits gets it, unless a choice asks for another
     observes: ClassVar[bool] = False  # it needs a calibrated range for its input
     smooths: ClassVar[bool] = False  # its input can be smoothed
     smoothing: ClassVar[float | None] = None  # the strength that suits it, if not that which suits int8
@@ -52,7 +55,7 @@ class LayerFormat(Format):
 
     def is_chosen(self, choice: Choice) -> bool:
         """Return whether a choice that names no format asks for this one."""
-        return False
+        return self.is_default
 
     def rounding(self, layout: Layout) -> bool | str:
         """Return what layers must agree on to share codes: for int8 whether pairs are limited, or else a name."""

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from qtool.config.schema import Choice, Rule
+from qtool.config.schema import Rule
 from qtool.formats.format import LayerFormat
 from qtool.formats.parameters import LayerParameters
 from qtool.formats.writer import GraphWriter
-from qtool.graph.edit import inherit_name
 from qtool.graph.query import name_of
 from qtool.ops.layer import Layer
 from qtool.ops.layers.table import TABLE
@@ -19,12 +18,10 @@ class Lookup(LayerFormat):
     name = "table"
     description = "looks up rows of an int8 table, each with its own scale"
     own_kernel = False
+    is_default = True
 
     def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
         return layer.kind == TABLE
-
-    def is_chosen(self, choice: Choice) -> bool:
-        return True
 
     def write_layer(self, writer: GraphWriter, node: ir.Node, layer: Layer, parameters: LayerParameters) -> None:
         weight, quantized, editor, name = layer.weights[0], parameters.weights[0], writer.editor.at(node), name_of(node)
@@ -39,8 +36,7 @@ class Lookup(LayerFormat):
         if quantized.input_scales is not None:  # the codes are those of a smoothed head
             gains = editor.constant(quantized.input_scales, f"{weight.name}_gains")
             found = editor.op("Mul", [found, gains], f"{name}_unsmoothed")
-        editor.replace(node.outputs[0], found)
-        inherit_name(rows, name)
+        editor.replace_node(node, found, rows)
 
 
 LOOKUP = Lookup()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from qtool.config.schema import Rule
 from qtool.formats.format import Format, NodePlan
 from qtool.formats.writer import GraphWriter
 from qtool.graph.edit import inherit_name
@@ -31,8 +30,7 @@ class Operand(Format):
 class Fused(Format):
     """The node stands between DequantizeLinear and QuantizeLinear, and the runtime fuses the three."""
 
-    def kernels(self, rule: Rule, op_type: str) -> tuple[str, ...]:
-        return rule.kernels or (op_type,)
+    fused = True
 
     def write(self, writer: GraphWriter, node: ir.Node, planned: NodePlan) -> None:
         editor, activations, dtype = writer.editor, writer.activations, writer.parameters.activation_type
@@ -77,8 +75,7 @@ class Clamp(Fused):
         bounds = [editor.constant(params.encode(bound), f"{name}_bound") for bound in clamp_bounds(node) or ()]
         codes = writer.activations.codes(x, node)
         clipped = editor.at(node).op("Clip", [codes, *bounds], f"{name}_codes")
-        editor.replace(output, clipped)
-        inherit_name(clipped, name)
+        editor.replace_node(node, clipped)
         writer.activations.output_is_codes(clipped)
 
 

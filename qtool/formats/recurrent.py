@@ -7,15 +7,14 @@ from operator import methodcaller
 import numpy as np
 import onnx_ir as ir
 
-from qtool.config.schema import Choice, Rule
+from qtool.config.schema import Rule
 from qtool.formats.format import LayerFormat
 from qtool.formats.parameters import LayerParameters
 from qtool.formats.writer import GraphWriter
-from qtool.graph.edit import inherit_name
-from qtool.graph.query import name_of
+from qtool.graph.query import is_read, name_of
 from qtool.ops.layer import Layer
 from qtool.ops.layers.recurrent import INTEGER_LSTM
-from qtool.ops.spec import RUNTIME_DOMAIN, OpSpec
+from qtool.ops.spec import OpSpec
 
 _FLOAT_INPUTS = 8  # the scales and zero points follow these
 
@@ -23,15 +22,10 @@ _FLOAT_INPUTS = 8  # the scales and zero points follow these
 class IntegerLSTM(LayerFormat):
     name = "lstm"
     description = "an LSTM has no observer: its kernel finds ranges at run time"
+    fused = is_default = True
 
     def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
         return spec.integer_op == INTEGER_LSTM
-
-    def is_chosen(self, choice: Choice) -> bool:
-        return True
-
-    def kernels(self, rule: Rule, op_type: str) -> tuple[str, ...]:
-        return rule.kernels
 
     def write_layer(self, writer: GraphWriter, node: ir.Node, layer: Layer, parameters: LayerParameters) -> None:
         editor, name = writer.editor.at(node), name_of(node)
@@ -44,10 +38,8 @@ class IntegerLSTM(LayerFormat):
         attributes = {key: found for key, found in node.attributes.items() if key != "layout"}
         new = editor.node(INTEGER_LSTM, inputs, f"{name}_int8", len(node.outputs), **attributes)
         for old, value in zip(node.outputs, new.outputs, strict=True):
-            if old.uses() or old.is_graph_output():
-                editor.replace(old, value)
-        inherit_name(new, name)
-        editor.model.opset_imports[RUNTIME_DOMAIN] = 1
+            if is_read(old):
+                editor.replace(old, value, heir=value)
 
 
 LSTM = IntegerLSTM()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from qtool.config.schema import Choice, Rule
+from qtool.config.schema import Rule
 from qtool.formats.format import LayerFormat
 from qtool.formats.parameters import LayerParameters, QuantizedWeight
 from qtool.formats.writer import GraphWriter
@@ -17,16 +17,10 @@ from qtool.ops.spec import OpSpec
 
 class Static(LayerFormat):
     name = "static"
-    observes = smooths = True
+    fused = is_default = observes = smooths = True
 
     def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
         return bool(layer.input)
-
-    def is_chosen(self, choice: Choice) -> bool:
-        return True
-
-    def kernels(self, rule: Rule, op_type: str) -> tuple[str, ...]:
-        return rule.kernels
 
     def write_layer(self, writer: GraphWriter, node: ir.Node, layer: Layer, parameters: LayerParameters) -> None:
         weight, quantized, editor = layer.weights[0], parameters.weights[0], writer.editor

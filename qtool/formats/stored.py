@@ -22,7 +22,7 @@ class Stored(LayerFormat):
     def write_layer(self, writer: GraphWriter, node: ir.Node, layer: Layer, parameters: LayerParameters) -> None:
         editor = writer.editor
         for weight, quantized in zip(layer.weights, parameters.weights, strict=True):
-            restored = writer.once(quantized.codes, "restored", partial(_restored, writer, weight, quantized))
+            restored = editor.once((id(quantized.codes), "restored"), partial(_restored, writer, weight, quantized))
             editor.set_input(node, weight.position, restored)
         if (bias := parameters.bias) is not None:
             writer.set_bias(node, layer, lambda: editor.constant(bias, f"{node.name}_bias"))

@@ -23,33 +23,25 @@ class GraphWriter:
         self.editor, self.parameters, self.unclamped = Editor(model), parameters, unclamped
         self.nodes = {name_of(node): node for node in model.graph.all_nodes()}
         self.activations = Activations(self.editor, parameters)
-        self._shared: dict[tuple[int, str], ir.Value] = {}
         self._users = Counter(id(weight.codes) for layer in parameters.layers.values() for weight in layer.weights)
-        self._zeros: dict[int, np.ndarray] = {}
 
     def is_shared(self, codes: np.ndarray) -> bool:
         return self._users[id(codes)] > 1
 
-    def once(self, array: np.ndarray, name: str, make: Callable[[], ir.Value]) -> ir.Value:
-        """Call `make` once for this array and name, and return its result: layers that share a weight share codes."""
-        if (id(array), name) not in self._shared:
-            self._shared[id(array), name] = make()
-        return self._shared[id(array), name]
-
     def constant(
         self, array: np.ndarray, name: str, arrange: Callable[[np.ndarray], np.ndarray] = np.asarray
     ) -> ir.Value:
-        return self.once(array, name, lambda: self.editor.constant(arrange(array), name))
+        """Add the array once for each name, since layers that share a weight share codes."""
+        return self.editor.once((id(array), name), lambda: self.editor.constant(arrange(array), name))
 
     def zero_points(self, scales: np.ndarray, name: str, shape: tuple[int, ...] = (-1,)) -> ir.Value:
-        zeros = self._zeros.setdefault(id(scales), np.zeros(scales.shape, np.int8).reshape(shape))
-        return self.constant(zeros, f"{name}_zero_point")
+        return self.constant(scales, f"{name}_zero_point", lambda _: np.zeros(scales.shape, np.int8).reshape(shape))
 
     def set_bias(self, node: ir.Node, layer: Layer, make: Callable[[], ir.Value]) -> None:
         holder, position = (self.nodes[layer.bias[0]], layer.bias[1]) if layer.bias else (node, BIAS)
         self.editor.at(holder).set_input(holder, position, make())
 
-    def finish_product(self, node: ir.Node, layer: Layer, product: ir.Value, bias: np.ndarray | None) -> None:
+    def finish_product(self, node: ir.Node, layer: Layer, y: ir.Value, bias: np.ndarray | None, heir: ir.Value) -> None:
         """Add the bias to a newly written product, and put the result in the place of the layer's output."""
         name = name_of(node)
         if bias is not None:
@@ -57,8 +49,8 @@ class GraphWriter:
             if layer.bias and layer.bias[0] != name:
                 self.set_bias(node, layer, lambda: addend)
             else:
-                product = self.editor.op("Add", [product, addend], f"{name}_biased")
-        self.editor.replace(node.outputs[0], product)
+                y = self.editor.op("Add", [y, addend], f"{name}_biased")
+        self.editor.replace_node(node, y, heir)
 
     def quantize_outputs(self, node: ir.Node, names: Collection[str]) -> None:
         for value in node.outputs:

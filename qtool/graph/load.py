@@ -11,9 +11,8 @@ import onnx_ir as ir
 
 from qtool.errors import InputError
 from qtool.files import opened, read_head
-from qtool.graph.maps import hide_maps
+from qtool.graph.protos import densify, hide_maps
 from qtool.graph.query import array_of, bodies, input_at, is_constant, op_of, producer, rank_of, top_graphs
-from qtool.graph.sparse import densify
 from qtool.limits import MAX_INLINED_NODES, MAX_NESTING
 
 _EXPORT_TORCH = "export the model with torch.onnx.export"

@@ -8,16 +8,16 @@ from collections.abc import Callable, Collection, Sequence
 
 import onnx_ir as ir
 
-from qtool.graph.query import bodies, captured, is_constant, shape_of
+from qtool.graph.query import is_constant, nodes_under, read_by, shape_of
 
 
 def cut_points(nodes: Sequence[ir.Node], size: Callable[[ir.Value], float]) -> dict[int, float]:
     """Return each position before which the sorted nodes can be cut, with the size of the tensors that cross it."""
-    last_read = {value: index for index, node in enumerate(nodes) for value in _reads(node)}
+    last_read = {value: index for index, node in enumerate(nodes) for value in read_by(node)}
     sizes, barred = [0.0] * (len(nodes) + 1), [0] * (len(nodes) + 1)
     for index, node in enumerate(nodes):
         # What is computed from constants alone would no longer be a constant beyond a cut.
-        fixed = all(map(is_constant, _reads(node)))
+        fixed = all(map(is_constant, read_by(node)))
         for value in (value for value in node.outputs if value in last_read):
             crosses = isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.STRING and not fixed
             for position, sign in ((index + 1, 1), (last_read[value] + 1, -1)):
@@ -30,8 +30,8 @@ def cut_points(nodes: Sequence[ir.Node], size: Callable[[ir.Value], float]) -> d
 
 def piece(model: ir.Model, nodes: Sequence[ir.Node], wanted: Collection[ir.Value]) -> ir.Model:
     """Return a model of these nodes. Its outputs are the `wanted` values, and those that other nodes read."""
-    inside = {inner for node in nodes for inner in (node, *(n for body in bodies(node) for n in body.all_nodes()))}
-    read = dict.fromkeys(value for node in nodes for value in _reads(node) if value.producer() not in inside)
+    inside = {inner for node in nodes for inner in (node, *nodes_under(node))}
+    read = dict.fromkeys(value for node in nodes for value in read_by(node) if value.producer() not in inside)
     made = (value for node in nodes for value in node.outputs)
     outputs = [value for value in made if value in wanted or any(reader not in inside for reader in value.consumers())]
     graph = ir.GraphView(
@@ -47,7 +47,3 @@ def piece(model: ir.Model, nodes: Sequence[ir.Node], wanted: Collection[ir.Value
     for value in graph.outputs:
         value.shape = None
     return ir.Model(graph, ir_version=model.ir_version)
-
-
-def _reads(node: ir.Node) -> list[ir.Value]:
-    return [*filter(None, node.inputs), *(value for body in bodies(node) for value in captured(body))]

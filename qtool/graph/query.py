@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
 from qtool.feeds import InputSpec
+
+T = TypeVar("T")
 
 FEEDABLE_DEFAULTS_IR = 4  # before it, every initializer is listed as an input and none can be fed
 RANDOM_OPS = frozenset(
@@ -74,12 +77,16 @@ def scalar(value: ir.Value | None) -> float | None:
     return None if value.const_value.dtype == ir.DataType.STRING else float(array_of(value.const_value).item())
 
 
+def static_size(size: object) -> int | None:
+    return size if isinstance(size, int) and size >= 0 else None
+
+
 def shape_of(value: ir.Value | None) -> tuple[int | None, ...] | None:
     """Return the shape if it is known, with None for a dynamic axis."""
     if value is None:
         return None
     shape = value.const_value.shape if value.const_value is not None else value.shape
-    return None if shape is None else tuple(size if isinstance(size, int) and size >= 0 else None for size in shape)
+    return None if shape is None else tuple(map(static_size, shape))
 
 
 def rank_of(value: ir.Value | None) -> int | None:
@@ -94,10 +101,39 @@ def is_float(value: ir.Value | None) -> bool:
     return value is not None and isinstance(value.type, ir.TensorType) and value.dtype == ir.DataType.FLOAT
 
 
+def weight_shape(value: ir.Value | None) -> tuple[int, ...]:
+    """Return the shape of a float32 constant, and an empty one for any other value."""
+    tensor = None if value is None else value.const_value
+    return tuple(tensor.shape.numpy()) if tensor is not None and is_float(value) else ()
+
+
+def is_read(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
 def producer(value: ir.Value | None, *ops: str) -> ir.Node | None:
     """Return the node that computes the value, if it is one of these operators."""
     node = None if value is None else value.producer()
     return node if node is not None and op_of(node) in ops else None
+
+
+def behind(value: ir.Value | None, *ops: str) -> ir.Value | None:
+    """Follow first inputs back through any number of these operators, and return the value before them."""
+    while node := producer(value, *ops):
+        value = node.inputs[0]
+    return value
+
+
+def reachable(starts: Iterable[T | None], step: Callable[[T], Iterable[T | None]], depth: float = math.inf) -> list[T]:
+    """Return the starts and all that up to `depth` steps lead to from them, nearest first and each once."""
+    distances = {start: 0 for start in starts if start is not None}
+    found = list(distances)
+    for item in found:
+        for other in step(item) if distances[item] < depth else ():
+            if other is not None and other not in distances:
+                distances[other] = distances[item] + 1
+                found.append(other)
+    return found
 
 
 def sole_reader(value: ir.Value, *ops: str) -> ir.Node | None:
@@ -112,6 +148,13 @@ def other_operand(node: ir.Node, value: ir.Value) -> ir.Value:
     return operand(node, 1 if node.inputs[0] is value else 0)
 
 
+def constant_after(value: ir.Value, op: str) -> tuple[ir.Node, np.ndarray] | None:
+    """Return the node and `c`, if the value's only reader computes `value op c` for a constant `c`."""
+    reader = sole_reader(value, op)
+    array = constant(other_operand(reader, value)) if reader else None
+    return None if reader is None or array is None else (reader, array)
+
+
 def bodies(node: ir.Node) -> Iterator[ir.Graph]:
     """Yield the subgraphs directly under a node."""
     for found in node.attributes.values():
@@ -119,6 +162,11 @@ def bodies(node: ir.Node) -> Iterator[ir.Graph]:
             yield found.as_graph()
         elif not found.is_ref() and found.type == ir.AttributeType.GRAPHS:
             yield from found.as_graphs()
+
+
+def nodes_under(node: ir.Node) -> list[ir.Node]:
+    """Return the nodes in a node's subgraphs, at any depth."""
+    return [inner for body in bodies(node) for inner in body.all_nodes()]
 
 
 def defined_in(graph: ir.Graph) -> list[ir.Value]:
@@ -142,6 +190,11 @@ def captured(body: ir.Graph) -> list[ir.Value]:
     return list(dict.fromkeys(value for value in read if value.graph not in inner))
 
 
+def read_by(node: ir.Node) -> list[ir.Value]:
+    """Return a node's inputs, and the outer values that its subgraphs read."""
+    return [*filter(None, node.inputs), *(value for body in bodies(node) for value in captured(body))]
+
+
 def input_specs(model: ir.Model, *, defaults_too: bool = False) -> tuple[InputSpec, ...]:
     """Return the inputs that a caller must feed. `defaults_too` adds those that a caller may leave out."""
     specs = []
@@ -154,9 +207,7 @@ def input_specs(model: ir.Model, *, defaults_too: bool = False) -> tuple[InputSp
 
 
 def _axis(size: int | ir.SymbolicDim) -> int | str | None:
-    if isinstance(size, int):
-        return size if size >= 0 else None
-    return size.value if size.value and size.value != "?" else None
+    return static_size(size) if isinstance(size, int) or size.value in ("", "?") else size.value
 
 
 def output_names(model: ir.Model) -> list[str]:

@@ -15,7 +15,7 @@ import onnx
 import onnx_ir as ir
 
 from qtool.files import atomic_write
-from qtool.graph.maps import reveal_maps
+from qtool.graph.protos import reveal_maps
 from qtool.graph.query import array_of, initializers, name_of
 
 # Shape inference reads small constants, and only embedded ones.

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import onnx
 import onnx_ir as ir
 
-from qtool.graph.maps import holds_map
+from qtool.graph.protos import graphs_in, holds_map
 from qtool.graph.query import array_of, name_of, opset_of
 from qtool.graph.save import SMALL_TENSOR_BYTES, serialize
-from qtool.graph.stand_ins import graphs_in, like_input, put_stand_ins, unreliable_axes
+from qtool.graph.stand_ins import like_input, put_stand_ins, unreliable_axes
 
 
 def skeleton(model: ir.Model) -> onnx.ModelProto:
     """Return the model without the content of its large weights, and without shapes that could mislead inference."""
+    known = {value: value.shape for node in model.graph.all_nodes() for value in node.outputs}
+    forget_shapes(model)
     proto = serialize(model, lambda _: ("absent", 0))
+    for computed, shape in known.items():
+        computed.shape = shape
     for graph in graphs_in(proto.graph):
         for value in graph.output:
             if value.type.HasField("tensor_type"):
@@ -34,17 +35,6 @@ def forget_shapes(model: ir.Model, *, types_too: bool = False) -> None:
             if not value.is_graph_output():
                 value.shape = None
                 value.type = None if types_too else value.type
-
-
-@contextmanager
-def shapes_forgotten(model: ir.Model) -> Iterator[None]:
-    known = {value: value.shape for node in model.graph.all_nodes() for value in node.outputs}
-    forget_shapes(model)
-    try:
-        yield
-    finally:
-        for value, shape in known.items():
-            value.shape = shape
 
 
 def infer_shapes(model: ir.Model, *, outputs_too: bool = False) -> None:

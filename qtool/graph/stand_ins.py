@@ -7,6 +7,7 @@ import itertools
 import onnx
 import onnx_ir as ir
 
+from qtool.graph.protos import graphs_in
 from qtool.graph.query import attribute, constant, input_at, name_of, op_of, rank_of
 
 # onnxruntime's own operators, and those of their outputs that have the type and shape of their first input.
@@ -86,9 +87,3 @@ def _stand_ins(node: ir.Node, proto: onnx.NodeProto, main: onnx.GraphProto) -> l
     itself.CopyFrom(proto)
     itself.input[0] = x
     return [*made, itself]
-
-
-def graphs_in(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
-    """Return a graph and all its subgraphs."""
-    holders = (node for node in graph.node if node.op_type in ("If", "Loop", "Scan", "SequenceMap"))
-    return [graph, *(g for node in holders for a in node.attribute if a.HasField("g") for g in graphs_in(a.g))]

@@ -11,8 +11,8 @@ import onnx_ir as ir
 from qtool.feeds import Feed, Outputs, Run
 from qtool.graph.query import name_of
 from qtool.numerics.ranges import MASK_MAGNITUDE
+from qtool.ops.patterns.attention import masks_attention
 from qtool.ops.patterns.heads import scores_tokens
-from qtool.ops.patterns.masks import masks_attention
 from qtool.runtime.session import RuntimeRefusal
 
 # For models in which the graph does not show the mask: recurrent ones, and those with attention inside a branch.

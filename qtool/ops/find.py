@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from qtool.graph.query import input_at, is_float, name_of, operand, producer
+from qtool.graph.query import input_at, name_of, operand, producer, weight_shape
 from qtool.ops.layer import Layer, Weight
 from qtool.ops.layers import LAYER_KINDS
 from qtool.ops.patterns.constants import clamp_bounds
@@ -19,13 +19,11 @@ def find_layer(node: ir.Node, kind: str, positions: Sequence[int], *, saturates:
     """Return the node as a layer, or None. `saturates` is false for a CPU on which no pair of weights can overflow."""
     weights = []
     for position in positions:
-        value = input_at(node, position)
-        if value is None or value.const_value is None or not is_float(value):
+        shape = weight_shape(input_at(node, position))
+        if not shape or not all(shape) or not (layout := LAYER_KINDS[kind].layout(node, shape)):
             return None
-        shape = tuple(value.const_value.shape.numpy())
-        if not all(shape) or not (layout := LAYER_KINDS[kind].layout(node, shape)):
-            return None
-        weights.append(Weight(position, name_of(value), layout if saturates else replace(layout, paired=False)))
+        name = name_of(operand(node, position))
+        weights.append(Weight(position, name, layout if saturates else replace(layout, paired=False)))
     if not weights:
         return None
     tied = len({spec_of(reader).layer for reader in operand(node, positions[0]).consumers()}) > 1

@@ -56,7 +56,7 @@ class Layer:
 
 
 class LayerKind:
-    """A kind of layer. Each file in `layers/` holds one as `KIND`, and the rule table names it in `layout`."""
+    """A kind of layer. Its subclasses are in `layers/`, and the rule table names them in `layout`."""
 
     name: ClassVar[str]
     operators: ClassVar[Mapping[str, OpSpec]] = {}

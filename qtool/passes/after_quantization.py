@@ -11,6 +11,7 @@ from qtool.graph.shapes import forget_shapes, infer_shapes
 from qtool.passes.layout.align_channels import align_channels
 from qtool.passes.layout.inner_softmax import may_be_inner, spell_out_softmaxes
 from qtool.passes.layout.residual_shapes import residual_shapes
+from qtool.passes.pattern import apply
 from qtool.passes.pipeline import ALIGN_CHANNELS, INNER_SOFTMAX, RESIDUAL_SHAPES
 
 
@@ -22,10 +23,10 @@ def polish(model: ir.Model, skip: Collection[str], channel_block: int) -> ir.Mod
         return None
     copy = model.clone()
     infer_shapes(copy)
-    if aligned := ALIGN_CHANNELS not in skip and align_channels(copy, channel_block):
+    if aligned := ALIGN_CHANNELS not in skip and apply(lambda editor: align_channels(editor, channel_block), copy):
         infer_shapes(copy)
     declared = {} if RESIDUAL_SHAPES in skip else residual_shapes(copy)
-    spelled_out = softmaxes and spell_out_softmaxes(copy)
+    spelled_out = softmaxes and apply(spell_out_softmaxes, copy)
     forget_shapes(copy, types_too=True)
     for value, shape in declared.items():
         value.type, value.shape = ir.TensorType(ir.DataType.FLOAT), shape

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from qtool.graph.query import bodies, is_constant, name_of, op_of
+from qtool.graph.query import bodies, is_constant, name_of, op_of, reachable
 
 _EXACT = "qtool.exact"
 _FLOATS = {ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
@@ -54,15 +54,12 @@ def mark_exact(model: ir.Model) -> None:
 
 def before_roundings(model: ir.Model) -> set[str]:
     """Return the names of the nodes whose floats reach a Ceil, Floor or Round, as a speech model's durations do."""
-    pending = [node for node in model.graph.all_nodes() if op_of(node) in ("Ceil", "Floor", "Round")]
-    found: set[ir.Node] = set()
-    while pending:
-        sources = {
-            node for value in pending.pop().inputs if value and _may_be_float(value) and (node := value.producer())
-        }
-        pending += sources - found
-        found |= sources
-    return set(map(name_of, found))
+
+    def sources(node: ir.Node) -> list[ir.Node | None]:
+        return [value.producer() for value in node.inputs if value and _may_be_float(value)]
+
+    roundings = (node for node in model.graph.all_nodes() if op_of(node) in ("Ceil", "Floor", "Round"))
+    return set(map(name_of, reachable((source for node in roundings for source in sources(node)), sources)))
 
 
 def _spread_noise(graph: ir.Graph, noisy: set[ir.Value | None]) -> None:

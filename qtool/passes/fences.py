@@ -6,7 +6,7 @@ looks through.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -14,6 +14,7 @@ import onnx_ir as ir
 from qtool.graph.edit import Editor
 from qtool.graph.query import (
     attribute,
+    behind,
     constant,
     input_at,
     is_constant,
@@ -22,11 +23,12 @@ from qtool.graph.query import (
     operand,
     producer,
     rank_of,
+    reachable,
     scalar,
     sole_reader,
 )
 from qtool.numerics.ranges import QuantParams
-from qtool.ops.patterns.constants import clamp_bounds
+from qtool.ops.patterns.constants import before_scaling, clamp_bounds
 from qtool.ops.table import SPECS
 
 _TRANSPARENT = tuple(op for op, spec in SPECS.items() if spec.passes_qdq)
@@ -95,7 +97,7 @@ def _input_to_fence(node: ir.Node, in_int8: Mapping[str, bool]) -> int | None:
 
 def _would_be_quantized(node: ir.Node) -> bool:
     """Return whether this is a float layer between a DQ and a Q, whose weights the runtime would quantize crudely."""
-    if op_of(node) not in _QUANTIZED_AT_LOAD or not is_constant(_before_scaling(node.inputs[1]) or node.inputs[1]):
+    if op_of(node) not in _QUANTIZED_AT_LOAD or not is_constant(before_scaling(node.inputs[1]) or node.inputs[1]):
         return False
     pad = producer(node.inputs[0], "Pad")  # which is folded into a Conv
     return _dequantizer((pad or node).inputs[0]) is not None and _reaches_quantize(node)
@@ -172,7 +174,7 @@ def _would_be_taken_as_bias(add: ir.Node) -> int | None:
     """Return the input that is a dynamic int8 product whose kernel would take in this Add of a bias."""
     for position, value in enumerate(add.inputs) if op_of(add) == "Add" else ():
         bias = add.inputs[1 - position]
-        if producer(_before_scaling(value), "MatMulInteger") and is_constant(bias) and rank_of(bias) == 1:
+        if producer(before_scaling(value), "MatMulInteger") and is_constant(bias) and rank_of(bias) == 1:
             return position
     return None
 
@@ -198,28 +200,16 @@ def _is_int8_product(value: ir.Value | None) -> bool:
     return product is not None and producer(product.inputs[1], "DequantizeLinear") is not None
 
 
-def _before_scaling(value: ir.Value | None) -> ir.Value | None:
-    """Return the integers from which a Cast and a Mul make the value, if they do."""
-    cast = producer(scaled.inputs[0], "Cast") if (scaled := producer(value, "Mul")) else None
-    return cast.inputs[0] if cast else None
-
-
 def _dequantizer(value: ir.Value | None) -> ir.Node | None:
-    while source := producer(value, *_TRANSPARENT):
-        value = source.inputs[0]
-    return producer(value, "DequantizeLinear")
+    return producer(behind(value, *_TRANSPARENT), "DequantizeLinear")
 
 
 def _reaches_quantize(start: ir.Node) -> bool:
     """Return whether a Q follows, past only nodes that the optimizer may remove or fold into a layer."""
-    pending, seen = list(start.successors()), set()
-    while pending:
-        node = pending.pop()
-        if op_of(node) == "QuantizeLinear":
-            return True
+
+    def onward(node: ir.Node) -> Sequence[ir.Node]:
         folds = op_of(start) in _QUANTIZED_AT_LOAD and op_of(node) in _AFFINE and any(map(is_constant, node.inputs))
         adds = op_of(start) == "MatMul" and op_of(node) == "Add" and start in node.predecessors()
-        if node not in seen and (folds or adds or op_of(node) in (*_TRANSPARENT, *_CLAMPS)):
-            seen.add(node)
-            pending += node.successors()
-    return False
+        return node.successors() if folds or adds or op_of(node) in (*_TRANSPARENT, *_CLAMPS) else ()
+
+    return any(op_of(node) == "QuantizeLinear" for node in reachable(start.successors(), onward))

@@ -2,63 +2,52 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 
 import onnx_ir as ir
 
-from qtool.graph.edit import Editor, inherit_name
+from qtool.graph.edit import Editor
 from qtool.graph.query import (
     attribute,
     constant,
     input_at,
-    name_of,
+    op_of,
     operand,
-    opset_of,
     other_operand,
     producer,
     rank_of,
     scalar,
     sole_reader,
 )
+from qtool.passes.exactness import must_be_exact
 
 OPEN_END = 2**31 - 1  # exporters write a Slice's open end as the largest int32 or int64
-_AXES_AS_INPUT = 18  # the opset at which the axes of most reductions moved from an attribute to an input
 
-# A rewrite looks at one node, and returns the edit to make there, if any.
+# A rewrite makes its changes through the editor, which thereby knows whether there were any.
 Edit = Callable[[Editor], None]
-Match = Callable[[ir.Node], Edit | None]
+NodeEdit = Callable[[Editor, ir.Node], None]
 
 
-def whole_graph(plan: Callable[[ir.Graph], Edit | None]) -> Match:
-    """Make a rewrite of a function that needs the whole model. It is called once, at the main graph's last node."""
+def at_each(*ops: str, exact: bool = False) -> Callable[[NodeEdit], Edit]:
+    """Make a rewrite of a function that edits one node of these operators, or leaves it alone.
 
-    def match(node: ir.Node) -> Edit | None:
-        graph = node.graph
-        # Only the main graph imports operator sets.
-        return plan(graph) if graph is not None and graph.opset_imports and node is graph[-1] else None
+    Only a rewrite that is `exact`, and so changes no bit, is offered the nodes for which `must_be_exact` holds.
+    """
 
-    return match
+    def sweep(edit: NodeEdit, editor: Editor) -> None:
+        for node in list(editor.model.graph.all_nodes()):
+            if node.graph is not None and op_of(node) in ops and (exact or not must_be_exact(node)):
+                edit(editor.at(node), node)
 
-
-def apply_match(model: ir.Model, match: Match) -> bool:
-    """Make the edit at every node that matches, and return whether any did."""
-    editor = None
-    for node in list(model.graph.all_nodes()):
-        if node.graph is not None and (edit := match(node)):
-            editor = editor or Editor(model)
-            edit(editor.at(node))
-    return editor is not None
+    return lambda edit: functools.partial(sweep, edit)
 
 
-def replace_node(editor: Editor, node: ir.Node, result: ir.Value, heir: ir.Value | None = None) -> None:
-    """Replace the node's output with `result`. The node that computes `heir`, or else `result`, takes its name."""
-    editor.replace(node.outputs[0], result)
-    inherit_name(heir or result, name_of(node))
-
-
-def is_read(value: ir.Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()
+def apply(edit: Edit, model: ir.Model) -> bool:
+    """Rewrite the model in place, and return whether it changed."""
+    edit(editor := Editor(model))
+    return editor.changed
 
 
 def close(number: float | None, wanted: float) -> bool:
@@ -112,13 +101,6 @@ def axes_of(node: ir.Node) -> list[int] | None:
     given = constant(input_at(node, 1))
     axes = attribute(node, "axes") if given is None else given.ravel().tolist()
     return None if axes is None else list(axes)
-
-
-def reduce_along(editor: Editor, op: str, x: ir.Value, axis: int, name: str) -> ir.Value:
-    """Add a ReduceMax or ReduceMin over one axis, in the form that the model's opset takes."""
-    if opset_of(editor.model) >= _AXES_AS_INPUT:
-        return editor.op(op, [x, editor.integers(axis)], name)
-    return editor.op(op, [x], name, axes=[axis])
 
 
 def unscaled(value: ir.Value) -> tuple[ir.Value, float]:

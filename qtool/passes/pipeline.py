@@ -18,10 +18,9 @@ from qtool.graph.shapes import infer_new_nodes, infer_shapes
 from qtool.passes.check.equivalence import Expected
 from qtool.passes.check.feeds import choose_check_feeds, made_up_feeds
 from qtool.passes.decoder import attention, cached_keys, packed_qkv, rotary, tied_table
-from qtool.passes.exactness import must_be_exact
 from qtool.passes.fuse import affine, gelu, hard_swish, layer_norm, softmax, unmasked_attention
 from qtool.passes.layout import blocked_layout, short_conv
-from qtool.passes.pattern import Edit, Match, apply_match
+from qtool.passes.pattern import Edit, apply
 from qtool.passes.simplify import equal_weights, no_ops, one_token, shape_arithmetic
 from qtool.passes.simplify.constants import fold_constants
 from qtool.passes.standard import (
@@ -46,42 +45,38 @@ class Rewrite:
     """A named rewrite. One that changes a tensor's values must rename it, since calibration files go by name."""
 
     name: str
-    match: Match
+    edit: Edit
     opset: int = PER_CHANNEL_OPSET
-    exact: bool = False  # it changes no bit, so it also applies where `must_be_exact` holds
     keeps_shapes: bool = False  # only the tensors that it adds need their shapes inferred
     finds_constants: bool = False  # more can be folded after it
 
-    def edit_at(self, node: ir.Node) -> Edit | None:
-        return self.match(node) if self.exact or not must_be_exact(node) else None
-
 
 REWRITES = (
-    Rewrite("carried-weights", carried_weights.match, exact=True, finds_constants=True),
-    Rewrite("blocked-layout", blocked_layout.match, exact=True, finds_constants=True),
-    Rewrite("fused-layers", fused_layers.match, exact=True),
-    Rewrite("fused-embedding", fused_embedding.match, fused_embedding.OPSET),
-    Rewrite("fused-attention", fused_attention.match),
-    Rewrite("einsum", einsum.match),
-    Rewrite("no-ops", no_ops.match, exact=True, keeps_shapes=True),
-    Rewrite("gelu", gelu.match, gelu.OPSET, keeps_shapes=True),
-    Rewrite("layer-norm", layer_norm.match, layer_norm.OPSET, keeps_shapes=True),
-    Rewrite("softmax", softmax.match, exact=True),
-    Rewrite("hard-swish", hard_swish.match, keeps_shapes=True),
-    Rewrite("canonical", canonical.match, exact=True, keeps_shapes=True),
-    Rewrite("affine", affine.match, keeps_shapes=True),
-    Rewrite("short-conv", short_conv.match, keeps_shapes=True),
-    Rewrite("unmasked-attention", unmasked_attention.match, exact=True),
-    Rewrite("one-token", one_token.match),
-    Rewrite("equal-weights", equal_weights.match, exact=True),
-    Rewrite("shape-arithmetic", shape_arithmetic.match, exact=True),
-    Rewrite("tied-table", tied_table.match, exact=True),
-    Rewrite("rotary", rotary.match, exact=True),
-    Rewrite("attention", attention.match, exact=True),
-    Rewrite("cached-keys", cached_keys.match),
-    Rewrite("packed-qkv", packed_qkv.match, exact=True),
+    Rewrite("carried-weights", carried_weights.rewrite, finds_constants=True),
+    Rewrite("blocked-layout", blocked_layout.rewrite, finds_constants=True),
+    Rewrite("fused-layers", fused_layers.rewrite),
+    Rewrite("fused-embedding", fused_embedding.rewrite, fused_embedding.OPSET),
+    Rewrite("fused-attention", fused_attention.rewrite),
+    Rewrite("einsum", einsum.rewrite),
+    Rewrite("no-ops", no_ops.rewrite, keeps_shapes=True),
+    Rewrite("gelu", gelu.rewrite, gelu.OPSET, keeps_shapes=True),
+    Rewrite("layer-norm", layer_norm.rewrite, layer_norm.OPSET, keeps_shapes=True),
+    Rewrite("softmax", softmax.rewrite),
+    Rewrite("hard-swish", hard_swish.rewrite, keeps_shapes=True),
+    Rewrite("canonical", canonical.rewrite, keeps_shapes=True),
+    Rewrite("affine", affine.rewrite, keeps_shapes=True),
+    Rewrite("short-conv", short_conv.rewrite, keeps_shapes=True),
+    Rewrite("unmasked-attention", unmasked_attention.rewrite),
+    Rewrite("one-token", one_token.rewrite),
+    Rewrite("equal-weights", equal_weights.rewrite),
+    Rewrite("shape-arithmetic", shape_arithmetic.rewrite),
+    Rewrite("tied-table", tied_table.rewrite),
+    Rewrite("rotary", rotary.rewrite),
+    Rewrite("attention", attention.rewrite),
+    Rewrite("cached-keys", cached_keys.rewrite),
+    Rewrite("packed-qkv", packed_qkv.rewrite),
 )
-FOLD_SCALARS = Rewrite("scalars", affine.match_scalars)
+FOLD_SCALARS = Rewrite("scalars", affine.rewrite_with_scalars)
 _CHECKED_HERE = tuple(rewrite.name for rewrite in (*REWRITES, FOLD_SCALARS))
 # Applied last, to the written model.
 ALIGN_CHANNELS, RESIDUAL_SHAPES, INNER_SOFTMAX = "align-channels", "residual-shapes", "inner-softmax"
@@ -192,26 +187,25 @@ def _as_written(options: ort.SessionOptions) -> None:
 
 def _rewritten(form: StandardForm, skip: Collection[str], expected: Expected) -> tuple[ir.Model, ir.Model, list[str]]:
     """Rewrite `form.model` in place. Return it, its form with scalars folded, and the rewrites that applied."""
-    model = folded = form.model
+    model = form.model
     declared = without_stale(model, form.declared, expected.shapes())
     applied = [rewrite.name for rewrite in REWRITES if rewrite.name not in skip and _apply(model, rewrite)]
     put_back(model, declared)
-    if FOLD_SCALARS.name not in skip and any(map(FOLD_SCALARS.edit_at, model.graph.all_nodes())):
-        apply_match(folded := model.clone(), FOLD_SCALARS.edit_at)
-        applied.append(FOLD_SCALARS.name)
-    return model, folded, applied
+    if FOLD_SCALARS.name not in skip and apply(FOLD_SCALARS.edit, folded := model.clone()):
+        return model, folded, [*applied, FOLD_SCALARS.name]
+    return model, model, applied
 
 
 def _apply(model: ir.Model, rewrite: Rewrite) -> bool:
     if opset_of(model) < rewrite.opset:
-        if not any(map(rewrite.edit_at, model.graph.all_nodes())):
+        if not apply(rewrite.edit, model.clone()):  # the opset is raised only for a rewrite that applies
             return False
         try:
             convert_opset(model, rewrite.opset)
         except OpsetError:
             return False
     old = set(model.graph.all_nodes())
-    if not apply_match(model, rewrite.edit_at):
+    if not apply(rewrite.edit, model):
         return False
     if rewrite.keeps_shapes:
         infer_new_nodes(model, old)

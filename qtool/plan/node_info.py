@@ -19,6 +19,7 @@ from qtool.graph.query import (
     input_at,
     is_constant,
     is_float,
+    is_read,
     name_of,
     op_of,
     sole_reader,
@@ -91,8 +92,7 @@ def _describe(node: ir.Node, config: Config, family: str) -> NodeInfo:
             constants.append(ConstantOperand(position, fill, fill, False))
         else:
             activations[position] = name_of(value)
-    used = [value for value in node.outputs if value.uses() or value.is_graph_output()]
-    outputs = tuple(name_of(value) for value in used if is_float(value))
+    outputs = tuple(name_of(value) for value in node.outputs if is_read(value) and is_float(value))
     # The runtime drops Q and DQ around a node only if all of its outputs go through a Q.
     direct = len(outputs) < len(node.outputs) or (rule.direct is not False and _has(node, rule.direct))
     reader = sole_reader(node.outputs[0]) if len(node.outputs) == 1 else None

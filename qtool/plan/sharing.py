@@ -42,7 +42,7 @@ def is_mask(value: float, among: ValueRange) -> bool:
     return not abs(value) < max(MASK_MAGNITUDE, 30 * among.width)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Group:
     choice: Choice
     members: list[str]
@@ -110,11 +110,8 @@ class SharedRanges:
         return group is None or (group.covered == [tensor] and not group.fills)
 
     def observers(self) -> dict[str, Observer]:
-        made: dict[int, Observer] = {}
-        for group in self._of.values():
-            if id(group) not in made:
-                made[id(group)] = Observer(tuple(group.covered), tuple(group.fills), group.choice)
-        return {tensor: made[id(group)] for tensor, group in self._of.items()}
+        made = {g: Observer(tuple(g.covered), tuple(g.fills), g.choice) for g in {*self._of.values()}}
+        return {tensor: made[group] for tensor, group in self._of.items()}
 
     def _merge(self, kept: _Group, other: _Group) -> None:
         if kept is other:

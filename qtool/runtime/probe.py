@@ -1,4 +1,4 @@
-"""Asking the installed onnxruntime for the 8-bit kernels that its older releases lack."""
+"""Asking the installed onnxruntime what only it knows: its operators, its 8-bit kernels, and the types they give."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import functools
 
 import onnx
 import onnx_ir as ir
+from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
+from qtool.graph.query import defined_in
 from qtool.runtime.session import RuntimeRefusal, Session, unoptimized
 
 _CALLS = {
@@ -20,12 +22,36 @@ _CALLS = {
 
 @functools.cache
 def lacks_kernel(op: str, dtype: str = "uint8") -> bool:
+    """Return whether this is one of the older releases that cannot run the operator on 8 bits."""
     if op not in _CALLS:
         return False
     signature = f"({dtype}[1,4,2,2] x, bool mask) => ({dtype}[] y)"
     text = f'<ir_version: 8, opset_import: ["": 13]> probe {signature} {{ y = {_CALLS[op]} }}'
     try:
-        Session(ir.serde.deserialize_model(onnx.parser.parse_model(text)), 1, unoptimized)
+        Session(ir.from_onnx_text(text), 1, unoptimized)
     except RuntimeRefusal:
         return True
     return False
+
+
+@functools.cache
+def known_operators() -> frozenset[str]:
+    """Return the names of the standard operators, and those of other domains as `domain.Name`."""
+    named = [(schema.domain, schema.name) for schema in onnx.defs.get_all_schemas()]
+    named += [(kernel.domain, kernel.op_name) for kernel in runtime.get_all_opkernel_def()]
+    return frozenset(f"{domain}.{name}" if domain else name for domain, name in named)
+
+
+def ask_runtime_for_types(model: ir.Model) -> None:
+    """Fill in the types that onnx cannot infer, such as those after onnxruntime's own operators."""
+    if all(value.type is not None for value in defined_in(model.graph) if value.name):
+        return
+    copy = model.clone()
+    copy.graph.outputs.extend(value for value in defined_in(copy.graph) if value.name and value.type is None)
+    try:
+        reported = {output.name: output.type for output in Session(copy, 1, unoptimized).runtime.get_outputs()}
+    except RuntimeRefusal:
+        return
+    for value in defined_in(model.graph):
+        if value.type is None and reported.get(value.name) == "tensor(float)":
+            value.type = ir.TensorType(ir.DataType.FLOAT)

@@ -10,7 +10,6 @@ import functools
 from contextlib import suppress
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
@@ -34,7 +33,7 @@ _OPTIONAL_ZERO_POINTS = {
 @functools.cache
 def can_saturate() -> bool:
     """Return whether onnxruntime's int8 kernels clamp the sum of two products on this CPU."""
-    session = Session(ir.serde.deserialize_model(onnx.parser.parse_model(_LARGEST_PAIR)), 1)
+    session = Session(ir.from_onnx_text(_LARGEST_PAIR), 1)
     return session.run({"x": np.full((1, 2), 255, np.uint8)})["y"].item() != 2 * 255 * 127
 
 

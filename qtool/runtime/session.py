@@ -77,7 +77,7 @@ def for_few_runs(options: ort.SessionOptions) -> None:
 def unoptimized(options: ort.SessionOptions) -> None:
     """Configure a session that runs once to take the graph as it is written."""
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.add_session_config_entry("session.disable_prepacking", "1")
+    for_few_runs(options)
     options.enable_cpu_mem_arena = False
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.feeds import Feed, Outputs, Workload
-from qtool.graph.query import attribute, bodies, captured, constant, defined_in, is_constant, name_of, op_of
+from qtool.graph.query import attribute, bodies, captured, constant, defined_in, is_constant, name_of, op_of, read_by
 from qtool.runtime.saturation import open_without_saturation
 from qtool.runtime.session import Session, without_arena
 
@@ -81,10 +81,7 @@ class Tracer:
 
     def _open(self, graph: ir.Graph, feed: Outputs) -> tuple[Session, list[ir.Node]]:
         control_nodes = [node for node in graph if op_of(node) in _CONTROL_FLOW and self._holds_wanted(node)]
-        shown = set(self._wanted)
-        for node in control_nodes:
-            shown.update(name_of(value) for value in node.inputs if value is not None)
-            shown.update(name_of(value) for body in bodies(node) for value in self._captured[body])
+        shown = self._wanted | {name_of(value) for node in control_nodes for value in read_by(node)}
         copy = self._standalone(graph, feed) if graph in self._captured else graph.clone()
         copy.outputs.extend(v for node in copy for v in node.outputs if v.name in shown and not v.is_graph_output())
         model = ir.Model(copy, ir_version=self._model.ir_version, functions=list(self._model.functions.values()))

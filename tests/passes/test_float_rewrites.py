@@ -13,6 +13,7 @@ from qtool import InputError
 from qtool.graph.load import load_model
 from qtool.graph.save import serialize
 from qtool.passes import pipeline
+from qtool.passes.pattern import at_each
 
 NAMES = [rewrite.name for rewrite in (*pipeline.REWRITES, pipeline.FOLD_SCALARS)]
 # These have their cases in test_decoder_rewrites.py.
@@ -211,8 +212,9 @@ def test_constants_and_static_axes_are_folded_but_not_dynamic_ones_or_large_fill
 
 
 def test_a_rewrite_that_changes_the_outputs_is_left_out_with_a_warning(tmp_path, monkeypatch, caplog):
-    def wrong(node):
-        return (lambda editor: editor.bypass(node, node.inputs[0])) if node.op_type == "Sin" else None
+    @at_each("Sin")
+    def wrong(editor, node):
+        editor.bypass(node, node.inputs[0])
 
     rewrites = [pipeline.Rewrite(r.name, wrong) if r.name == "gelu" else r for r in pipeline.REWRITES]
     monkeypatch.setattr(pipeline, "REWRITES", tuple(rewrites))

@@ -1,9 +1,10 @@
-"""The kinds of layer. Every file here holds one, and needs no registering."""
+"""The kinds of layer. Every subclass of `LayerKind` in this folder is one, and needs no registering."""
 
 import importlib
 import pkgutil
 
 from qtool.ops.layer import LayerKind
 
-_MODULES = (importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__))
-LAYER_KINDS: dict[str, LayerKind] = {module.KIND.name: module.KIND for module in _MODULES}
+for _found in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_found.name}")
+LAYER_KINDS: dict[str, LayerKind] = {kind.name: kind() for kind in LayerKind.__subclasses__()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import ClassVar
@@ -33,7 +34,18 @@ class DotProductAttention(LayerKind):
         return 2 * keys * sizes.elements(node.outputs[0])
 
 
-KIND = DotProductAttention()
+class FusedAttention(LayerKind):
+    """onnxruntime's operators that hold the projections to Q, K and V too. They are counted, and not quantized."""
+
+    name = "attention"
+    operators: ClassVar[Mapping[str, OpSpec]] = {
+        f"{RUNTIME_DOMAIN}.Attention": OpSpec(layer=name),
+        f"{RUNTIME_DOMAIN}.QAttention": OpSpec(layer=name),
+    }
+
+    def multiply_adds(self, node: ir.Node, spec: OpSpec, sizes: Sizes) -> float:
+        tokens = sizes.elements(node.inputs[0]) / max(sizes.shape(node.inputs[0])[-1], 1)
+        return tokens * math.prod(sizes.shape(input_at(node, spec.weight)))
 
 
 def is_plain_attention(node: ir.Node) -> bool:
@@ -48,7 +60,7 @@ def inputs_with_head_sizes(model: ir.Model, *, defaults_too: bool = False) -> tu
     """Return the model's inputs, with any open head size of a cache taken from the attention that reads it."""
     head_sizes: dict[str | None, int] = {}
     for node in model.graph.all_nodes():
-        width = (shape_of(node.outputs[0]) or (None,))[-1] if op_of(node) in KIND.operators else None
+        width = (shape_of(node.outputs[0]) or (None,))[-1] if op_of(node) in DotProductAttention.operators else None
         if width and (heads := attribute(node, "num_heads")):
             head_sizes |= {value.name: width // heads for value in node.inputs[1:5] if value is not None}
     specs = input_specs(model, defaults_too=defaults_too)

@@ -1,4 +1,4 @@
-"""Convolutions, with weights of [output channel, input channel of the group, ...]."""
+"""Convolutions, with weights of [output channel, input channel of the group, ...], and transposed ones."""
 
 from __future__ import annotations
 
@@ -51,4 +51,15 @@ class Convolution(LayerKind):
         return patches(array, kernel, tuple(attribute(node, "dilations", [1] * len(kernel))), count, rng)
 
 
-KIND = Convolution()
+class TransposedConvolution(LayerKind):
+    """Its weights are [input channel, output channel of the group, ...]."""
+
+    name = "transposed-conv"
+    operators: ClassVar[Mapping[str, OpSpec]] = {"ConvTranspose": OpSpec(layer=name, has_bias_input=True)}
+
+    def layout(self, node: ir.Node, shape: tuple[int, ...]) -> Layout | None:
+        channels = (1, 0) if attribute(node, "group", 1) == 1 else (0, 1)
+        return Layout(shape, (*channels, *range(2, len(shape)))) if len(shape) > 2 else None
+
+    def multiply_adds(self, node: ir.Node, spec: OpSpec, sizes: Sizes) -> float:
+        return sizes.elements(node.inputs[0]) * math.prod(sizes.shape(input_at(node, spec.weight))[1:])

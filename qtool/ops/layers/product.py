@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
-from qtool.graph.query import attribute, is_constant, name_of, other_operand, shape_of, sole_reader
+from qtool.graph.query import attribute, constant_after, name_of
 from qtool.numerics.layouts import Layout
 from qtool.ops.layer import Layer, LayerKind, with_bias_input, with_input
 from qtool.ops.sizes import Sizes
@@ -40,15 +40,11 @@ class Product(LayerKind):
             return None
         if not spec.unfused_bias:
             return with_bias_input(node, fed)
-        add = sole_reader(node.outputs[0], "Add")
-        addend = other_operand(add, node.outputs[0]) if add else None
-        if add and is_constant(addend) and shape_of(addend) == (fed.weights[0].layout.channels,):
-            return replace(fed, output=name_of(add.outputs[0]), bias=(name_of(add), add.inputs.index(addend)))
+        if (found := constant_after(node.outputs[0], "Add")) and found[1].shape == (fed.weights[0].layout.channels,):
+            add, position = found[0], int(found[0].inputs[0] is node.outputs[0])
+            return replace(fed, output=name_of(add.outputs[0]), bias=(name_of(add), position))
         return fed
 
     def multiply_adds(self, node: ir.Node, spec: OpSpec, sizes: Sizes) -> float:
         left = sizes.shape(node.inputs[0])
         return sizes.elements(node.outputs[0]) * left[-2 if attribute(node, "transA", 0) and len(left) > 1 else -1]
-
-
-KIND = Product()

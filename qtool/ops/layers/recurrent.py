@@ -33,6 +33,3 @@ class Recurrent(LayerKind):
     def multiply_adds(self, node: ir.Node, spec: OpSpec, sizes: Sizes) -> float:
         steps = sizes.elements(node.inputs[0]) / max(sizes.shape(node.inputs[0])[-1], 1)
         return steps * sum(math.prod(sizes.shape(input_at(node, position))) for position in (1, 2))
-
-
-KIND = Recurrent()

@@ -22,6 +22,3 @@ class EmbeddingTable(LayerKind):
 
     def layout(self, node: ir.Node, shape: tuple[int, ...]) -> Layout | None:
         return Layout(shape, (0, 1)) if len(shape) == 2 and attribute(node, "axis", 0) == 0 else None
-
-
-KIND = EmbeddingTable()

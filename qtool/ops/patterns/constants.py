@@ -32,3 +32,9 @@ def is_quantized_already(node: ir.Node) -> bool:
     return op_of(node) in ("QuantizeLinear", "DequantizeLinear") or bool(
         producer(input_at(node, 1), "DequantizeLinear")
     )
+
+
+def before_scaling(value: ir.Value | None) -> ir.Value | None:
+    """Return the integers from which a Cast and a Mul make the value, if they do."""
+    cast = producer(scaled.inputs[0], "Cast") if (scaled := producer(value, "Mul")) else None
+    return cast.inputs[0] if cast else None

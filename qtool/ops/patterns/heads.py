@@ -8,7 +8,7 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
-from qtool.graph.query import bodies, constant, input_at, op_of, scalar
+from qtool.graph.query import bodies, constant, input_at, op_of, reachable, scalar
 from qtool.ops.layers.convolution import CONVOLUTION
 from qtool.ops.layers.recurrent import RECURRENT
 from qtool.ops.spec import Movement
@@ -38,7 +38,7 @@ _SQUASHING = {"Softmax": Head.SOFTMAX, "LogSoftmax": Head.SOFTMAX, "Sigmoid": He
 
 
 def head_of(output: ir.Value) -> Head:
-    return Head.SELECTION if list(_selections(output)) else _head(output, _MAX_DEPTH)
+    return Head.SELECTION if _selections(output) else _head(output, _MAX_DEPTH)
 
 
 def score_cutoff(output: ir.Value) -> float:
@@ -103,13 +103,11 @@ def _is_float(value: ir.Value) -> bool:
     return value.dtype is None or value.dtype.is_floating_point()
 
 
-def _selections(output: ir.Value) -> Iterator[ir.Node]:
-    """Yield the nodes that pick rows by score after the last layer."""
-    pending, seen = [output.producer()], set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen and not spec_of(node).layer:
-            if node.op_type in _SELECTING:
-                yield node
-            seen.add(node)
-            pending += [*node.predecessors(), *(value.producer() for body in bodies(node) for value in body.outputs)]
+def _selections(output: ir.Value) -> list[ir.Node]:
+    """Return the nodes that pick rows by score after the last layer."""
+
+    def sources(node: ir.Node) -> list[ir.Node | None]:
+        inner = (value.producer() for body in bodies(node) for value in body.outputs)
+        return [] if spec_of(node).layer else [*node.predecessors(), *inner]
+
+    return [node for node in reachable([output.producer()], sources) if node.op_type in _SELECTING]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from qtool.graph.query import attribute, constant, is_constant, is_float, name_of, op_of, operand, producer
+from qtool.graph.query import attribute, constant, is_constant, is_float, name_of, op_of, operand, producer, reachable
 from qtool.ops.table import spec_of
 
 _SCALING = ("Mul", "Div", "Add", "Sub")  # with a constant, each element stays where it is
@@ -15,16 +15,9 @@ _SCALING = ("Mul", "Div", "Add", "Sub")  # with a constant, each element stays w
 
 def joined_from(output: ir.Value) -> list[ir.Value]:
     """Return the output and the tensors that are only rearranged or scaled to make it, if a Concat joins them."""
-    found = {output: None}
-    pending = [(output, 0)]
-    while pending:
-        value, depth = pending.pop()
-        for source in _sources(value) if depth < 12 else ():
-            if source not in found:
-                found[source] = None
-                pending.append((source, depth + 1))
+    found = reachable([output], _sources, depth=12)
     numeric = is_float(output) or output.dtype == ir.DataType.FLOAT16
-    return list(found) if numeric and any(producer(value, "Concat") for value in found) else []
+    return found if numeric and any(producer(value, "Concat") for value in found) else []
 
 
 def origins(value: ir.Value, known: list[ir.Value], shapes: Mapping[str, tuple[int, ...]]) -> np.ndarray:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from qtool.graph.query import is_constant, op_of, producer
+from qtool.graph.query import is_constant, op_of, producer, reachable
 from qtool.ops.layers.convolution import CONVOLUTION
 from qtool.ops.layers.product import PRODUCT
 from qtool.ops.table import spec_of
@@ -38,21 +38,14 @@ def _gated_tanh(value: ir.Value | None) -> tuple[ir.Node, ir.Node, ir.Node] | No
 
 
 def _gate_inputs(gates: list[ir.Node]) -> list[ir.Node]:
-    """Return the gate products, and the sums and splits between them and the gates."""
-    found: dict[ir.Node, None] = {}
-    pending = [(gate.inputs[0], 0) for gate in gates]
-    while pending:
-        value, depth = pending.pop()
-        node = None if value is None else value.producer()
-        spec = spec_of(node)
-        multiplies = spec.layer in (PRODUCT, CONVOLUTION)
-        if (
-            node
-            and (multiplies or spec.moves_data or op_of(node) in _GATE_PLUMBING)
-            and node not in found
-            and depth < 8
-        ):
-            found[node] = None
-            if not multiplies:
-                pending += [(source, depth + 1) for source in node.inputs[: 2 if op_of(node) == "Add" else 1]]
-    return list(found)
+    """Return the gates, their products, and the sums and splits between the two."""
+
+    def multiplies(node: ir.Node) -> bool:
+        return spec_of(node).layer in (PRODUCT, CONVOLUTION)
+
+    def sources(node: ir.Node) -> list[ir.Node]:
+        inputs = () if multiplies(node) else node.inputs[: 2 if op_of(node) == "Add" else 1]
+        made = (source for value in inputs if value and (source := value.producer()))
+        return [n for n in made if multiplies(n) or spec_of(n).moves_data or op_of(n) in _GATE_PLUMBING]
+
+    return reachable(gates, sources, depth=8)

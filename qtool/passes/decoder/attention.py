@@ -6,7 +6,7 @@ grouped heads. A group's queries go in as further tokens of their kv head, so th
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from qtool.passes.decoder.heads import (
     transpose,
     transposed,
 )
-from qtool.passes.pattern import Edit, reduce_along, unscaled, whole_graph
+from qtool.passes.pattern import unscaled
 from qtool.passes.shapes.symbolic import SymbolicShapes
 from qtool.passes.simplify.repeats import merge_repeats
 from qtool.passes.simplify.shape_arithmetic import vector_of
@@ -34,25 +34,19 @@ from qtool.passes.simplify.shape_arithmetic import vector_of
 _SWAP_GROUP = (0, 1, 3, 2, 4)
 
 
-@whole_graph
-def match(graph: ir.Graph) -> Edit | None:
-    if not keeps_cache(graph):
-        return None
+def rewrite(editor: Editor) -> None:
+    if not keeps_cache(graph := editor.model.graph):
+        return
     shapes = SymbolicShapes(graph)
     every = {node: found for node in graph.all_nodes() if (found := find_attention(node, shapes))}
-    fusable = {node: found for node, found in every.items() if _kernel_takes(found, shapes)}
-
-    def edit(editor: Editor) -> None:
-        masks: dict[Hashable, tuple[ir.Value | None, ...]] = {}
-        for node, found in fusable.items():
-            sizes = by_name(found.tokens), by_name(found.positions), found.kv_heads, found.group
-            if (key := (node.graph, found.mask, found.zeroes_hidden, sizes)) not in masks:
-                masks[key] = _mask_and_visible(editor.at(node), found, shapes)
-            _fuse(editor.at(node), node, found, shapes, *masks[key])
+    for node, found in [(node, found) for node, found in every.items() if _kernel_takes(found, shapes)]:
+        sizes = by_name(found.tokens), by_name(found.positions), found.kv_heads, found.group
+        key = node.graph, found.mask, found.zeroes_hidden, sizes
+        mask, visible = editor.once(key, partial(_mask_and_visible, editor.at(node), found, shapes))
+        _fuse(editor, node, found, shapes, mask, visible)
+    if editor.changed:
         graph.sort()  # the keys may have been laid out for the cache only after their use
-        merge_repeats(editor.model)
-
-    return edit if fusable else None
+        merge_repeats(editor)
 
 
 def _kernel_takes(found: Attention, shapes: SymbolicShapes) -> bool:
@@ -104,7 +98,7 @@ def _mask_and_visible(editor: Editor, found: Attention, shapes: SymbolicShapes) 
     if len(shape) < 4 or not same_shape(shape[2:], (found.tokens, found.positions)):
         mask = editor.op("Expand", [mask, vector_of(editor, [1, 1, found.tokens, found.positions])], "mask")
     if found.zeroes_hidden:
-        peak = reduce_along(editor, "ReduceMax", mask, 3, "mask_peak")
+        peak = editor.reduce("ReduceMax", mask, 3, "mask_peak")
         sees = editor.op("Greater", [peak, editor.constant(np.float32(-np.inf), "hidden")], "mask_sees")
         mask = editor.op("Where", [sees, mask, editor.constant(np.float32(0), "shown")], "mask")
         visible = reshape(editor, editor.op("Cast", [sees], "mask_visible", to=ir.DataType.FLOAT), 0, -1, 1)

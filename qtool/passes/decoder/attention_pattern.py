@@ -1,4 +1,4 @@
-"""Recognizes `softmax(scale * Q K' + mask) V` in a decoder, with its KV cache and its grouped heads."""
+"""Recognizes `softmax(scale * Q K' + mask) V`, and in a decoder its KV cache and its grouped heads."""
 
 from __future__ import annotations
 
@@ -32,23 +32,39 @@ class Attention:
     size: int
 
 
-def find_attention(mix: ir.Node, shapes: SymbolicShapes) -> Attention | None:
-    """Return the attention that ends in `mix`, the product of its weights and its values, if there is one."""
-    if op_of(mix) != "MatMul" or not is_float(mix.outputs[0]):
+def softmax_before(mix: ir.Node) -> ir.Node | None:
+    """Return the Softmax whose weights only this product applies, at once or after `Where(IsNaN(x), 0, x)`."""
+    if op_of(mix) != "MatMul" or not is_float(mix.outputs[0]) or not sole_reader(weights := operand(mix, 0)):
         return None
-    guarded = before_nan_guard(operand(mix, 0))
-    softmax = producer(guarded or mix.inputs[0], "Softmax")
-    if softmax is None or attribute(softmax, "axis", -1) not in (-1, 3) or not sole_reader(operand(mix, 0)):
-        return None
-    scores, mask = _unmasked(operand(softmax, 0))
+    choice = producer(weights, "Where")
+    test = producer(choice.inputs[0], "IsNaN") if choice else None
+    if choice and test and scalar(choice.inputs[1]) == 0 and test.inputs[0] is choice.inputs[2]:
+        weights = operand(choice, 2)
+    softmax = producer(weights, "Softmax")
+    return softmax if softmax and attribute(softmax, "axis", -1) in (-1, 3) else None
+
+
+def scaled_product(scores: ir.Value) -> tuple[ir.Value, ir.Value, float] | None:
+    """Return `a`, `b` and `c` such that the scores are `c * (a @ b)`, wherever the scalar factors stand."""
     scores, scale = unscaled(scores)
     if (product := producer(scores, "MatMul")) is None:
         return None
-    (query, query_scale), (flipped, key_scale) = unscaled(operand(product, 0)), unscaled(operand(product, 1))
+    (left, left_scale), (right, right_scale) = unscaled(operand(product, 0)), unscaled(operand(product, 1))
+    return left, right, scale * left_scale * right_scale
+
+
+def find_attention(mix: ir.Node, shapes: SymbolicShapes) -> Attention | None:
+    """Return the attention that ends in `mix`, the product of its weights and its values, if there is one."""
+    if (softmax := softmax_before(mix)) is None:
+        return None
+    scores, mask = _unmasked(operand(softmax, 0))
+    if (product := scaled_product(scores)) is None:
+        return None
+    query, flipped, scale = product
     if (upright := untransposed_keys(flipped, shapes)) is None:
         return None
     keys, more_scale = unscaled(upright)
-    scale *= query_scale * key_scale * more_scale
+    scale *= more_scale
     q, k, v = (shapes.shape(value) or () for value in (query, keys, mix.inputs[1]))
     if len(q) != 4 or len(k) != 4 or not same_shape(k, v) or not same_shape((*q[:2], q[3]), (*k[:2], k[3])):
         return None
@@ -58,17 +74,8 @@ def find_attention(mix: ir.Node, shapes: SymbolicShapes) -> Attention | None:
         return None
     if not (isinstance(kv_heads, int) and isinstance(heads, int) and isinstance(size, int)):
         return None
-    guard, group = guarded is not None and mask is not None, heads // kv_heads
+    guard, group = softmax.outputs[0] is not mix.inputs[0] and mask is not None, heads // kv_heads
     return Attention(query, keys, values, mask, scale, guard, mix.outputs[0], q[2], k[2], kv_heads, group, size)
-
-
-def before_nan_guard(weights: ir.Value) -> ir.Value | None:
-    """Return `x`, if the weights are `Where(IsNaN(x), 0, x)`."""
-    choice = producer(weights, "Where")
-    test = producer(choice.inputs[0], "IsNaN") if choice else None
-    if choice and test and scalar(choice.inputs[1]) == 0 and test.inputs[0] is choice.inputs[2]:
-        return choice.inputs[2]
-    return None
 
 
 def _unmasked(scores: ir.Value) -> tuple[ir.Value, ir.Value | None]:

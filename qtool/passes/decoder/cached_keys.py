@@ -9,24 +9,20 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
-from qtool.graph.query import is_float, op_of, operand
+from qtool.graph.query import is_float, operand
 from qtool.passes.decoder.heads import HEADS_THEN_LAST, SWAP_HEADS, SWAP_LAST, transpose, transposed
-from qtool.passes.pattern import Edit, unscaled
+from qtool.passes.pattern import at_each, unscaled
 
 
-def match(node: ir.Node) -> Edit | None:
-    if op_of(node) != "MatMul" or not is_float(node.outputs[0]):
-        return None
+@at_each("MatMul")
+def rewrite(editor: Editor, node: ir.Node) -> None:
+    if not is_float(node.outputs[0]):
+        return
     (query, query_scale), (flipped, key_scale) = unscaled(operand(node, 0)), unscaled(operand(node, 1))
     split, keys = transposed(query, SWAP_HEADS), transposed(flipped, SWAP_LAST)
     if split is None or keys is None or not keys.is_graph_input():
-        return None
-
-    def edit(editor: Editor) -> None:
-        scaled = split
-        if (scale := query_scale * key_scale) != 1:
-            scaled = editor.op("Mul", [split, editor.constant(np.float32(scale), "scale")], f"{node.name}_scaled")
-        product = editor.op("MatMul", [keys, transpose(editor, scaled, HEADS_THEN_LAST)], f"{node.name}_keys")
-        editor.replace(node.outputs[0], transpose(editor, product, SWAP_LAST))
-
-    return edit
+        return
+    if (scale := query_scale * key_scale) != 1:
+        split = editor.op("Mul", [split, editor.constant(np.float32(scale), "scale")], f"{node.name}_scaled")
+    product = editor.op("MatMul", [keys, transpose(editor, split, HEADS_THEN_LAST)], f"{node.name}_keys")
+    editor.replace(node.outputs[0], transpose(editor, product, SWAP_LAST))

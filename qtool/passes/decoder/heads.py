@@ -70,7 +70,6 @@ def runtime_node(
     editor: Editor, op: str, inputs: Sequence[ir.Value | None], name: str, outputs: int = 1, **attributes: Any
 ) -> ir.Node:
     """Add one of onnxruntime's own operators, and set its output types, which onnx cannot infer."""
-    editor.model.opset_imports[RUNTIME_DOMAIN] = 1
     node = editor.node(f"{RUNTIME_DOMAIN}.{op}", inputs, name, outputs, **attributes)
     for value in node.outputs:
         value.type = ir.TensorType(ir.DataType.FLOAT)

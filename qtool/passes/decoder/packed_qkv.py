@@ -2,68 +2,38 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor, prune
 from qtool.graph.modules import record_former_names
-from qtool.graph.query import (
-    constant,
-    constant_at,
-    is_constant,
-    op_of,
-    operand,
-    other_operand,
-    producer,
-    rank_of,
-    shape_of,
-    sole_reader,
-)
+from qtool.graph.query import behind, constant_after, constant_at, op_of, operand, producer, weight_shape
 from qtool.ops.spec import RUNTIME_DOMAIN
-from qtool.passes.pattern import Edit, whole_graph
 
 _BETWEEN = ("Reshape", "Transpose", f"{RUNTIME_DOMAIN}.RotaryEmbedding")
 
 
-@dataclass(frozen=True)
-class Projection:
+class Projection(NamedTuple):
     product: ir.Node
-    bias: ir.Value | None
+    weight: ir.Value
+    bias: np.ndarray  # zeros, if `output` is the product's
     output: ir.Value
 
-    @property
-    def weight(self) -> ir.Value:
-        return operand(self.product, 1)
 
-    @property
-    def width(self) -> int:
-        return (shape_of(self.weight) or (0, 0))[1] or 0
-
-    @property
-    def offsets(self) -> np.ndarray:
-        array = constant(self.bias)
-        return np.zeros(self.width, np.float32) if array is None else array
-
-
-@whole_graph
-def match(graph: ir.Graph) -> Edit | None:
+def rewrite(editor: Editor) -> None:
     sharing: dict[tuple[tuple[ir.Value, bytes], ...], list[tuple[Projection, ...]]] = {}
-    for node in graph.all_nodes():
+    for node in editor.model.graph.all_nodes():
         if triple := _projections(node):
-            sharing.setdefault(tuple((part.weight, part.offsets.tobytes()) for part in triple), []).append(triple)
+            sharing.setdefault(tuple((part.weight, part.bias.tobytes()) for part in triple), []).append(triple)
     # A weight that anything else reads would be stored twice.
-    groups = [triples for key, triples in sharing.items() if all(len(w.uses()) == len(triples) for w, _ in key)]
-
-    def edit(editor: Editor) -> None:
-        for triples in groups:
-            weight, bias = _packed(editor, triples[0])
-            for triple in triples:
-                _replace(editor.at(triple[0].product), triple, weight, bias)
-        graph.sort()
-
-    return edit if groups else None
+    for triples in [triples for key, triples in sharing.items() if all(len(w.uses()) == len(triples) for w, _ in key)]:
+        weight, bias = _packed(editor, triples[0])
+        for triple in triples:
+            _replace(editor.at(triple[0].product), triple, weight, bias)
+    if editor.changed:
+        editor.model.graph.sort()
 
 
 def _projections(node: ir.Node) -> tuple[Projection, ...]:
@@ -77,23 +47,22 @@ def _projections(node: ir.Node) -> tuple[Projection, ...]:
 
 
 def _projection(value: ir.Value | None) -> Projection | None:
-    while step := producer(value, *_BETWEEN):
-        value = step.inputs[0]
-    add = producer(value, "Add")
+    add = producer(value := behind(value, *_BETWEEN), "Add")
     product = next(filter(None, (producer(part, "MatMul") for part in (add.inputs if add else [value]))), None)
-    if value is None or product is None or not is_constant(product.inputs[1]) or rank_of(product.inputs[1]) != 2:
+    if value is None or product is None or len(shape := weight_shape(product.inputs[1])) != 2:
         return None
-    found = Projection(product, other_operand(add, product.outputs[0]) if add else None, value)
-    plain_bias = is_constant(found.bias) and shape_of(found.bias) == (found.width,) and sole_reader(product.outputs[0])
-    return found if not value.is_graph_output() and (add is None or plain_bias) else None
+    biased = constant_after(product.outputs[0], "Add") if add else (product, np.zeros(shape[1], np.float32))
+    if biased is None or biased[1].shape != shape[1:] or value.is_graph_output():
+        return None
+    return Projection(product, operand(product, 1), biased[1], value)
 
 
 def _packed(editor: Editor, triple: tuple[Projection, ...]) -> tuple[ir.Value, ir.Value | None]:
     name = f"{triple[0].weight.name}_qkv"
     weight = editor.constant(np.concatenate([constant_at(part.product, 1) for part in triple], axis=1), name)
-    if not any(part.bias for part in triple):
+    if all(part.output.producer() is part.product for part in triple):
         return weight, None
-    return weight, editor.constant(np.concatenate([part.offsets for part in triple]), f"{name}_bias")
+    return weight, editor.constant(np.concatenate([part.bias for part in triple]), f"{name}_bias")
 
 
 def _replace(editor: Editor, triple: tuple[Projection, ...], weight: ir.Value, bias: ir.Value | None) -> None:
@@ -101,7 +70,7 @@ def _replace(editor: Editor, triple: tuple[Projection, ...], weight: ir.Value, b
     product = editor.node("MatMul", [triple[0].product.inputs[0], weight], name)
     record_former_names(product, [part.product for part in triple])
     packed = editor.op("Add", [product.outputs[0], bias], f"{name}_bias") if bias else product.outputs[0]
-    widths = editor.integers(*(part.width for part in triple))
+    widths = editor.integers(*(part.bias.size for part in triple))
     split = editor.node("Split", [packed, widths], f"{name}_split", len(triple), axis=-1)
     for part, piece in zip(triple, split.outputs, strict=True):
         editor.take_over(part.output, piece)

@@ -6,7 +6,6 @@ positions and any scheme of frequencies give what they gave.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from itertools import permutations
 
 import numpy as np
@@ -16,44 +15,26 @@ from qtool.graph.edit import Editor
 from qtool.graph.query import attribute, constant, is_float, op_of, operand, producer
 from qtool.graph.sizes import Size, from_inputs, same
 from qtool.passes.decoder.heads import as_heads, as_tokens, keeps_cache, reshape, runtime_node
-from qtool.passes.pattern import Edit, unscaled, whole_graph
+from qtool.passes.pattern import unscaled
 from qtool.passes.shapes.symbolic import SymbolicShapes
 from qtool.passes.simplify.repeats import merge_repeats
 from qtool.passes.simplify.shape_arithmetic import vector_of
 
 
-@dataclass(frozen=True)
-class Rotation:
-    """`heads` is [batch, head, token, size]; `cos` and `sin` are [batch or 1, 1, token, size]."""
-
-    heads: ir.Value
-    cos: ir.Value
-    sin: ir.Value
-    batch: Size
-    tokens: Size
-    size: int
-
-
-@whole_graph
-def match(graph: ir.Graph) -> Edit | None:
-    if not keeps_cache(graph):
-        return None
+def rewrite(editor: Editor) -> None:
+    if not keeps_cache(graph := editor.model.graph):
+        return
     shapes = SymbolicShapes(graph)
-    rotations = {node: found for node in graph.all_nodes() if (found := _find(node, shapes))}
-
-    def edit(editor: Editor) -> None:
-        for node, found in rotations.items():
-            _fuse(editor.at(node), node, found, shapes)
-        merge_repeats(editor.model)
-
-    return edit if rotations else None
+    for total in [node for node in graph.all_nodes() if op_of(node) == "Add" and is_float(node.outputs[0])]:
+        if found := _find(total, shapes):
+            _fuse(editor.at(total), total, shapes, *found)
+    if editor.changed:
+        merge_repeats(editor)
 
 
-def _find(total: ir.Node, shapes: SymbolicShapes) -> Rotation | None:
-    products = [node for value in total.inputs if (node := producer(value, "Mul"))]
-    if op_of(total) != "Add" or len(products) != 2 or not is_float(total.outputs[0]):
-        return None
-    for straight, crossed in permutations(products):
+def _find(total: ir.Node, shapes: SymbolicShapes) -> tuple[ir.Value, ir.Value, ir.Value] | None:
+    """Return the heads of [batch, head, token, size], and the cosines and sines of [batch or 1, 1, token, size]."""
+    for straight, crossed in permutations([node for value in total.inputs if (node := producer(value, "Mul"))], 2):
         for x, cos in permutations(straight.inputs):
             for turned, sin in permutations(crossed.inputs):
                 batch, _, tokens, size = shape if len(shape := shapes.shape(x) or ()) == 4 else (0, 0, 0, None)
@@ -61,7 +42,7 @@ def _find(total: ir.Node, shapes: SymbolicShapes) -> Rotation | None:
                     continue
                 tables = all(_fits(table, batch, tokens, size, shapes) for table in (cos, sin))
                 if tables and shapes.shape(cos) == shapes.shape(sin) and from_inputs(batch) and from_inputs(tokens):
-                    return Rotation(x, cos, sin, batch, tokens, size)
+                    return x, cos, sin
     return None
 
 
@@ -110,17 +91,20 @@ def _has_equal_halves(value: ir.Value, shapes: SymbolicShapes) -> bool:
     return (takes_rows or keeps_rows) and before[-1] == shape[-1] and _has_equal_halves(operand(node, 0), shapes)
 
 
-def _fuse(editor: Editor, total: ir.Node, found: Rotation, shapes: SymbolicShapes) -> None:
-    def rows(table: ir.Value) -> ir.Value:
-        bounds = (editor.integers(number) for number in (0, found.size // 2, -1))
-        return reshape(editor, editor.op("Slice", [table, *bounds], f"{table.name}_half"), -1, found.size // 2)
+def _fuse(editor: Editor, total: ir.Node, shapes: SymbolicShapes, heads: ir.Value, *tables: ir.Value) -> None:
+    batch, _, tokens, size = shapes.shape(heads) or ()
+    assert isinstance(size, int)
 
-    cos, sin = rows(found.cos), rows(found.sin)
+    def rows(table: ir.Value) -> ir.Value:
+        bounds = (editor.integers(number) for number in (0, size // 2, -1))
+        return reshape(editor, editor.op("Slice", [table, *bounds], f"{table.name}_half"), -1, size // 2)
+
+    cos, sin = map(rows, tables)
     zero, one = (editor.constant(np.int64(number), "row") for number in (0, 1))
     count = editor.op("Gather", [editor.op("Shape", [cos], "rotary_shape"), zero], "rotary_count")
     numbers = editor.op("Range", [zero, count, one], "rotary_rows")
-    numbers = editor.op("Reshape", [numbers, vector_of(editor, [-1, found.tokens])], "rotary_rows")
-    numbers = editor.op("Expand", [numbers, vector_of(editor, [found.batch, found.tokens])], "rotary_rows")
-    inputs = [as_tokens(editor, found.heads, shapes), numbers, cos, sin]
+    numbers = editor.op("Reshape", [numbers, vector_of(editor, [-1, tokens])], "rotary_rows")
+    numbers = editor.op("Expand", [numbers, vector_of(editor, [batch, tokens])], "rotary_rows")
+    inputs = [as_tokens(editor, heads, shapes), numbers, cos, sin]
     turned = runtime_node(editor, "RotaryEmbedding", inputs, f"{total.name}_rotary").outputs[0]
-    editor.replace(total.outputs[0], as_heads(editor, turned, found.size))
+    editor.replace(total.outputs[0], as_heads(editor, turned, size))

@@ -5,55 +5,43 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from qtool.graph.edit import Editor, inherit_name
+from qtool.graph.edit import Editor
 from qtool.graph.query import (
     attribute,
     constant,
+    constant_after,
     is_constant,
-    is_float,
     name_of,
     op_of,
     operand,
     other_operand,
-    rank_of,
-    shape_of,
-    sole_reader,
+    weight_shape,
 )
-from qtool.passes.pattern import Edit, whole_graph
 
 _ROWS_AT_ONCE = 256  # comparing with a transposed matrix is quick only while both sides stay in the cache
 
 
-@whole_graph
-def match(graph: ir.Graph) -> Edit | None:
-    nodes = list(graph.all_nodes())
+def rewrite(editor: Editor) -> None:
+    nodes = list(editor.model.graph.all_nodes())
     tables = dict.fromkeys(operand(node, 0) for node in nodes if _looks_up_rows(node))
     weights = dict.fromkeys(operand(node, 1) for node in nodes if _is_head(node))
     tied = {weight: table for table in tables for weight in weights if _is_transposed(weight, table)}
-
-    def edit(editor: Editor) -> None:
-        for head in [node for node in nodes if _is_head(node) and node.inputs[1] in tied]:
-            _read_table(editor.at(head), head, tied[operand(head, 1)])
-
-    return edit if tied else None
+    for head in [node for node in nodes if _is_head(node) and node.inputs[1] in tied]:
+        _read_table(editor.at(head), head, tied[operand(head, 1)])
 
 
 def _looks_up_rows(node: ir.Node) -> bool:
-    return op_of(node) == "Gather" and attribute(node, "axis", 0) == 0 and _is_matrix(node.inputs[0])
+    return op_of(node) == "Gather" and attribute(node, "axis", 0) == 0 and len(weight_shape(node.inputs[0])) == 2
 
 
 def _is_head(node: ir.Node) -> bool:
     if op_of(node) not in ("MatMul", "Gemm") or attribute(node, "transB", 0):
         return False
-    return not is_constant(node.inputs[0]) and _is_matrix(node.inputs[1])
-
-
-def _is_matrix(value: ir.Value | None) -> bool:
-    return is_constant(value) and is_float(value) and rank_of(value) == 2
+    return not is_constant(node.inputs[0]) and len(weight_shape(node.inputs[1])) == 2
 
 
 def _is_transposed(weight: ir.Value, table: ir.Value) -> bool:
-    if shape_of(weight) != (shape_of(table) or ())[::-1]:
+    if weight_shape(weight) != weight_shape(table)[::-1]:
         return False
     columns, rows = np.asarray(constant(weight)), np.asarray(constant(table))
     blocks = (slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(rows), _ROWS_AT_ONCE))
@@ -62,18 +50,16 @@ def _is_transposed(weight: ir.Value, table: ir.Value) -> bool:
 
 def _read_table(editor: Editor, head: ir.Node, table: ir.Value) -> None:
     if op_of(head) == "Gemm":
-        head.attributes["transB"] = ir.AttrInt64("transB", 1)
+        editor.set_attributes(head, transB=1)
         editor.set_input(head, 1, table)
         return
     x, result, name = operand(head, 0), head.outputs[0], name_of(head)
-    words, width = (size or 0 for size in shape_of(table) or ())
-    add = sole_reader(result, "Add")
-    addend = other_operand(add, result) if add else None
-    bias = [addend] if is_constant(addend) and shape_of(addend) == (words,) else []
+    (words, width), bias = weight_shape(table), []
+    if (added := constant_after(result, "Add")) and added[1].shape == (words,):
+        bias, result = [other_operand(added[0], result)], added[0].outputs[0]
     rows = editor.op("Reshape", [x, editor.integers(-1, width)], f"{name}_rows")
     product = editor.op("Gemm", [rows, table, *bias], f"{name}_tied", transB=1)
     bounds = editor.integers(0), editor.integers(-1)
     leading = editor.op("Slice", [editor.op("Shape", [x], f"{name}_shape"), *bounds], f"{name}_leading")
     shape = editor.op("Concat", [leading, editor.integers(words)], f"{name}_sizes", axis=0)
-    editor.replace(add.outputs[0] if add and bias else result, editor.op("Reshape", [product, shape], f"{name}_tokens"))
-    inherit_name(product, name)
+    editor.replace(result, editor.op("Reshape", [product, shape], f"{name}_tokens"), product)

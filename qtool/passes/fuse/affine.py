@@ -10,55 +10,48 @@ import onnx_ir as ir
 from qtool.graph.edit import Editor
 from qtool.graph.query import (
     attribute,
-    constant,
+    constant_after,
     constant_at,
     input_at,
     is_constant,
-    is_float,
     op_of,
     operand,
-    other_operand,
-    rank_of,
     sole_reader,
+    weight_shape,
 )
-from qtool.passes.pattern import Edit
+from qtool.passes.pattern import at_each
 
 Affine = tuple[np.ndarray, np.ndarray]  # a gain and a shift per output channel
 
 
-def match(layer: ir.Node, *, scalars: bool = False) -> Edit | None:
+def _fold(editor: Editor, layer: ir.Node, *, scalars: bool) -> None:
     """Fold what follows the layer. A scalar Add or Mul has a rule of its own, so it is folded only with `scalars`."""
-    axis = _output_axis(layer)
-    weight, bias = input_at(layer, 1), input_at(layer, 2)
-    if axis is None or weight is None or weight.const_value is None or not is_float(weight):
-        return None
-    if bias is not None and not (is_constant(bias) and rank_of(bias) == 1):
-        return None
-    shape = weight.const_value.shape.numpy()
+    axis, weight, bias = _output_axis(layer), operand(layer, 1), input_at(layer, 2)
+    if axis is None or not (shape := weight_shape(weight)):
+        return
+    if bias is not None and len(weight_shape(bias)) != 1:
+        return
     gain, shift = np.ones(shape[axis]), np.zeros(shape[axis])
     last = layer.outputs[0]
     while (reader := sole_reader(last)) and (step := _as_affine(reader, last, len(shape), shape[axis], scalars)):
         gain, shift, last = gain * step[0], shift * step[0] + step[1], reader.outputs[0]
     # Scaling a shared weight would store it twice.
     if last is layer.outputs[0] or (len(weight.uses()) > 1 and np.any(gain != 1)):
-        return None
-
-    def edit(editor: Editor) -> None:
-        total = shift if bias is None else shift + gain * constant_at(layer, 2)
-        editor.set_input(layer, 2, editor.constant(total.astype(np.float32), f"{layer.name}_bias"))
-        if np.any(gain != 1):
-            along = gain.astype(np.float32).reshape([-1 if i == axis else 1 for i in range(len(shape))])
-            editor.set_input(layer, 1, editor.constant(constant_at(layer, 1) * along, f"{weight.name}_folded"))
-        editor.replace(last, layer.outputs[0])
-
-    return edit
+        return
+    total = shift if bias is None else shift + gain * constant_at(layer, 2)
+    editor.set_input(layer, 2, editor.constant(total.astype(np.float32), f"{layer.name}_bias"))
+    if np.any(gain != 1):
+        along = gain.astype(np.float32).reshape([-1 if i == axis else 1 for i in range(len(shape))])
+        editor.set_input(layer, 1, editor.constant(constant_at(layer, 1) * along, f"{weight.name}_folded"))
+    editor.replace(last, layer.outputs[0])
 
 
-match_scalars = functools.partial(match, scalars=True)
+_at_each_layer = at_each("Conv", "ConvTranspose", "Gemm")
+rewrite, rewrite_with_scalars = (_at_each_layer(functools.partial(_fold, scalars=scalars)) for scalars in (False, True))
 
 
 def _output_axis(layer: ir.Node) -> int | None:
-    op = op_of(layer)
+    op = layer.op_type
     if op == "Gemm" and attribute(layer, "alpha", 1.0) == attribute(layer, "beta", 1.0) == 1:
         return 0 if attribute(layer, "transB", 0) else 1
     if op == "ConvTranspose" and attribute(layer, "group", 1) == 1:
@@ -68,12 +61,12 @@ def _output_axis(layer: ir.Node) -> int | None:
 
 def _as_affine(node: ir.Node, x: ir.Value, rank: int, channels: int, scalars: bool) -> Affine | None:
     if op_of(node) == "BatchNormalization":
-        if len(node.outputs) > 1 or operand(node, 0) is not x or not all(map(is_constant, node.inputs[1:])):
+        if len(node.outputs) > 1 or node.inputs[0] is not x or not all(map(is_constant, node.inputs[1:])):
             return None
         scale, offset, mean, variance = (constant_at(node, index).astype(np.float64) for index in range(1, 5))
         gain = scale / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
         return (gain, offset - mean * gain) if gain.shape == (channels,) else None
-    if op_of(node) not in ("Add", "Mul") or (array := constant(other_operand(node, x))) is None or array.ndim > rank:
+    if not (applied := constant_after(x, "Add") or constant_after(x, "Mul")) or (array := applied[1]).ndim > rank:
         return None
     shape = (1,) * (rank - array.ndim) + array.shape
     per_channel = array.size == shape[1] == channels

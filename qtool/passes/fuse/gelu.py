@@ -6,26 +6,25 @@ import math
 
 import onnx_ir as ir
 
+from qtool.graph.edit import Editor
 from qtool.graph.query import is_float, op_of, operand, producer, sole_reader
-from qtool.passes.pattern import Edit, gated_product, undo
+from qtool.passes.pattern import at_each, gated_product, undo
 
 OPSET = 20
 _CUBIC = 0.044715
 
 
-def match(node: ir.Node) -> Edit | None:
+@at_each("Erf", "Tanh")
+def rewrite(editor: Editor, node: ir.Node) -> None:
     if op_of(node) == "Erf":
         x, approximate = undo(node.inputs[0], "Mul", math.sqrt(0.5)), "none"
-    elif op_of(node) == "Tanh":
-        x, approximate = _base_of_cubic(undo(node.inputs[0], "Mul", math.sqrt(2 / math.pi))), "tanh"
     else:
-        return None
+        x, approximate = _base_of_cubic(undo(node.inputs[0], "Mul", math.sqrt(2 / math.pi))), "tanh"
     plus_one = sole_reader(node.outputs[0], "Add")
     if x is None or not is_float(x) or plus_one is None or undo(plus_one.outputs[0], "Add", 1) is None:
-        return None
-    if (result := gated_product(plus_one.outputs[0], x, 0.5)) is None:
-        return None
-    return lambda editor: editor.replace(result, editor.op("Gelu", [x], f"{node.name}_gelu", approximate=approximate))
+        return
+    if result := gated_product(plus_one.outputs[0], x, 0.5):
+        editor.replace(result, editor.op("Gelu", [x], f"{node.name}_gelu", approximate=approximate))
 
 
 def _base_of_cubic(value: ir.Value | None) -> ir.Value | None:

@@ -6,45 +6,31 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
-from qtool.graph.query import (
-    attribute,
-    constant,
-    is_float,
-    op_of,
-    operand,
-    other_operand,
-    producer,
-    rank_of,
-    shape_of,
-    sole_reader,
-)
-from qtool.passes.pattern import Edit, axes_of, undo, with_scalar
+from qtool.graph.query import attribute, constant_after, is_float, operand, producer, rank_of, shape_of
+from qtool.passes.pattern import at_each, axes_of, undo, with_scalar
 
 OPSET = 17
 
 
-def match(divide: ir.Node) -> Edit | None:
-    if op_of(divide) != "Div" or not (root := producer(divide.inputs[1], "Sqrt")):
-        return None
+@at_each("Div")
+def rewrite(editor: Editor, divide: ir.Node) -> None:
+    if not (root := producer(divide.inputs[1], "Sqrt")):
+        return
     x = _uncentred(divide.inputs[0])
     variance, epsilon = with_scalar(root.inputs[0], "Add") or (None, 0.0)
     if x is None or not is_float(x) or _uncentred(_base_of_square(_averaged(variance))) is not x:
-        return None
+        return
     scaled, gain = _then(divide.outputs[0], "Mul")
     result, shift = _then(scaled, "Add")
     width = next((a.size for a in (gain, shift) if a is not None), (shape_of(x) or (None,))[-1])
     if width is None or (shift is not None and shift.size != width):
-        return None
-
-    def edit(editor: Editor) -> None:
-        inputs = [
-            x,
-            editor.constant(np.ones(width, np.float32) if gain is None else gain, f"{divide.name}_gain"),
-            editor.constant(np.zeros(width, np.float32) if shift is None else shift, f"{divide.name}_shift"),
-        ]
-        editor.replace(result, editor.op("LayerNormalization", inputs, f"{divide.name}_norm", epsilon=epsilon))
-
-    return edit
+        return
+    inputs = [
+        x,
+        editor.constant(np.ones(width, np.float32) if gain is None else gain, f"{divide.name}_gain"),
+        editor.constant(np.zeros(width, np.float32) if shift is None else shift, f"{divide.name}_shift"),
+    ]
+    editor.replace(result, editor.op("LayerNormalization", inputs, f"{divide.name}_norm", epsilon=epsilon))
 
 
 def _averaged(value: ir.Value | None) -> ir.Value | None:
@@ -68,8 +54,5 @@ def _base_of_square(value: ir.Value | None) -> ir.Value | None:
 
 def _then(value: ir.Value, op: str) -> tuple[ir.Value, np.ndarray | None]:
     """Return the result and vector of `value op vector` if only that reads the value, or else the value and None."""
-    reader = sole_reader(value, op)
-    vector = constant(other_operand(reader, value)) if reader else None
-    if reader is None or vector is None or vector.ndim != 1 or vector.size == 1:
-        return value, None
-    return reader.outputs[0], vector
+    found = constant_after(value, op)
+    return (found[0].outputs[0], found[1]) if found and found[1].ndim == 1 and found[1].size != 1 else (value, None)

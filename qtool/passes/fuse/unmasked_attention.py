@@ -5,14 +5,12 @@ With a mask that kernel takes another path, which is slower than the separate no
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import onnx_ir as ir
 
-from qtool.graph.edit import Editor, inherit_name
-from qtool.graph.query import attribute, constant, is_float, name_of, op_of, operand, producer, scalar, sole_reader
+from qtool.graph.edit import Editor
+from qtool.graph.query import constant, op_of, operand, producer, scalar
 from qtool.graph.sizes import same, same_shape
-from qtool.passes.decoder.attention_pattern import before_nan_guard, untransposed_keys
+from qtool.passes.decoder.attention_pattern import scaled_product, softmax_before, untransposed_keys
 from qtool.passes.decoder.heads import (
     HEADS_THEN_LAST,
     SWAP_HEADS,
@@ -21,66 +19,41 @@ from qtool.passes.decoder.heads import (
     tokens_before_split,
     transposed,
 )
-from qtool.passes.pattern import Edit, unscaled, whole_graph
+from qtool.passes.pattern import unscaled
 from qtool.passes.shapes.symbolic import SymbolicShapes
 
 
-@dataclass(frozen=True)
-class _Unmasked:
-    """An attention whose `inputs` (queries, keys and values) and `result` are [batch, token, heads * size]."""
-
-    inputs: list[ir.Value]
-    result: ir.Value
-    heads: int
-    scale: float
+def rewrite(editor: Editor) -> None:
+    if not keeps_cache(graph := editor.model.graph) and any(op_of(node) == "Softmax" for node in graph):
+        shapes = SymbolicShapes(graph)
+        for mix in reversed(list(graph)):  # last first: one attention's result may be the input of the next
+            if mix.graph is not None:
+                _fuse(editor.at(mix), mix, shapes)
 
 
-@whole_graph
-def match(graph: ir.Graph) -> Edit | None:
-    if keeps_cache(graph) or not any(op_of(node) == "Softmax" for node in graph):
-        return None
-    shapes = SymbolicShapes(graph)
-    every = {node: found for node in graph if (found := _find(node, shapes))}
-
-    def edit(editor: Editor) -> None:
-        # Last first: one attention's result may be the input of the next.
-        for mix, found in reversed(every.items()):
-            name = name_of(mix)
-            settings = {"num_heads": found.heads, "scale": found.scale}
-            node = runtime_node(editor.at(mix), "MultiHeadAttention", found.inputs, f"{name}_attention", 1, **settings)
-            editor.replace(found.result, node.outputs[0])
-            if mix.graph is None:
-                inherit_name(node, name)
-
-    return edit if every else None
-
-
-def _find(mix: ir.Node, shapes: SymbolicShapes) -> _Unmasked | None:
-    if op_of(mix) != "MatMul" or not is_float(mix.outputs[0]):
-        return None
-    softmax = producer(before_nan_guard(operand(mix, 0)) or mix.inputs[0], "Softmax")
-    if softmax is None or attribute(softmax, "axis", -1) not in (-1, 3):
-        return None
+def _fuse(editor: Editor, mix: ir.Node, shapes: SymbolicShapes) -> None:
     # Weights that the model gives out would have to be computed twice.
-    if not sole_reader(operand(mix, 0)) or softmax.outputs[0].is_graph_output():
-        return None
-    scores, scale = unscaled(_without_constant_mask(operand(softmax, 0), shapes))
-    if (product := producer(scores, "MatMul")) is None:
-        return None
-    (query, query_scale), (flipped, key_scale) = unscaled(operand(product, 0)), unscaled(operand(product, 1))
+    if (softmax := softmax_before(mix)) is None or softmax.outputs[0].is_graph_output():
+        return
+    if (product := scaled_product(_without_constant_mask(operand(softmax, 0), shapes))) is None:
+        return
+    query, flipped, scale = product
     q, k, v = (shapes.shape(value) or () for value in (query, flipped, mix.inputs[1]))
     if len(q) != 4 or len(k) != 4 or not same_shape((*k[:2], k[3], k[2]), v) or not same_shape(q[:2], k[:2]):
-        return None
+        return
     queries, values = tokens_before_split(query, shapes), tokens_before_split(operand(mix, 1), shapes)
     inputs = [tokens for tokens in (queries, _keys_before_split(flipped, shapes), values) if tokens]
     result = _merged_heads(mix.outputs[0], shapes)
     if len(inputs) < 3 or result is None or not isinstance(q[1], int):
-        return None
+        return
     for position in (0, 1):
         inputs[position], factor = unscaled(inputs[position])
         scale *= factor
-    scale *= query_scale * key_scale
-    return _Unmasked(inputs, result, q[1], scale) if scale > 0 else None
+    if scale > 0:
+        fused = runtime_node(editor, "MultiHeadAttention", inputs, f"{mix.name}_attention", num_heads=q[1], scale=scale)
+        editor.replace(result, fused.outputs[0])
+        if mix.graph is None:
+            fused.name = mix.name
 
 
 def _without_constant_mask(scores: ir.Value, shapes: SymbolicShapes) -> ir.Value:

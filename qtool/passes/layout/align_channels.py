@@ -12,28 +12,27 @@ import math
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
-from qtool.graph.query import attribute, input_at, is_constant, op_of, operand, producer, scalar, shape_of
+from qtool.graph.query import attribute, input_at, is_constant, op_of, operand, producer, rank_of, scalar, shape_of
 from qtool.ops.channels import ChannelGroup, follow_channels
+from qtool.ops.patterns.constants import before_scaling
 from qtool.ops.table import spec_of
 
 _MIN_CHANNELS = 8
 
 
-def align_channels(model: ir.Model, block: int) -> bool:
-    """Pad to the target CPU's `block`, and return whether anything changed. The model's shapes must be inferred."""
+def align_channels(editor: Editor, block: int) -> None:
+    """Pad to the target CPU's `block`. The model's shapes must be inferred."""
     seen: set[ir.Value] = set()
     groups = []
-    for node in model.graph.all_nodes():
+    for node in editor.model.graph.all_nodes():
         channels = _channels(node.outputs[0]) if _is_float_conv(node) else None
         if channels and channels >= _MIN_CHANNELS and channels % block and node.outputs[0] not in seen:
             group = follow_channels(node.outputs[0], functools.partial(_passes_channels, channels=channels))
             seen.update(group.values)
             if _can_widen(group):
                 groups.append((group, [reader for reader, _ in group.ends if _is_dense(reader)], channels))
-    editor = Editor(model)
     for group, readers, channels in groups:
         _widen(editor, group, readers, channels, -channels % block)
-    return bool(groups)
 
 
 def _channels(value: ir.Value | None) -> int | None:
@@ -42,11 +41,8 @@ def _channels(value: ir.Value | None) -> int | None:
 
 
 def _is_float_conv(node: ir.Node) -> bool:
-    def is_fixed(value: ir.Value | None) -> bool:
-        cast = producer(stored.inputs[0], "Cast") if (stored := producer(value, "Mul")) else None
-        return value is None or is_constant(cast.inputs[0] if cast else value)
-
-    return op_of(node) == "Conv" and all(map(is_fixed, node.inputs[1:])) and len(shape_of(node.inputs[1]) or ()) == 4
+    fixed = all(value is None or is_constant(before_scaling(value) or value) for value in node.inputs[1:])
+    return op_of(node) == "Conv" and fixed and rank_of(node.inputs[1]) == 4
 
 
 def _is_dense(node: ir.Node) -> bool:
@@ -71,7 +67,7 @@ def _can_widen(group: ChannelGroup) -> bool:
 
 def _is_pooled(value: ir.Value) -> bool:
     """Return whether pooling left at most a quarter of the map. Only then is it cheap to cut added channels off."""
-    pool = producer(value, "MaxPool") or producer(value, "AveragePool")
+    pool = producer(value, "MaxPool", "AveragePool")
     return (shape_of(value) or ())[2:] == (1, 1) or (
         pool is not None and math.prod(attribute(pool, "strides", [1])) >= 4
     )
@@ -88,7 +84,7 @@ def _widen(editor: Editor, group: ChannelGroup, readers: list[ir.Node], channels
         pad(conv, 1, extra, 0, 0, 0)
         pad(conv, 2, extra)
         if attribute(conv, "group", 1) > 1:
-            conv.attributes["group"] = ir.AttrInt64("group", channels + extra)
+            editor.set_attributes(conv, group=channels + extra)
     for conv in readers:
         pad(conv, 1, 0, extra, 0, 0)
     for reader, position in (end for end in group.ends if end[0] not in readers):

@@ -12,42 +12,37 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
-from qtool.graph.query import attribute, constant_at, input_at, is_constant, is_float, name_of, op_of, shape_of
-from qtool.passes.pattern import Edit, replace_node
+from qtool.graph.query import attribute, constant_at, input_at, name_of, shape_of, weight_shape
+from qtool.passes.pattern import at_each
 
 MAX_POSITIONS = 8
 
 
-def match(conv: ir.Node) -> Edit | None:
-    if op_of(conv) != "Conv" or not is_constant(conv.inputs[1]) or not is_float(conv.inputs[1]):
-        return None
-    shape, kernel = shape_of(conv.inputs[0]) or (), shape_of(conv.inputs[1]) or ()
+@at_each("Conv")
+def rewrite(editor: Editor, conv: ir.Node) -> None:
+    shape, kernel = shape_of(conv.inputs[0]) or (), weight_shape(conv.inputs[1])
     if len(shape) != 3 or len(kernel) != 3 or attribute(conv, "group", 1) != 1:
-        return None
+        return
     if attribute(conv, "auto_pad", "NOTSET") not in ("NOTSET", "VALID") or not (length := shape[2]):
-        return None
+        return
     (stride,), (dilation,) = attribute(conv, "strides", [1]), attribute(conv, "dilations", [1])
     before, after = attribute(conv, "pads", [0, 0])
-    offsets = dilation * np.arange(kernel[2] or 0)
+    offsets = dilation * np.arange(kernel[2])
     starts = range(-before, length + after - int(offsets.max(initial=0)), max(stride, 1))
     if not 0 < len(starts) <= MAX_POSITIONS:
-        return None
+        return
     windows = np.add.outer(starts, offsets)
     taps = ((windows >= 0) & (windows < length)).any(axis=0)  # the others only ever see padding
     if not taps.any():
-        return None
-
-    def edit(editor: Editor) -> None:
-        name, weight = name_of(conv), constant_at(conv, 1)[:, :, taps]
-        x = editor.op("Transpose", conv.inputs[:1], f"{name}_positions", perm=[0, 2, 1])
-        x = _gather_windows(editor, x, windows[:, taps], length, weight.shape[1], name)
-        matrix = editor.constant(weight.transpose(2, 1, 0).reshape(-1, len(weight)), f"{name}_weight")
-        y = product = editor.op("MatMul", [x, matrix], f"{name}_product")
-        if (bias := input_at(conv, 2)) is not None:
-            y = editor.op("Add", [y, bias], f"{name}_bias")
-        replace_node(editor, conv, editor.op("Transpose", [y], f"{name}_channels", perm=[0, 2, 1]), product)
-
-    return edit
+        return
+    name, weight = name_of(conv), constant_at(conv, 1)[:, :, taps]
+    x = editor.op("Transpose", conv.inputs[:1], f"{name}_positions", perm=[0, 2, 1])
+    x = _gather_windows(editor, x, windows[:, taps], length, weight.shape[1], name)
+    matrix = editor.constant(weight.transpose(2, 1, 0).reshape(-1, len(weight)), f"{name}_weight")
+    y = product = editor.op("MatMul", [x, matrix], f"{name}_product")
+    if (bias := input_at(conv, 2)) is not None:
+        y = editor.op("Add", [y, bias], f"{name}_bias")
+    editor.replace_node(conv, editor.op("Transpose", [y], f"{name}_channels", perm=[0, 2, 1]), product)
 
 
 def _gather_windows(

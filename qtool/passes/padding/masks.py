@@ -21,7 +21,7 @@ from qtool.graph.query import (
     rank_of,
     scalar,
 )
-from qtool.ops.patterns.masks import masks_attention
+from qtool.ops.patterns.attention import masks_attention
 
 # Which positions of a made-up row are real, by the row's length. Two lengths tell the token axis from the others.
 _PATTERNS = {

@@ -9,10 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor, prune_all
-from qtool.graph.query import attribute, bodies, is_constant, is_float, name_of, op_of, operand, producer, sole_reader
+from qtool.graph.query import attribute, is_constant, is_float, nodes_under, op_of, operand, producer, sole_reader
 from qtool.graph.shapes import infer_shapes
-from qtool.ops.patterns.masks import computed_from
-from qtool.passes.decoder.heads import HEADS_THEN_LAST, SWAP_HEADS, SWAP_LAST
+from qtool.ops.patterns.attention import computed_from
+from qtool.passes.decoder.heads import HEADS_THEN_LAST, SWAP_HEADS, SWAP_LAST, transposed
 from qtool.passes.padding.masks import Mask
 from qtool.passes.padding.region import TokenShapes, token_wise_nodes
 from qtool.passes.padding.tokens import head_slots, index_tokens, kept_heads
@@ -49,7 +49,7 @@ def _new_names(graph: ir.Graph, region: Sequence[ir.Node], shapes: TokenShapes) 
     inside = [value for node in region for value in node.outputs]
     after = list(computed_from(graph, inside))
     holders = filter(None, dict.fromkeys(value.producer() for value in after))
-    after += [value for node in holders for body in bodies(node) for part in body.all_nodes() for value in part.outputs]
+    after += [value for node in holders for part in nodes_under(node) for value in part.outputs]
     names = {value: f"{value.name}{BORROWED}" for value in after if is_float(value) and shapes.may_span_tokens(value)}
     return names | {value: f"{value.name}{PACKED}" for value in inside if value.name}
 
@@ -59,7 +59,6 @@ class _Packer:
         self.editor, self._region, self._shapes = editor, set(region), shapes
         first = next(value for value in region[0].inputs if value is not None and not is_constant(value))
         self._index = index_tokens(editor.at(region[0]), mask, first)
-        self._packed: dict[ir.Value, ir.Value] = {}
         self._integers = functools.cache(editor.integers)
         self._head_slots = functools.cache(functools.partial(head_slots, editor, self._index))
         self._kept_heads = functools.cache(functools.partial(kept_heads, editor, self._index))
@@ -67,16 +66,15 @@ class _Packer:
     def pack_inputs(self, node: ir.Node) -> None:
         for position, value in enumerate(node.inputs):
             if value is not None and not is_constant(value) and value.producer() not in self._region:
-                if value not in self._packed:
-                    self._packed[value] = self._kept_rows(self.editor.at(node), value)
-                node.replace_input_with(position, self._packed[value])
+                kept = self.editor.once(value, functools.partial(self._kept_rows, self.editor.at(node), value))
+                node.replace_input_with(position, kept)
 
     def _kept_rows(self, editor: Editor, value: ir.Value) -> ir.Value:
         """Gather the kept tokens. For an attention's merged heads, the Gather replaces their Transpose too."""
         width, name = self._shapes.width(value), f"{value.name}_kept"
         merge = producer(value, "Reshape")
         swap = producer(merge.inputs[0], "Transpose") if merge else None
-        if swap and _order(swap) == SWAP_HEADS and (split := self._shapes.of(swap.outputs[0])):
+        if swap and transposed(swap.outputs[0], SWAP_HEADS) and (split := self._shapes.of(swap.outputs[0])):
             heads = self._rows(editor, operand(swap, 0), split[1], self._kept_heads(split[0]), f"{name}_heads")
             return editor.op("Reshape", [heads, self._integers(1, -1, width)], name)
         return self._rows(editor, value, width, self._index.kept, name)
@@ -93,20 +91,20 @@ class _Packer:
             elif swap := self._swap_into_heads(reader):
                 swap.outputs[0].replace_all_uses_with(self._heads(editor.after(node), value, swap))
         if value.is_graph_output():
-            _replace_output(editor, value, whole)
+            editor.replace_output(value, whole, f"{value.name}_inner")
 
     def _swap_into_heads(self, reader: ir.Node) -> ir.Node | None:
         """Return the Transpose after a Reshape to [batch, token, head, feature], which one Gather can replace too."""
         if op_of(reader) != "Reshape" or len(self._shapes.of(reader.outputs[0]) or ()) != 2:
             return None
         swap = sole_reader(reader.outputs[0], "Transpose")
-        fits = swap and _order(swap) in (SWAP_HEADS, HEADS_THEN_LAST) and not swap.outputs[0].is_graph_output()
-        return swap if fits else None
+        fits = swap and any(transposed(swap.outputs[0], order) for order in (SWAP_HEADS, HEADS_THEN_LAST))
+        return swap if swap and fits and not swap.outputs[0].is_graph_output() else None
 
     def _heads(self, editor: Editor, value: ir.Value, swap: ir.Node) -> ir.Value:
         count, width = self._shapes.of(swap.inputs[0]) or ()
         heads = self._rows(editor, value, width, self._head_slots(count), f"{value.name}_heads")
-        if _order(swap) == SWAP_HEADS:
+        if transposed(swap.outputs[0], SWAP_HEADS):
             return heads
         # onnxruntime leaves this Transpose to the product that follows.
         return editor.op("Transpose", [heads], f"{value.name}_flipped", perm=list(SWAP_LAST))
@@ -117,7 +115,8 @@ class _Packer:
         if self._shapes.of(output) != ():
             where = editor.op("Unsqueeze", [where, self._integers(2)], f"{output.name}_padding")
         zero = editor.constant(np.zeros((), (output.dtype or ir.DataType.FLOAT).numpy()), "zero")
-        _replace_output(editor, output, editor.op("Where", [where, zero, output], f"{output.name}_zeroed"))
+        zeroed = editor.op("Where", [where, zero, output], f"{output.name}_zeroed")
+        editor.replace_output(output, zeroed, f"{output.name}_inner")
 
     def _rows(self, editor: Editor, value: ir.Value, width: int, indices: ir.Value, name: str) -> ir.Value:
         rows = editor.op("Reshape", [value, self._integers(-1, width)], f"{name}_rows")
@@ -130,18 +129,3 @@ class _Packer:
             return shape
         bounds = self._integers(attribute(reader, "start", 0)), self._integers(attribute(reader, "end", 3))
         return editor.op("Slice", [shape, *bounds], f"{reader.name}_axes")
-
-
-def _order(transpose: ir.Node) -> tuple[int, ...]:
-    return tuple(attribute(transpose, "perm", ()))
-
-
-def _replace_output(editor: Editor, old: ir.Value, new: ir.Value) -> None:
-    """Let `new` be the graph's output in place of `old`, which keeps its readers."""
-    name, outputs = name_of(old), editor.model.graph.outputs
-    old.name = editor.values.claim(f"{name}_inner")
-    new.name, new.type, new.shape, new.doc_string = name, old.type, old.shape, old.doc_string
-    new.metadata_props.update(old.metadata_props)
-    for position, output in enumerate(list(outputs)):
-        if output is old:
-            outputs[position] = new

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from qtool.graph.query import attribute, is_constant, name_of, op_of, rank_of, shape_of
-from qtool.ops.patterns.masks import computed_from
+from qtool.ops.patterns.attention import computed_from
 from qtool.passes.padding.masks import Mask, token_bounds
 from qtool.passes.pattern import OPEN_END, axes_of
 

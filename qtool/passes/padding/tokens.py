@@ -9,7 +9,6 @@ import onnx_ir as ir
 
 from qtool.graph.edit import Editor
 from qtool.passes.padding.masks import Mask
-from qtool.passes.pattern import reduce_along
 
 KEPT_TOKENS = "kept_tokens"
 
@@ -29,12 +28,10 @@ def index_tokens(editor: Editor, mask: Mask, like: ir.Value) -> TokenIndex:
     zeros and ones, and real tokens wherever the model picks one: attention that has nothing real to look at looks
     at the padding.
     """
-
-    def op(kind: str, *inputs: ir.Value, **attributes: object) -> ir.Value:
-        return editor.op(kind, inputs, f"{mask.name}_{kind}", **attributes)
+    op = editor.builder(mask.name)
 
     def along_rows(kind: str, x: ir.Value) -> ir.Value:
-        return reduce_along(editor, kind, x, 1, f"{mask.name}_{kind}")
+        return editor.reduce(kind, x, 1, f"{mask.name}_{kind}")
 
     given = mask.input_of(editor.model.graph)
     size = op("Slice", op("Shape", like), editor.integers(0), editor.integers(2))
@@ -66,10 +63,7 @@ def head_slots(editor: Editor, index: TokenIndex, heads: int) -> ir.Value:
 
 def kept_heads(editor: Editor, index: TokenIndex, heads: int) -> ir.Value:
     """Return, as [kept, head], the place of each computed token's heads in [batch, head, token]."""
-
-    def op(kind: str, *inputs: ir.Value) -> ir.Value:
-        return editor.op(kind, inputs, "kept_heads")
-
+    op = editor.builder("kept_heads", numbered=True)
     kept, length = op("Reshape", index.kept, editor.integers(-1, 1)), op("Gather", index.size, editor.integers(1))
     other_heads_before = op("Mul", op("Div", kept, length), editor.integers(heads - 1))
     return op("Add", kept, op("Mul", op("Add", other_heads_before, editor.integers(*range(heads))), length))

@@ -6,22 +6,17 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
-from qtool.graph.query import attribute, constant, input_at, is_float, op_of, operand, scalar, shape_of
-from qtool.passes.pattern import Edit, is_read
+from qtool.graph.query import attribute, constant, input_at, is_float, is_read, op_of, operand, scalar, shape_of
+from qtool.passes.pattern import at_each
 from qtool.passes.standard.default_inputs import reads_default
 
 _NEUTRAL = {"Add": 0.0, "Sub": 0.0, "Mul": 1.0, "Div": 1.0}
 
 
-def match(node: ir.Node) -> Edit | None:
-    source = _unchanged_input(node)
-    if source is None or reads_default(node):
-        return None
-
-    def edit(editor: Editor) -> None:
+@at_each("Identity", "Concat", "Dropout", "Cast", *_NEUTRAL, exact=True)
+def rewrite(editor: Editor, node: ir.Node) -> None:
+    if (source := _unchanged_input(node)) and not reads_default(node):
         editor.bypass(node, source)
-
-    return edit
 
 
 def _unchanged_input(node: ir.Node) -> ir.Value | None:

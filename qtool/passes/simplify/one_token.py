@@ -6,41 +6,37 @@ A classifier reads one token of its last block. The block's feed-forward part ne
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
-from qtool.graph.query import attribute, is_constant, is_float, name_of, op_of, operand, rank_of, scalar
+from qtool.graph.query import attribute, is_constant, is_float, name_of, op_of, operand, rank_of, scalar, weight_shape
 from qtool.ops.spec import RUNTIME_DOMAIN
-from qtool.passes.pattern import Edit
+from qtool.passes.pattern import at_each
 
 _ELEMENTWISE = {"Gelu", "Relu", "Tanh", "Sigmoid", "Add", "Mul"}
 _ATTENTION = f"{RUNTIME_DOMAIN}.MultiHeadAttention"
 
 
-def match(gather: ir.Node) -> Edit | None:
-    if op_of(gather) != "Gather" or attribute(gather, "axis", 0) != 1 or not is_float(gather.inputs[0]):
-        return None
+@at_each("Gather")
+def rewrite(editor: Editor, gather: ir.Node) -> None:
+    if attribute(gather, "axis", 0) != 1 or not is_float(gather.inputs[0]):
+        return
     # The first and the last token are the right ones even where an operand has just one, which is broadcast.
     if rank_of(gather.inputs[1]) != 0 or scalar(gather.inputs[1]) not in (0, -1):
-        return None
+        return
     region = _only_read_by(gather)
     if not any(op_of(node) == "MatMul" for node in region):
-        return None
-
-    def edit(editor: Editor) -> None:
-        index = editor.integers(int(scalar(gather.inputs[1]) or 0))
-        picked: dict[ir.Value, ir.Value] = {}
-        for node in reversed(region):
-            for position, value in enumerate(_token_inputs(node)):
-                if value is not None and not is_constant(value) and value.producer() not in region:
-                    if value not in picked:
-                        picked[value] = editor.at(node).op("Gather", [value, index], f"{value.name}_token", axis=1)
-                    node.replace_input_with(position, picked[value])
-            output = node.outputs[0]
-            output.name, output.shape = editor.values.claim(f"{name_of(output)}_token"), None
-
-    return edit
+        return
+    index = editor.integers(int(scalar(gather.inputs[1]) or 0))
+    for node in reversed(region):
+        for position, value in enumerate(_token_inputs(node)):
+            if value is not None and not is_constant(value) and value.producer() not in region:
+                pick = partial(editor.at(node).op, "Gather", [value, index], f"{value.name}_token", axis=1)
+                node.replace_input_with(position, editor.once(value, pick))
+        output = node.outputs[0]
+        output.name, output.shape = editor.values.claim(f"{name_of(output)}_token"), None
 
 
 def _only_read_by(gather: ir.Node) -> dict[ir.Node, None]:
@@ -77,7 +73,7 @@ def _is_token_wise(node: ir.Node) -> bool:
         unmasked = len(node.inputs) == len(inputs) == 3 and not attribute(node, "unidirectional", 0)
         return unmasked and not is_constant(inputs[0])
     if op == "MatMul":
-        return not is_constant(inputs[0]) and is_constant(inputs[1]) and rank_of(inputs[1]) == 2
+        return not is_constant(inputs[0]) and len(weight_shape(inputs[1])) == 2
     if op == "LayerNormalization" and (
         attribute(node, "axis", -1) not in (-1, 2) or not all(map(is_constant, inputs[1:]))
     ):

@@ -9,14 +9,14 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
-from qtool.graph.edit import prune
+from qtool.graph.edit import Editor
 from qtool.graph.query import RANDOM_OPS, array_of, bodies
 
 _SMALL = 8  # constants of up to so many entries are told apart by content
 
 
-def merge_repeats(model: ir.Model) -> None:
-    for graph in list(model.graphs()):
+def merge_repeats(editor: Editor) -> None:
+    for graph in list(editor.model.graphs()):
         first: dict[Hashable, ir.Value] = {}
         for node in graph:
             if len(node.outputs) != 1 or node.op_type in (*RANDOM_OPS, "Dropout") or any(True for _ in bodies(node)):
@@ -28,8 +28,7 @@ def merge_repeats(model: ir.Model) -> None:
                 tuple(map(_setting, node.attributes.values())),
             )
             if first.setdefault(key, output) is not output and not output.is_graph_output():
-                output.replace_all_uses_with(first[key])
-                prune(output)
+                editor.merge(output, first[key])
 
 
 def _identity(value: ir.Value | None) -> Hashable:

@@ -15,19 +15,14 @@ from qtool.graph.edit import Editor
 from qtool.graph.query import is_constant, op_of, operand, producer
 from qtool.graph.sizes import Size, from_inputs, same, same_shape
 from qtool.passes.decoder.heads import keeps_cache
-from qtool.passes.pattern import Edit, whole_graph
 from qtool.passes.shapes.symbolic import SymbolicShapes
 from qtool.passes.simplify.constants import fold_constants
 from qtool.passes.simplify.repeats import merge_repeats
 
 
-@whole_graph
-def match(graph: ir.Graph) -> Edit | None:
-    return _simplify if keeps_cache(graph) else None
-
-
-def _simplify(editor: Editor) -> None:
-    model = editor.model
+def rewrite(editor: Editor) -> None:
+    if not keeps_cache((model := editor.model).graph):
+        return
     shapes = SymbolicShapes(model.graph)
     for node in list(model.graph.all_nodes()):
         if node.graph is not None and _changes_nothing(node, shapes) and not node.outputs[0].is_graph_output():
@@ -35,8 +30,8 @@ def _simplify(editor: Editor) -> None:
     for node in list(model.graph.all_nodes()):
         if node.graph is not None and node.outputs and not _known_from_inputs(node.outputs[0], shapes):
             _simplify_inputs(editor.at(node), node, shapes)
-    fold_constants(model)
-    merge_repeats(model)
+    editor.changed |= fold_constants(model)
+    merge_repeats(editor)
 
 
 def vector_of(editor: Editor, sizes: Sequence[Size]) -> ir.Value:
@@ -72,7 +67,7 @@ def _known_from_inputs(value: ir.Value | None, shapes: SymbolicShapes) -> bool:
 def _simplify_inputs(editor: Editor, node: ir.Node, shapes: SymbolicShapes) -> None:
     if op_of(node) == "Reshape" and not is_constant(node.inputs[1]) and (target := _fixed_target(node, shapes)):
         editor.set_input(node, 1, editor.integers(*target))
-        node.attributes.pop("allowzero", None)
+        editor.set_attributes(node, allowzero=None)
     for index, value in enumerate(node.inputs):
         if value and value.dtype == ir.DataType.INT64 and not is_constant(value) and _known_from_inputs(value, shapes):
             sizes = [size for size in shapes.content(value) or () if size is not None]

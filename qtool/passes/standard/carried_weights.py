@@ -9,36 +9,31 @@ import onnx_ir as ir
 
 from qtool.graph.edit import Editor, prune
 from qtool.graph.query import attribute, is_constant, name_of, op_of, operand, producer
-from qtool.passes.pattern import Edit
+from qtool.passes.pattern import at_each
 
 
-def match(node: ir.Node) -> Edit | None:
-    if op_of(node) not in ("Loop", "Scan"):
-        return None
+@at_each("Loop", "Scan", exact=True)
+def rewrite(editor: Editor, node: ir.Node) -> None:
     first, count = _state(node)
     slots = [slot for slot in range(count) if is_constant(node.inputs[first + slot]) and _is_unchanged(node, slot)]
     if not slots or len(slots) == len(node.outputs):
-        return None
-
-    def edit(editor: Editor) -> None:
-        name, body = name_of(node), attribute(node, "body")
-        inputs, outputs = list(node.inputs), list(node.outputs)
-        for slot in reversed(slots):
-            weight = operand(node, first + slot)
-            del inputs[first + slot]
-            prune(body.outputs.pop(first // 2 + slot))
-            _read_instead(editor.at(body[0]) if len(body) else editor, body.inputs[first + slot], weight)
-            body.inputs.pop(first + slot)
-            _read_instead(editor.at(node), outputs.pop(slot), weight)
-        new = editor.at(node).node(node.op_type, inputs, f"{name}_steps", len(outputs), **node.attributes)
-        for old, value in zip(outputs, new.outputs, strict=True):
-            editor.take_over(old, value)
-        assert node.graph is not None
-        node.attributes.pop("body")
-        node.graph.remove(node, safe=True)
-        new.name = name
-
-    return edit
+        return
+    name, body = name_of(node), attribute(node, "body")
+    inputs, outputs = list(node.inputs), list(node.outputs)
+    for slot in reversed(slots):
+        weight = operand(node, first + slot)
+        del inputs[first + slot]
+        prune(body.outputs.pop(first // 2 + slot))
+        _read_instead(editor.at(body[0]) if len(body) else editor, body.inputs[first + slot], weight)
+        body.inputs.pop(first + slot)
+        _read_instead(editor.at(node), outputs.pop(slot), weight)
+    new = editor.at(node).node(node.op_type, inputs, f"{name}_steps", len(outputs), **node.attributes)
+    for old, value in zip(outputs, new.outputs, strict=True):
+        editor.take_over(old, value)
+    assert node.graph is not None
+    node.attributes.pop("body")
+    node.graph.remove(node, safe=True)
+    new.name = name
 
 
 def _state(node: ir.Node) -> tuple[int, int]:

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence
 import onnx
 import onnx_ir as ir
 
-from qtool.graph.query import attribute, input_at, name_of, op_of, shape_of
-from qtool.graph.shapes import infer_shapes, inferred_types, shapes_forgotten, skeleton
+from qtool.graph.query import attribute, input_at, name_of, op_of, shape_of, static_size
+from qtool.graph.shapes import infer_shapes, inferred_types, skeleton
 
 Declarations = Mapping[str, ir.Shape | None]
 # Dynamic axes get this size to see which outputs follow them. It halves often, and is no usual declared size.
@@ -71,7 +71,7 @@ def without_stale(model: ir.Model, declared: Declarations, seen: Mapping[str, It
         """Return the declared shape at the trial size. A named axis counts only if some node reads the tensor."""
         tied = names - {None, "?"} if outputs[name].uses() else set()
         return [
-            _size(size) if isinstance(size, int) else _TRIAL_SIZE if size.value in tied else None
+            static_size(size) if isinstance(size, int) else _TRIAL_SIZE if size.value in tied else None
             for size in claims[name]
         ]
 
@@ -85,7 +85,7 @@ def without_stale(model: ir.Model, declared: Declarations, seen: Mapping[str, It
     trial = _shapes_on_trial(model) if unconfirmed and dynamic else {}
     relaxed = dict(declared)
     for name, shape in claims.items():
-        fixed = [_size(size) for size in shape]
+        fixed = [static_size(size) for size in shape]
         evidence = [(fixed, found) for found in (shape_of(outputs[name]), *seen.get(name, ())) if found is not None]
         evidence += [(on_trial(name), trial[name])] if name in trial else []
         if ranks := {len(found) for _, found in evidence} - {len(shape)}:
@@ -105,8 +105,7 @@ def put_back(model: ir.Model, declared: Declarations) -> None:
 
 
 def _shapes_on_trial(model: ir.Model) -> dict[str, tuple[int | None, ...]]:
-    with shapes_forgotten(model):
-        proto = skeleton(model)
+    proto = skeleton(model)
     for declared in proto.graph.input:
         for axis in declared.type.tensor_type.shape.dim:
             if not axis.HasField("dim_value"):
@@ -118,10 +117,6 @@ def _shapes_on_trial(model: ir.Model) -> dict[str, tuple[int | None, ...]]:
 
 def _sizes(proto: onnx.TypeProto) -> tuple[int | None, ...]:
     return tuple(axis.dim_value if axis.HasField("dim_value") else None for axis in proto.tensor_type.shape.dim)
-
-
-def _size(size: int | ir.SymbolicDim) -> int | None:
-    return size if isinstance(size, int) and size >= 0 else None
 
 
 def _differ(said: int | None, found: int | None) -> bool:

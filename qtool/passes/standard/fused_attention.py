@@ -6,48 +6,39 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
-from qtool.graph.query import attribute, input_at, is_constant, is_float, name_of, op_of, rank_of, shape_of
+from qtool.graph.query import attribute, input_at, is_read, name_of, rank_of, weight_shape
 from qtool.ops.spec import RUNTIME_DOMAIN
-from qtool.passes.pattern import Edit, is_read, replace_node
+from qtool.passes.pattern import at_each
 
 _WEIGHT, _BIAS, _MASK, _PAST, _SCORE_BIAS = range(1, 6)
 _KEPT = ("num_heads", "scale", "mask_filter_value", "unidirectional")
 _UNMATCHED = ("do_rotary", "past_present_share_buffer")
 
 
-def match(node: ir.Node) -> Edit | None:
-    if op_of(node) != f"{RUNTIME_DOMAIN}.Attention" or any(attribute(node, name, 0) for name in _UNMATCHED):
-        return None
-    weight, mask = input_at(node, _WEIGHT), input_at(node, _MASK)
-    if not is_constant(weight) or not is_float(weight) or rank_of(weight) != 2 or (rank_of(mask) or 0) > 3:
-        return None
-
-    def edit(editor: Editor) -> None:
-        name = name_of(node)
-        projected = product = editor.op("MatMul", node.inputs[:2], f"{name}_product")
-        if (bias := input_at(node, _BIAS)) is not None:
-            projected = editor.op("Add", [product, bias], f"{name}_bias")
-        widths = attribute(node, "qkv_hidden_sizes") or [((shape_of(weight) or ())[1] or 0) // 3] * 3
-        parts = editor.node("Split", [projected, editor.integers(*widths)], f"{name}_parts", 3, axis=2).outputs
-        inputs = [*parts, None, _key_mask(editor, node), input_at(node, _SCORE_BIAS)]
-        if (past := input_at(node, _PAST)) is not None:  # the keys and the values, stacked
-            inputs += [
-                editor.op("Gather", [past, editor.constant(np.int64(i), "half")], f"{name}_past") for i in (0, 1)
-            ]
-        while inputs[-1] is None:
-            inputs.pop()
-        present = next(filter(is_read, node.outputs[1:]), None)
-        kept = {key: found for key, found in node.attributes.items() if key in _KEPT}
-        count = 1 if past is None and present is None else 3
-        mixed, *cache = editor.node(
-            f"{RUNTIME_DOMAIN}.MultiHeadAttention", inputs, f"{name}_heads", count, **kept
-        ).outputs
-        if present is not None:
-            halves = [editor.op("Unsqueeze", [half, editor.integers(0)], f"{name}_present") for half in cache]
-            editor.replace(present, editor.op("Concat", halves, f"{name}_present", axis=0))
-        replace_node(editor, node, mixed, product)
-
-    return edit
+@at_each(f"{RUNTIME_DOMAIN}.Attention")
+def rewrite(editor: Editor, node: ir.Node) -> None:
+    shape, mask = weight_shape(input_at(node, _WEIGHT)), input_at(node, _MASK)
+    if len(shape) != 2 or (rank_of(mask) or 0) > 3 or any(attribute(node, name, 0) for name in _UNMATCHED):
+        return
+    name = name_of(node)
+    projected = product = editor.op("MatMul", node.inputs[:2], f"{name}_product")
+    if (bias := input_at(node, _BIAS)) is not None:
+        projected = editor.op("Add", [product, bias], f"{name}_bias")
+    widths = attribute(node, "qkv_hidden_sizes") or [shape[1] // 3] * 3
+    parts = editor.node("Split", [projected, editor.integers(*widths)], f"{name}_parts", 3, axis=2).outputs
+    inputs = [*parts, None, _key_mask(editor, node), input_at(node, _SCORE_BIAS)]
+    if (past := input_at(node, _PAST)) is not None:  # the keys and the values, stacked
+        inputs += [editor.op("Gather", [past, editor.constant(np.int64(i), "half")], f"{name}_past") for i in (0, 1)]
+    while inputs[-1] is None:
+        inputs.pop()
+    present = next(filter(is_read, node.outputs[1:]), None)
+    kept = {key: found for key, found in node.attributes.items() if key in _KEPT}
+    count = 1 if past is None and present is None else 3
+    mixed, *cache = editor.node(f"{RUNTIME_DOMAIN}.MultiHeadAttention", inputs, f"{name}_heads", count, **kept).outputs
+    if present is not None:
+        halves = [editor.op("Unsqueeze", [half, editor.integers(0)], f"{name}_present") for half in cache]
+        editor.replace(present, editor.op("Concat", halves, f"{name}_present", axis=0))
+    editor.replace_node(node, mixed, product)
 
 
 def _key_mask(editor: Editor, node: ir.Node) -> ir.Value | None:
@@ -56,9 +47,7 @@ def _key_mask(editor: Editor, node: ir.Node) -> ir.Value | None:
     source = None if mask is None else mask.producer()
     if rank_of(mask) != 1 or (source is not None and source.op_type in ("EmbedLayerNormalization", "ReduceSum")):
         return mask
-
-    def op(kind: str, *inputs: ir.Value | None, **attributes: object) -> ir.Value:
-        return editor.op(kind, inputs, name, **attributes)
+    op = editor.builder(name, numbered=True)
 
     def size(value: ir.Value | None, axis: int) -> ir.Value:
         return op("Gather", op("Shape", value), editor.constant(np.int64(axis), "axis"))

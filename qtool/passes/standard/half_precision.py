@@ -17,17 +17,17 @@ def uses_half(model: ir.Model) -> bool:
 
 def widen_half(model: ir.Model) -> None:
     inputs, outputs = ([v for v in side if v.dtype == _HALF] for side in (model.graph.inputs, model.graph.outputs))
+    editor = Editor(model)
     for value, tensor in initializers(model):
         if tensor.dtype == _HALF:
             value.const_value, value.type = _widened(tensor), ir.TensorType(_FLOAT)
-    for graph in model.graphs():
-        for value in defined_in(graph):
-            if value.dtype == _HALF and value not in inputs:
-                value.type = ir.TensorType(_FLOAT) if isinstance(value.type, ir.TensorType) else None
-        for node in graph:
-            _widen_attributes(node)
-
-    editor = Editor(model)
+    for value in (value for graph in model.graphs() for value in defined_in(graph)):
+        if value.dtype == _HALF and value not in inputs:
+            value.type = ir.TensorType(_FLOAT) if isinstance(value.type, ir.TensorType) else None
+    for node in model.graph.all_nodes():
+        editor.set_attributes(node, **{name: _FLOAT for name in ("to", "dtype") if attribute(node, name) == _HALF})
+        if node.op_type == "ConstantOfShape" and (fill := attribute(node, "value")) is not None and fill.dtype == _HALF:
+            editor.set_attributes(node, value=_widened(fill))
     for value in inputs:
         readers = value.uses()
         wide = editor.at(model.graph[0]).op("Cast", [value], f"{value.name}_float32", to=_FLOAT)
@@ -42,11 +42,3 @@ def widen_half(model: ir.Model) -> None:
 
 def _widened(tensor: ir.TensorProtocol) -> ir.Tensor:
     return ir.Tensor(array_of(tensor).astype(np.float32))
-
-
-def _widen_attributes(node: ir.Node) -> None:
-    for name in ("to", "dtype"):
-        if attribute(node, name) == _HALF:
-            node.attributes[name] = ir.AttrInt64(name, _FLOAT)
-    if node.op_type == "ConstantOfShape" and (fill := attribute(node, "value")) is not None and fill.dtype == _HALF:
-        node.attributes["value"] = ir.AttrTensor("value", _widened(fill))

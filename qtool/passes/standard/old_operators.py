@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
-from qtool.graph.query import attribute, constant, input_at, name_of, op_of, operand, shape_of
-from qtool.passes.pattern import replace_node
+from qtool.graph.query import attribute, constant, input_at, name_of, operand, shape_of
+from qtool.passes.pattern import NodeEdit, apply, at_each
 
 HIDDEN_DOMAIN = "qtool.unconverted"
 # onnxruntime runs these at opsets where onnx has none of that name, and they mean the same at every one.
@@ -31,29 +29,26 @@ def is_hidden(node: onnx.NodeProto, old: int) -> bool:
 
 def repair_converted(model: ir.Model, old: int, new: int) -> None:
     """Repair a model that the converter has just moved between these opsets."""
-    nodes = [n for n in model.graph.all_nodes() if op_of(n) in _REPAIRS and old < _REPAIRS[op_of(n)][0] <= new]
-    if nodes:
-        editor = Editor(model)
-        for node in nodes:
-            _REPAIRS[op_of(node)][1](editor.at(node), node)
+    due = [op for op, (version, _) in _REPAIRS.items() if old < version <= new]
+    apply(at_each(*due, exact=True)(lambda editor, node: _REPAIRS[node.op_type][1](editor, node)), model)
 
 
 def _resize(editor: Editor, node: ir.Node) -> None:
     """Keep what onnxruntime does before opset 11: asymmetric positions, rounded up only on an axis that shrinks."""
-    node.attributes["coordinate_transformation_mode"] = ir.AttrString("coordinate_transformation_mode", "asymmetric")
+    editor.set_attributes(node, coordinate_transformation_mode="asymmetric")
     if attribute(node, "mode", "nearest") != "nearest":
         return
     scales, name = operand(node, _SCALES), name_of(node)
     known = constant(scales)
     if known is not None and (known.min() >= 1 or known.max() <= 1):
-        node.attributes["nearest_mode"] = ir.AttrString("nearest_mode", "floor" if known.min() >= 1 else "ceil")
+        editor.set_attributes(node, nearest_mode="floor" if known.min() >= 1 else "ceil")
         return
     one = editor.constant(np.float32(1), "one")
     down, up = (editor.op(op, [scales, one], f"{name}_scales") for op in ("Min", "Max"))
     modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "ceil"}
     editor.set_input(node, 0, editor.op("Resize", [node.inputs[0], None, down], f"{name}_shrunk", **modes))
     editor.set_input(node, _SCALES, up)
-    node.attributes["nearest_mode"] = ir.AttrString("nearest_mode", "floor")
+    editor.set_attributes(node, nearest_mode="floor")
 
 
 def _pad(editor: Editor, node: ir.Node) -> None:
@@ -66,7 +61,7 @@ def _pad(editor: Editor, node: ir.Node) -> None:
 
 def _as_gain_and_shift(editor: Editor, node: ir.Node, gain: ir.Value, shift: ir.Value) -> None:
     scaled = editor.op("Mul", [node.inputs[0], gain], f"{node.name}_gain")
-    replace_node(editor, node, editor.op("Add", [scaled, shift], f"{node.name}_shift"))
+    editor.replace_node(node, editor.op("Add", [scaled, shift], f"{node.name}_shift"))
 
 
 def _scaler(editor: Editor, node: ir.Node) -> None:
@@ -93,7 +88,7 @@ def _hardmax(editor: Editor, node: ir.Node) -> None:
     name, x = name_of(node), node.inputs[0]
     flat = editor.op("Flatten", [x], f"{name}_flat", axis=attribute(node, "axis", 1))
     chosen = editor.op("Hardmax", [flat], f"{name}_rows")
-    replace_node(editor, node, editor.op("Reshape", [chosen, editor.op("Shape", [x], f"{name}_shape")], name), chosen)
+    editor.replace_node(node, editor.op("Reshape", [chosen, editor.op("Shape", [x], f"{name}_shape")], name), chosen)
 
 
 def _group_norm(editor: Editor, node: ir.Node) -> None:
@@ -110,7 +105,7 @@ def _group_norm(editor: Editor, node: ir.Node) -> None:
 
 
 # The opset at which an operator changed, and its repair.
-_REPAIRS: dict[str, tuple[int, Callable[[Editor, ir.Node], None]]] = {
+_REPAIRS: dict[str, tuple[int, NodeEdit]] = {
     "BatchNormalization": (9, _batch_norm),
     "ImageScaler": (10, _scaler),
     "Affine": (10, _scaler),

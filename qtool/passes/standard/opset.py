@@ -6,10 +6,9 @@ import onnx
 import onnx_ir as ir
 
 from qtool.graph.edit import Names
-from qtool.graph.maps import hide_maps
+from qtool.graph.protos import graphs_in, hide_maps
 from qtool.graph.query import defined_in, initializers, name_of, opset_of
-from qtool.graph.shapes import infer_new_nodes, shapes_forgotten, skeleton
-from qtool.graph.stand_ins import graphs_in
+from qtool.graph.shapes import infer_new_nodes, skeleton
 from qtool.passes.standard.normalize import tidy
 from qtool.passes.standard.old_operators import HIDDEN_DOMAIN, is_hidden, repair_converted
 
@@ -25,8 +24,7 @@ def convert_opset(model: ir.Model, version: int) -> None:
     """Convert the model in place. Its tensors keep their types and shapes."""
     old = opset_of(model)
     known = {name_of(v): (v.type, v.shape) for graph in model.graphs() for v in defined_in(graph)}
-    with shapes_forgotten(model):
-        proto = skeleton(model)
+    proto = skeleton(model)
     for node in (node for graph in graphs_in(proto.graph) for node in graph.node):
         if not node.domain and is_hidden(node, old):
             node.domain = HIDDEN_DOMAIN

@@ -14,15 +14,15 @@ from qtool.graph.query import opset_of, top_graphs
 from qtool.graph.shapes import forget_shapes, infer_shapes
 from qtool.passes.exactness import mark_exact
 from qtool.passes.layout import batch_first
-from qtool.passes.pattern import apply_match
+from qtool.passes.pattern import apply
 from qtool.passes.simplify.constants import ConstantTooLarge, fold_constants
 from qtool.passes.standard import trained_scales
 from qtool.passes.standard.declarations import Declarations, infer_through_loops, set_aside
 from qtool.passes.standard.half_precision import uses_half, widen_half
 from qtool.passes.standard.normalize import normalize
 from qtool.passes.standard.opset import HIGHEST_QDQ_OPSET, PER_CHANNEL_OPSET, OpsetError, convert_opset
+from qtool.runtime.probe import ask_runtime_for_types
 from qtool.runtime.session import Configure, RuntimeRefusal, Session
-from qtool.runtime.types import ask_runtime_for_types
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def standard_form(source: ModelFile, fed: Collection[str], skip: Collection[str]
             widen_half(model)
         forget_shapes(model, types_too=True)
         declared = set_aside(model)
-        apply_match(model, batch_first.match)
+        apply(batch_first.rewrite, model)
         if (usable := min(max(opset_of(model), PER_CHANNEL_OPSET), HIGHEST_QDQ_OPSET)) != opset_of(model):
             convert_opset(model, usable)
         infer_through_loops(model)

@@ -11,12 +11,23 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
-from qtool.graph.query import constant, input_at, is_constant, is_float, op_of, operand, producer, scalar, sole_reader
+from qtool.graph.query import (
+    behind,
+    constant,
+    input_at,
+    is_constant,
+    is_float,
+    op_of,
+    operand,
+    producer,
+    scalar,
+    sole_reader,
+)
 from qtool.graph.shapes import infer_shapes
 from qtool.numerics.ranges import QuantParams
 from qtool.ops.patterns.constants import clamp_bounds
 from qtool.ops.patterns.trained import mark_trained_params, mark_trained_weights
-from qtool.passes.pattern import Edit, apply_match
+from qtool.passes.pattern import apply, at_each
 from qtool.passes.simplify.constants import fold_constants
 
 NAME = "trained-scales"
@@ -36,29 +47,23 @@ def keep_trained_scales(model: ir.Model) -> bool:
     for node in layers:
         mark_trained_weights(node)
     fold_constants(model, conversions_too=True)
-    apply_match(model, _match_pair)
+    apply(_pairs_to_clips, model)
     infer_shapes(model, outputs_too=True)
     return True
 
 
 def _weight_source(node: ir.Node) -> ir.Node | None:
     """Return the DQ that makes a layer's weight from 8-bit codes that are known ahead."""
-    value = input_at(node, 1) if op_of(node) in _LAYERS else None
-    while moved := producer(value, "Transpose", "Reshape", "Identity"):
-        value = moved.inputs[0]
+    value = behind(input_at(node, 1), "Transpose", "Reshape", "Identity") if op_of(node) in _LAYERS else None
     if (source := producer(value, "DequantizeLinear")) is None or operand(source, 0).dtype not in _CODES:
         return None
-    rounding = _quantizer(source)
-    known = all(is_constant(given) for each in (rounding or source,) for given in each.inputs if given is not None)
+    known = all(is_constant(given) for given in (_quantizer(source) or source).inputs if given is not None)
     return source if known and "block_size" not in source.attributes else None
 
 
 def _quantizer(dequantize: ir.Node) -> ir.Node | None:
     """Return the Q before a DQ. PyTorch puts a Cast between the two, and a Clip if it trained on fewer codes."""
-    value = dequantize.inputs[0]
-    while between := producer(value, "Cast", "Clip"):
-        value = between.inputs[0]
-    return producer(value, "QuantizeLinear")
+    return producer(behind(dequantize.inputs[0], "Cast", "Clip"), "QuantizeLinear")
 
 
 def _is_fusable(layer: ir.Node, source: ir.Node) -> bool:
@@ -73,15 +78,16 @@ def _is_fusable(layer: ir.Node, source: ir.Node) -> bool:
     return op_of(layer) != "Conv" or sole_reader(last.outputs[0], "QuantizeLinear") is not None
 
 
-def _match_pair(node: ir.Node) -> Edit | None:
-    if op_of(node) != "DequantizeLinear" or (quantize := _quantizer(node)) is None:
-        return None
+@at_each("DequantizeLinear")
+def _pairs_to_clips(editor: Editor, node: ir.Node) -> None:
+    if (quantize := _quantizer(node)) is None:
+        return
     x, dtype = operand(quantize, 0), quantize.outputs[0].dtype
     scale, zero = _scale_and_zero(node)
     if dtype not in _CODES or not is_float(x) or (scale, zero) != _scale_and_zero(quantize) or zero is None:
-        return None
+        return
     if not scale or not 0 < scale < np.inf or not (codes := _codes_in_use(node, np.iinfo(dtype.numpy()))):
-        return None
+        return
     low, high = (_outward((code - zero) * scale) for code in codes)
     # Without negative values the codes can start at 0. Signed ones then end at 127, where no product can saturate.
     unsigned = low <= 0 and _is_never_negative(x)
@@ -91,14 +97,10 @@ def _match_pair(node: ir.Node) -> Edit | None:
         if bounds[0] > high or bounds[1] < low or x.is_graph_output():
             break
         x, low, high = operand(clamp, 0), max(low, bounds[0]), min(high, bounds[1])
-
-    def edit(editor: Editor) -> None:
-        ends = [editor.constant(np.float32(end), f"{node.name}_bound") for end in (low, high)]
-        clip = editor.node("Clip", [x, *ends], f"{node.name}_range")
-        mark_trained_params(clip, params)
-        editor.replace(node.outputs[0], clip.outputs[0])
-
-    return edit
+    ends = [editor.constant(np.float32(end), f"{node.name}_bound") for end in (low, high)]
+    clip = editor.node("Clip", [x, *ends], f"{node.name}_range")
+    mark_trained_params(clip, params)
+    editor.replace(node.outputs[0], clip.outputs[0])
 
 
 def _scale_and_zero(node: ir.Node) -> tuple[float | None, float | None]:
@@ -129,8 +131,7 @@ def _outward(bound: float) -> float:
 
 
 def _is_never_negative(value: ir.Value | None) -> bool:
-    while source := producer(value, *_KEEP_SIGN):
-        value = source.inputs[0]
+    value = behind(value, *_KEEP_SIGN)
     if joined := producer(value, "Concat"):
         return all(map(_is_never_negative, joined.inputs))
     least = scalar(input_at(clip, 1)) if (clip := producer(value, "Clip")) else None

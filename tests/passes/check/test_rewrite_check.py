@@ -14,6 +14,7 @@ from qtool.feeds import Workload
 from qtool.numerics.sketch import Sketch
 from qtool.passes import pipeline
 from qtool.passes.check.feeds import choose_check_feeds
+from qtool.passes.pattern import at_each
 from qtool.runtime.session import Session
 
 
@@ -25,8 +26,9 @@ def rows_of(net, counts):
 def wrong_on_two_rows(monkeypatch):
     """In place of `gelu`, a rewrite that takes a sum over the rows for the rows themselves."""
 
-    def wrong(node):
-        return (lambda editor: editor.bypass(node, node.inputs[0])) if node.op_type == "CumSum" else None
+    @at_each("CumSum")
+    def wrong(editor, node):
+        editor.bypass(node, node.inputs[0])
 
     rewrites = [pipeline.Rewrite(r.name, wrong) if r.name == "gelu" else r for r in pipeline.REWRITES]
     monkeypatch.setattr(pipeline, "REWRITES", tuple(rewrites))

@@ -1,10 +1,10 @@
-"""Turning sparse weights into dense ones, as onnxruntime does when it loads them. onnx-ir would drop them."""
+"""Edits of a protobuf for what onnx-ir cannot hold: sparse weights, and map types such as a classifier's output."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -12,9 +12,17 @@ import onnx
 from qtool.errors import InputError
 from qtool.limits import MAX_FOLDED_BYTES
 
+_HIDDEN = "qtool.type"
+
+
+def graphs_in(top: Any) -> list[Any]:
+    """Return a GraphProto or a FunctionProto, and all its subgraphs."""
+    return [top, *(g for node in top.node for a in node.attribute if a.HasField("g") for g in graphs_in(a.g))]
+
 
 def densify(model: onnx.ModelProto, path: Path) -> None:
-    holders = [holder for top in (model.graph, *model.functions) for holder in _with_subgraphs(top)]
+    """Turn sparse weights into dense ones, as onnxruntime does when it loads them."""
+    holders = [holder for top in (model.graph, *model.functions) for holder in graphs_in(top)]
     room = MAX_FOLDED_BYTES
 
     def dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
@@ -39,9 +47,27 @@ def densify(model: onnx.ModelProto, path: Path) -> None:
                     found.CopyFrom(onnx.helper.make_attribute("value", dense(found.sparse_tensor)))
 
 
-def _with_subgraphs(holder: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
-    yield holder
-    for node in holder.node:
-        for found in node.attribute:
-            if found.HasField("g"):
-                yield from _with_subgraphs(found.g)
+def hide_maps(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Move each map type among the inputs and outputs into that value's metadata, and drop the others."""
+    for value in (*model.graph.input, *model.graph.output):
+        if holds_map(value.type):
+            value.metadata_props.add(key=_HIDDEN, value=value.type.SerializeToString().hex())
+    for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):
+        if holds_map(value.type):
+            value.ClearField("type")
+    return model
+
+
+def reveal_maps(model: onnx.ModelProto) -> onnx.ModelProto:
+    for value in (*model.graph.input, *model.graph.output):
+        for entry in [entry for entry in value.metadata_props if entry.key == _HIDDEN]:
+            value.type.ParseFromString(bytes.fromhex(entry.value))
+            value.metadata_props.remove(entry)
+    return model
+
+
+def holds_map(kind: onnx.TypeProto) -> bool:
+    field = kind.WhichOneof("value")
+    if field in ("sequence_type", "optional_type"):
+        return holds_map(getattr(kind, field).elem_type)
+    return field == "map_type"
