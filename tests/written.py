@@ -12,7 +12,7 @@ import onnxruntime
 from nets import open_session
 
 import qtool
-from qtool.analysis.execution.kernels import kernels_by_node
+from qtool.analysis.execution.kernels import execution_of
 from qtool.decisions import stored_decisions
 
 FULL = 'extends = "full"\n'
@@ -42,6 +42,12 @@ def sqnr(wanted, got):
     differs = wanted != got  # equal infinities are no error
     noise = np.square(wanted[differs] - got[differs]).sum()
     return 10 * np.log10(np.square(wanted[np.isfinite(wanted)]).sum() / noise) if noise else np.inf
+
+
+def kernels_by_node(model, optimized):
+    """Each node's kernel, by its name or else by that of its first output."""
+    kernels = execution_of(model, optimized).kernels
+    return {node.name or node.outputs[0].name: kernel for node, kernel in kernels.items()}
 
 
 def untimed():

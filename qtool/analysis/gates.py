@@ -4,49 +4,41 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from qtool.analysis.execution.work import Work
 from qtool.analysis.fidelity.comparison import Comparison
-from qtool.analysis.report import Gate
+from qtool.analysis.report import Gate, grouped
 from qtool.errors import InputError
 from qtool.metrics.goals import GoalResult
 
 
-@dataclass(frozen=True)
-class Limits:
-    """The gates that only `inspect` has. The others are the goals of `quantize`."""
+def check_limits(min_int8: float | None, min_speedup: float | None) -> None:
+    """Check the limits that only `inspect` has. The others are the goals of `quantize`."""
+    for flag, limit in (("--min-int8", min_int8), ("--min-speedup", min_speedup)):
+        if limit is not None and not math.isfinite(limit):
+            raise InputError(flag, f"is {limit}", "give a finite number")
+    if min_int8 is not None and not 0 <= min_int8 <= 100:
+        raise InputError("--min-int8", f"is {min_int8:g}", "give a percentage from 0 to 100")
 
-    int8: float | None = None
-    speedup: float | None = None
 
-    def check(self) -> None:
-        for name, limit in vars(self).items():
-            if limit is not None and not math.isfinite(limit):
-                raise InputError(f"--min-{name}", f"is {limit}", "give a finite number")
-        if self.int8 is not None and not 0 <= self.int8 <= 100:
-            raise InputError("--min-int8", f"is {self.int8:g}", "give a percentage from 0 to 100")
+def int8_gate(limit: float, work: Work, int8_percent: float) -> Gate:
+    if not work.complete:
+        fact = "cannot be measured: the model does not run on made-up input, and some layers' shapes are unknown"
+        raise InputError("--min-int8", fact, "add --data")
+    if not work.total:
+        raise InputError("--min-int8", "cannot be measured: the model does no multiply-adds", "drop this gate")
+    return Gate("min-int8", limit, int8_percent, "%", int8_percent >= limit)
 
-    def check_work(self, work: Work) -> None:
-        if self.int8 is not None and not work.complete:
-            fact = "cannot be measured: the model does not run on made-up input, and some layers' shapes are unknown"
-            raise InputError("--min-int8", fact, "add --data")
-        if self.int8 is not None and not work.total:
-            raise InputError("--min-int8", "cannot be measured: the model does no multiply-adds", "drop this gate")
 
-    def judge(self, int8_percent: float, comparison: Comparison | None) -> Iterator[Gate]:
-        if self.int8 is not None:
-            yield Gate("min-int8", self.int8, int8_percent, "%", int8_percent >= self.int8)
-        if comparison is None:
-            return
-        for name in dict.fromkeys(goal.name for goal in comparison.goals):
-            worst = min((goal for goal in comparison.goals if goal.name == name), key=_margin)
-            bounds = None if worst.low is None or worst.high is None else (worst.low, worst.high)
-            yield Gate(name, worst.limit, worst.value, worst.unit, worst.passed, worst.output, bounds)
-        if self.speedup is not None:
-            bounds = comparison.latency.speedup_bounds
-            sure = bounds is not None and bounds[0] >= self.speedup
-            yield Gate("min-speedup", self.speedup, comparison.speedup, "x", sure, bounds=bounds)
+def comparison_gates(comparison: Comparison, min_speedup: float | None) -> Iterator[Gate]:
+    for name, goals in grouped(comparison.goals, lambda goal: goal.name).items():
+        worst = min(goals, key=_margin)
+        bounds = None if worst.low is None or worst.high is None else (worst.low, worst.high)
+        yield Gate(name, worst.limit, worst.value, worst.unit, worst.passed, worst.output, bounds)
+    if min_speedup is not None:
+        bounds = comparison.latency.speedup_bounds
+        sure = bounds is not None and bounds[0] >= min_speedup
+        yield Gate("min-speedup", min_speedup, comparison.speedup, "x", sure, bounds=bounds)
 
 
 def _margin(goal: GoalResult) -> tuple[bool, float]:

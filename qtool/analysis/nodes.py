@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from typing import Any
 
 import onnx_ir as ir
 
@@ -23,6 +24,7 @@ from qtool.analysis.report import (
     NodeGroup,
     NodeRow,
     Report,
+    grouped,
 )
 from qtool.decisions import Decision
 from qtool.errors import InputError, nearest
@@ -32,63 +34,56 @@ from qtool.ops.table import spec_of
 
 
 def node_rows(inspection: Inspection, findings: Iterable[Finding]) -> tuple[NodeRow, ...]:
-    inspected = inspection.inspected
+    listed, execution = inspection.inspected.listed, inspection.execution
     flagged: dict[str, list[Finding]] = defaultdict(list)
     for finding in findings:
         for name in finding.nodes:
             flagged[name].append(finding)
-    holders = {inner: name_of(node) for node in inspected.listed for body in bodies(node) for inner in body}
-    weights = stored_tensors(inspected.model)
+    holders = {inner: name_of(node) for node in listed for body in bodies(node) for inner in body}
+    weights = stored_tensors(execution)
     times = {kernel_node.origin: ms for kernel_node, ms in inspection.kernel_ms.items()}
-    rows = []
-    for node in inspected.listed:
-        name, kernel = name_of(node), inspected.execution.kernels.get(node, FOLDED)
-        decision = inspection.decisions.get(name)
-        rule, reason = (
-            (decision.rule, decision.reason) if decision else _undecided(node, kernel, inspection, flagged[name])
+
+    def row(node: ir.Node) -> NodeRow:
+        name, kernel = name_of(node), execution.kernels.get(node, FOLDED)
+        decision = inspection.decisions.nodes.get(name)
+        undecided = ADDED if inspection.decisions.nodes and inspection.quantized else NO_RULE
+        return NodeRow(
+            name,
+            node.op_type,
+            kernel.int8,
+            kernel.op,
+            decision.rule if decision else undecided,
+            decision.reason if decision else _reason(node, kernel, execution, flagged[name]),
+            planned_int8=decision.int8 if decision else None,
+            planned_kernel=decision.kernel if decision else None,
+            family=decision.family if decision else "",
+            subgraph=holders.get(node, ""),
+            multiply_adds=round(inspection.work.by_node.get(node, 0)),
+            weight_bytes=sum(tensor.nbytes for tensor in weights.get(node, ())),
+            ms=times.get(node),
+            findings=tuple(dict.fromkeys(finding.code for finding in flagged[name])),
         )
-        rows.append(
-            NodeRow(
-                name,
-                node.op_type,
-                kernel.int8,
-                kernel.op,
-                rule,
-                reason,
-                planned_int8=decision.int8 if decision else None,
-                planned_kernel=decision.kernel if decision else None,
-                family=decision.family if decision else "",
-                subgraph=holders.get(node, ""),
-                multiply_adds=round(inspection.work.by_node.get(node, 0)),
-                weight_bytes=sum(tensor.nbytes for tensor in weights.get(node, ())),
-                ms=times.get(node),
-                findings=tuple(dict.fromkeys(finding.code for finding in flagged[name])),
-            )
-        )
-    return tuple(rows)
+
+    return tuple(map(row, listed))
 
 
-def _undecided(node: ir.Node, kernel: Kernel, inspection: Inspection, findings: list[Finding]) -> tuple[str, str]:
-    """Return the rule and reason of a node that qtool added, or of any node that another tool wrote."""
-    rule = ADDED if inspection.decisions and inspection.quantized else NO_RULE
-    kernel_node = inspection.inspected.execution.optimized_of.get(node)
+def _reason(node: ir.Node, kernel: Kernel, execution: Execution, findings: list[Finding]) -> str:
+    """Return the reason of a node that qtool added, or of any node that another tool wrote."""
     if cause := next((finding.cause for finding in findings if finding.code == "unfused"), None):
-        return rule, cause
-    if kernel_node is None:
-        return rule, "computed once, at load" if kernel == FOLDED else "the runtime does without it"
-    if kernel_node.origin is not node:
-        return rule, f"fused into {kernel.op}"
-    if spec_of(node).converts:
-        weight = node in inspection.inspected.constants
-        return rule, "converts a weight on every run" if weight else "converts between float and 8 bits"
-    if kernel_spec(kernel.op).computes != kernel_spec(node.op_type).computes:
-        return rule, f"fused into {kernel.op}"
-    return rule, f"runs on {'an int8' if kernel.int8 else 'a float or integer'} kernel"
+        return cause
+    if node not in execution.optimized_of:
+        return "computed once, at load" if kernel == FOLDED else "the runtime does without it"
+    is_own = execution.optimized_of[node].origin is node
+    if is_own and spec_of(node).converts:
+        return "converts a weight on every run" if node in execution.constants else "converts between float and 8 bits"
+    if is_own and kernel_spec(kernel.op).computes == kernel_spec(node.op_type).computes:
+        return f"runs on {'an int8' if kernel.int8 else 'a float or integer'} kernel"
+    return f"fused into {kernel.op}"
 
 
 def left_in_float(inspection: Inspection, rows: tuple[NodeRow, ...]) -> tuple[FloatHolder, ...]:
     reasons = {row.name: row.reason for row in rows if row.rule not in UNDECIDED or "unfused" in row.findings}
-    return float_remainder(inspection.inspected.model, inspection.work_by_name, inspection.kernels_by_name, reasons)
+    return float_remainder(inspection.execution, inspection.work.by_node, reasons)
 
 
 def fallbacks(decisions: Mapping[str, Decision], rows: Iterable[NodeRow]) -> tuple[FallbackGroup, ...]:
@@ -109,19 +104,15 @@ def kernel_counts(execution: Execution) -> tuple[KernelCount, ...]:
     return tuple(KernelCount(kernel.op, kernel.int8, count) for kernel, count in counts.most_common())
 
 
-def by_operator(rows: Iterable[NodeRow], *, planned: bool) -> tuple[NodeGroup, ...]:
-    running = (row for row in rows if row.state(planned=planned) != "absent")
-    return _groups(running, lambda row: (row.op, row.rule, row.state(planned=planned)), planned)
+def with_totals(report: Report) -> Report:
+    planned = report.is_preview
+    running = (row for row in report.nodes if row.state(planned=planned) != "absent")
+    operators = grouped(running, lambda row: (row.op, row.rule, row.state(planned=planned)))
+    families = grouped((row for row in report.nodes if row.family), lambda row: (row.family,))
+    return replace(report, operators=_totals(operators, planned), families=_totals(families, planned))
 
 
-def by_family(rows: Iterable[NodeRow], *, planned: bool) -> tuple[NodeGroup, ...]:
-    return _groups((row for row in rows if row.family), lambda row: (row.family,), planned)
-
-
-def _groups(rows: Iterable[NodeRow], key: Callable[[NodeRow], tuple], planned: bool) -> tuple[NodeGroup, ...]:
-    members: dict[tuple, list[NodeRow]] = defaultdict(list)
-    for row in rows:
-        members[key(row)].append(row)
+def _totals(members: Mapping[Any, list[NodeRow]], planned: bool) -> tuple[NodeGroup, ...]:
     groups = (
         NodeGroup(
             name,
@@ -137,33 +128,22 @@ def _groups(rows: Iterable[NodeRow], key: Callable[[NodeRow], tuple], planned: b
     return tuple(sorted(groups, key=lambda group: (-group.multiply_adds, -(group.weight_bytes >> 10), -group.nodes)))
 
 
-@dataclass(frozen=True)
-class NodeFilter:
-    """Filters for the node table, or for a calibration file's tensors. Globs of one kind are alternatives."""
-
-    names: tuple[str, ...] = ()
-    ops: tuple[str, ...] = ()
-    only: str | None = None
-
-    def __bool__(self) -> bool:
-        return bool(self.names or self.ops or self.only)
-
-    def apply(self, report: Report) -> Report:
-        if report.calibration:
-            if self.ops or self.only not in (None, "flagged"):
-                fact = "is a calibration file, which has tensors and no nodes"
-                raise InputError(report.path, fact, "filter it with --name or --only flagged")
-            every = report.calibration.tensors
-            named = _matching("--name", self.names, {tensor.name for tensor in every}, "tensor")
-            tensors = tuple(t for t in every if t.name in named and (not self.only or t.outliers or t.masked))
-            return replace(report, calibration=replace(report.calibration, tensors=tensors))
-        named = _matching("--name", self.names, {row.name for row in report.nodes}, "node")
-        ops = _matching("--op", self.ops, {op for row in report.nodes for op in (row.op, row.kernel)}, "operator")
-        rows = (row for row in report.nodes if row.name in named and (row.op in ops or row.kernel in ops))
-        return replace(report, nodes=tuple(row for row in rows if self._keeps(row, report.is_preview)))
-
-    def _keeps(self, row: NodeRow, planned: bool) -> bool:
-        return bool(row.findings) if self.only == "flagged" else self.only in (None, row.state(planned=planned))
+def filtered(report: Report, names: tuple[str, ...], ops: tuple[str, ...], only: str | None) -> Report:
+    """Return the report with only these nodes, or tensors of a calibration file. Globs of one kind are alternatives."""
+    if report.calibration:
+        if ops or only not in (None, "flagged"):
+            fact = "is a calibration file, which has tensors and no nodes"
+            raise InputError(report.path, fact, "filter it with --name or --only flagged")
+        every = report.calibration.tensors
+        named = _matching("--name", names, {tensor.name for tensor in every}, "tensor")
+        tensors = tuple(t for t in every if t.name in named and (not only or t.outliers or t.masked))
+        return replace(report, calibration=replace(report.calibration, tensors=tensors))
+    named = _matching("--name", names, {row.name for row in report.nodes}, "node")
+    kinds = _matching("--op", ops, {op for row in report.nodes for op in (row.op, row.kernel)}, "operator")
+    rows = [row for row in report.nodes if row.name in named and (row.op in kinds or row.kernel in kinds)]
+    if only == "flagged":
+        return replace(report, nodes=tuple(row for row in rows if row.findings))
+    return replace(report, nodes=tuple(row for row in rows if only in (None, row.state(planned=report.is_preview))))
 
 
 def _matching(flag: str, patterns: tuple[str, ...], choices: set[str], noun: str) -> set[str]:

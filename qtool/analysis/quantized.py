@@ -2,29 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.query import attribute, constant, input_at, is_constant, producer, scalar, shape_of, top_graphs
+from qtool.numerics.ranges import QuantParams
 from qtool.ops.kernels import DEQUANTIZE, QUANTIZE, kernel_spec
 from qtool.ops.spec import RUNTIME_DOMAIN, Movement
 from qtool.ops.table import spec_of, spec_of_kernel
-
-
-@dataclass(frozen=True)
-class TensorScale:
-    """The values that a tensor's codes can stand for."""
-
-    scale: float
-    zero: int
-    dtype: np.dtype
-
-    @property
-    def range(self) -> tuple[float, float]:
-        limits = np.iinfo(self.dtype)
-        return (limits.min - self.zero) * self.scale, (limits.max - self.zero) * self.scale
 
 
 def is_quantized(model: ir.Model) -> bool:
@@ -45,24 +30,24 @@ def transposer_of(value: ir.Value | None) -> ir.Node | None:
     return node if spec_of(node).movement is Movement.PERMUTES else None
 
 
-def output_scale(node: ir.Node) -> TensorScale | None:
+def output_scale(node: ir.Node) -> QuantParams | None:
     """Return the scale and zero point of a node that writes integer codes with one constant scale."""
     position = kernel_spec(node.op_type).output_scale
     return None if position is None else _scale_at(node, position)
 
 
-def conversion_scale(node: ir.Node) -> TensorScale | None:
+def conversion_scale(node: ir.Node) -> QuantParams | None:
     """Return the scale and zero point of a Q or a DQ with one constant scale."""
     return _scale_at(node, 1)
 
 
-def _scale_at(node: ir.Node, position: int) -> TensorScale | None:
+def _scale_at(node: ir.Node, position: int) -> QuantParams | None:
     scale, zero = scalar(_past_no_ops(input_at(node, position))), constant(_past_no_ops(input_at(node, position + 1)))
     if zero is None:
         zero = np.zeros((), ir.DataType(attribute(node, "output_dtype") or ir.DataType.UINT8).numpy())
     if scale is None or zero.size != 1 or zero.dtype.kind not in "iu":
         return None
-    return TensorScale(scale, int(zero.item()), zero.dtype)
+    return QuantParams(scale, int(zero.item()), zero.dtype.type)
 
 
 def _past_no_ops(value: ir.Value | None) -> ir.Value | None:

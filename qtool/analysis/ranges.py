@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from qtool.analysis.report import CalibrationSummary, Finding, Report, TensorRange
-from qtool.analysis.wording import counted, interval, shorten
+from qtool.analysis.wording import interval, shorten
 from qtool.calibration.file import read_calibration
+from qtool.errors import counted
 from qtool.numerics.ranges import choose_range, without_masks
 
 _TAIL = 0.005  # left out of the bulk on each side
@@ -33,11 +34,6 @@ def calibration_report(path: Path) -> Report:
     )
 
 
-def stretch(tensor: TensorRange) -> float:
-    """Return how many times wider the whole range is than that of the bulk."""
-    return _width(tensor.seen) / _width(tensor.bulk) if _width(tensor.bulk) else 1.0
-
-
 def _width(ends: tuple[float, float]) -> float:
     return max(ends[1], 0.0) - min(ends[0], 0.0)  # a quantized range always holds zero
 
@@ -53,7 +49,8 @@ def _bulk(values: np.ndarray, counts: np.ndarray, seen: tuple[float, float]) -> 
 
 
 def _findings(tensors: list[TensorRange]) -> Iterator[Finding]:
-    if stretched := sorted((tensor for tensor in tensors if tensor.outliers), key=stretch, reverse=True):
+    if stretched := [tensor for tensor in tensors if tensor.outliers]:
+        stretched.sort(key=lambda tensor: _width(tensor.bulk) / _width(tensor.seen))
         worst = stretched[0]
         yield Finding(
             "outliers",

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from qtool.analysis.fidelity.comparison import Comparison, OutputError
 
+T = TypeVar("T")
+Key = TypeVar("Key")
 Severity = Literal["error", "warning", "note"]
 # The rules of a node without a decision: one that qtool added, and one that another tool wrote.
 ADDED, NO_RULE = UNDECIDED = ("added", "none")
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:
+    groups: dict[Key, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 @dataclass(frozen=True)

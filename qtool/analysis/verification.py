@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 
-import numpy as np
 import onnx_ir as ir
 
-from qtool.analysis.execution.corrections import corrected_decisions
-from qtool.analysis.execution.kernels import kernels_by_node
+from qtool.analysis.execution.kernels import execution_of
 from qtool.analysis.execution.remainder import float_remainder, remainder_sentences
-from qtool.analysis.execution.speed import token_rates
-from qtool.analysis.execution.work import int8_percent
+from qtool.analysis.execution.runs import Execution
+from qtool.analysis.execution.speed import measure_speed
 from qtool.analysis.fidelity.comparison import Rate
-from qtool.decisions import Decision
+from qtool.decisions import BIAS_OF_PRODUCT, Decision
 from qtool.errors import listed
 from qtool.feeds import Feed, Workload
-from qtool.ops.table import spec_of_kernel
+from qtool.graph.query import is_constant, name_of
+from qtool.ops.table import spec_of, spec_of_kernel
 from qtool.runtime.session import Session, open_optimized
-from qtool.runtime.timing import alternate
 
 _TIMING_SECONDS = 1.0
-_SLOWER = 0.95  # below this, a speed-up is more than noise short of 1
+_SLOWER, _FASTER = 0.95, 1.05  # between these, a speed-up may be noise
+_CODES = (ir.DataType.INT8, ir.DataType.UINT8)
 
 
 @dataclass(frozen=True)
@@ -46,25 +45,47 @@ def verify_model(
 ) -> Verification:
     """Load and time the model. `work` has each node's multiply-adds, and `promised` the layers planned as int8."""
     session, optimized = open_optimized(model, threads)
-    kernels = kernels_by_node(model, optimized)
+    execution = execution_of(model, optimized)
+    kernels = {name_of(node): kernel for node, kernel in execution.kernels.items() if kernel.runs}
     notes = []
-    if broken := [name for name in promised if name in kernels and kernels[name].runs and not kernels[name].int8]:
+    if broken := [name for name in promised if name in kernels and not kernels[name].int8]:
         names = listed(broken, quote="")
         notes.append(f"this onnxruntime runs {len(broken)} quantized layers in float ({names}); see `qtool inspect`")
-    speedup, rates = _time(original, session, feeds, workload) if original else (None, ())
-    share = int8_percent(work, kernels)
+    speedup, rates = None, tuple[Rate, ...]()
+    if original:
+        latency, rates, _ = measure_speed(original, session, feeds, workload, _TIMING_SECONDS, None)
+        speedup = latency.speedup.median
     if not any(kernel.int8 and spec_of_kernel(kernel.op).layer for kernel in kernels.values()):
-        notes.append("int8 gains nothing on this model: no layer runs on an int8 kernel")
+        faster = speedup is not None and speedup > _FASTER
+        gain = "the speed-up comes from rewrites in float" if faster else "int8 gains nothing on this model"
+        notes.append(f"{gain}: no layer runs on an int8 kernel")
     elif speedup is not None and speedup < _SLOWER:
         notes.append("int8 gains no speed here: the result is slower than the float model; try --tune")
-    holders = float_remainder(model, work, kernels, {name: decision.reason for name, decision in decisions.items()})
-    notes += remainder_sentences(holders)
-    return Verification(share, speedup, tuple(notes), corrected_decisions(decisions, model, kernels), rates)
+    done = {node: work.get(name_of(node), 0.0) for node, kernel in execution.kernels.items() if kernel.runs}
+    reasons = {name: decision.reason for name, decision in decisions.items()}
+    notes += remainder_sentences(float_remainder(execution, done, reasons))
+    return Verification(execution.int8_percent(done), speedup, tuple(notes), _corrected(decisions, execution), rates)
 
 
-def _time(original: Session, session: Session, feeds: list[Feed], workload: Workload) -> tuple[float, tuple[Rate, ...]]:
-    """Return the speed-up and any token rates. A language model's speed-up is that of a step: a reply takes many."""
-    if rates := token_rates(original, session, feeds, workload):
-        return rates[-1].model / rates[-1].reference, rates
-    times = alternate([original, session], feeds, _TIMING_SECONDS)
-    return float(np.median(times[:, 0] / times[:, 1])), ()
+def _corrected(decisions: Mapping[str, Decision], execution: Execution) -> dict[str, Decision]:
+    """Correct bias Adds, and nodes that came quantized. Any other difference is a fault, and stays visible."""
+    corrected = dict(decisions)
+    for node, kernel in execution.kernels.items():
+        decision = decisions.get(name := name_of(node))
+        if decision is None or not kernel.runs or kernel.int8 == decision.int8:
+            continue
+        if decision.reason == BIAS_OF_PRODUCT:
+            reason = f"{BIAS_OF_PRODUCT}, which onnxruntime adds in float after it"
+        elif kernel.int8 and _came_quantized(node, decisions):
+            reason = "it was quantized already, and is left as it is"
+        else:
+            continue
+        corrected[name] = replace(decision, reason=reason, int8=kernel.int8, kernel=kernel.op)
+    return corrected
+
+
+def _came_quantized(node: ir.Node, planned: Collection[str]) -> bool:
+    """Return whether the node has codes of its own, or is next to a Q or DQ that qtool did not add."""
+    beside = (node, *node.predecessors(), *node.successors())
+    has_codes = any(value is not None and is_constant(value) and value.dtype in _CODES for value in node.inputs)
+    return has_codes or any(spec_of(other).converts and other.name in planned for other in beside)

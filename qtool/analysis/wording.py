@@ -19,10 +19,6 @@ def shorten(name: str, width: int) -> str:
     return name if len(name) <= width else "..." + name[len(name) - max(width - 3, 1) :]
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def tally(words: Iterable[str], most: int = 3) -> str:
     """Return the counts of the commonest words, such as '18 Div, 9 HardSigmoid'."""
     counts = Counter(words)

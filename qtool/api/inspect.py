@@ -13,9 +13,9 @@ from qtool.analysis.execution.work import measure_work
 from qtool.analysis.fidelity.compare import check_interface, compare, first_feeds
 from qtool.analysis.fidelity.outputs import Criteria
 from qtool.analysis.findings import find_all
-from qtool.analysis.gates import Limits
+from qtool.analysis.gates import check_limits, comparison_gates, int8_gate
 from qtool.analysis.inspection import Inspection
-from qtool.analysis.nodes import by_family, by_operator, fallbacks, kernel_counts, left_in_float, node_rows
+from qtool.analysis.nodes import fallbacks, kernel_counts, left_in_float, node_rows, with_totals
 from qtool.analysis.quantized import is_quantized
 from qtool.analysis.ranges import calibration_report
 from qtool.analysis.report import Report
@@ -28,7 +28,7 @@ from qtool.data.export import find_model
 from qtool.data.labels import read_labels
 from qtool.data.options import DataOptions
 from qtool.data.source import Data
-from qtool.decisions import stored_decisions
+from qtool.decisions import Decisions, stored_decisions
 from qtool.errors import InputError
 from qtool.feeds import Feed, Feeds
 from qtool.files import check_output, write_text
@@ -72,7 +72,7 @@ def inspect(
     model. `config` can state goals too, and chooses the rules that are previewed on a float model. `html` is where
     to write the report as a page. A missed gate raises nothing: see `Report.passed`. Bad input raises `InputError`.
     """
-    path, limits = find_model(Path(model)), Limits(min_int8, min_speedup)
+    path = find_model(Path(model))
     goals = GoalOptions(
         min_agreement=min_agreement,
         max_kl=max_kl,
@@ -93,18 +93,16 @@ def inspect(
             fact = f"applies to models, and {path} is a calibration file"
             raise InputError(others[0], fact, "drop it, or give a model")
         return _written(calibration_report(path), page)
-    limits.check()
+    check_limits(min_int8, min_speedup)
     if reference is None and measured:
         raise InputError(measured[0], "is measured against the float model", "add --reference FLOAT_MODEL and --data")
     if reference is not None and data is None:
         raise InputError("--reference", "needs inputs to run both models on", "add --data")
 
     settings = load_config(os.fspath(config or _PREVIEWED_BY_DEFAULT), (), min_sqnr, **as_settings(goals))
-    if page:
-        check_output(page, [*settings.files, *goal_files(settings)])
     source = load_model(path)
-    decisions = stored_decisions(source.model.metadata_props, path)
-    quantized = decisions is not None or is_quantized(source.model)
+    stored = stored_decisions(source.model.metadata_props, path)
+    decisions, quantized = stored or Decisions(""), stored is not None or is_quantized(source.model)
     if quantized and config is not None:
         _check_config_has_a_use(os.fspath(config), path, has_reference=reference is not None)
     original = None if reference is None else load_model(find_model(Path(reference)))
@@ -113,7 +111,8 @@ def inspect(
     feeds = None if data is None else open_feeds(source, data, data_options, (original or source).path)
     criteria = _criteria(settings, goals, original, feeds) if original and feeds else None
     if page:
-        check_output(page, [file for part in (source, original, feeds) if part for file in part.files])
+        read = [file for part in (settings, source, original, feeds) if part for file in part.files]
+        check_output(page, [*read, *goal_files(settings)])
     check_constants(source)
     if original:
         check_constants(original)
@@ -121,13 +120,13 @@ def inspect(
     inspected = open_inspected(source.model, path, threads)
     few = first_feeds(inspected, feeds) if feeds else []
     work = measure_work(inspected, few)
-    limits.check_work(work)
-    inspection = Inspection(inspected, work, quantized, decisions.nodes if decisions else {})
+    int8_percent = inspected.execution.int8_percent(work.by_node)
+    gates = [] if min_int8 is None else [int8_gate(min_int8, work, int8_percent)]
+    inspection = Inspection(inspected, work, quantized, decisions)
     if original and feeds and criteria:
-        comparison, kernel_ms = compare(
-            inspected, original, feeds, few, criteria, decisions.rescaled if decisions else {}, min_speedup
-        )
+        comparison, kernel_ms = compare(inspected, original, feeds, few, criteria, decisions.rescaled, min_speedup)
         inspection = replace(inspection, comparison=comparison, kernel_ms=kernel_ms)
+        gates += comparison_gates(comparison, min_speedup)
 
     findings = find_all(inspection)
     rows = node_rows(inspection, findings)
@@ -135,14 +134,14 @@ def inspect(
         str(path),
         "quantized" if quantized else "float",
         source.size,
-        config=decisions.config if decisions else None,
+        config=stored.config if stored else None,
         shapes=work.shapes,
         multiply_adds=round(work.total),
-        int8_percent=inspection.int8_percent,
+        int8_percent=int8_percent,
         left_in_float=left_in_float(inspection, rows) if quantized else (),
-        fallbacks=fallbacks(inspection.decisions, rows),
+        fallbacks=fallbacks(decisions.nodes, rows),
         findings=findings,
-        gates=tuple(limits.judge(inspection.int8_percent, inspection.comparison)),
+        gates=tuple(gates),
         kernels=kernel_counts(inspected.execution),
         nodes=rows,
         comparison=inspection.comparison,
@@ -150,9 +149,7 @@ def inspect(
     del source, original, inspected, inspection, work  # a preview loads the model again
     if not quantized:
         report = _with_preview(report, config, few, threads)
-    planned = report.is_preview
-    operators, families = by_operator(report.nodes, planned=planned), by_family(report.nodes, planned=planned)
-    return _written(replace(report, operators=operators, families=families), page)
+    return _written(with_totals(report), page)
 
 
 def _given(**options: object) -> list[str]:
@@ -201,6 +198,6 @@ def _with_preview(report: Report, config: StrPath | None, feeds: list[Feed], thr
     model = prepared.model
     del prepared  # it holds other copies of the weights
     inspected = open_inspected(model, path, threads, as_in_file=False)
-    rows = node_rows(Inspection(inspected, measure_work(inspected, feeds), False, decisions.nodes), ())
+    rows = node_rows(Inspection(inspected, measure_work(inspected, feeds), False, decisions), ())
     total, planned = sum(row.multiply_adds for row in rows), sum(row.multiply_adds for row in rows if row.planned_int8)
     return replace(report, config=decisions.config, nodes=rows, planned_int8_percent=100 * planned / (total or 1))

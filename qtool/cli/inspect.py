@@ -83,15 +83,15 @@ def inspect(
         check_output(html, [model, *map(Path, filter(None, others))])
         _refuse_other_content(html)
 
-    from qtool.analysis.nodes import NodeFilter
+    from qtool.analysis.nodes import filtered
     from qtool.api.inspect import inspect as run
     from qtool.render.fidelity import too_little_data
     from qtool.render.gates import verdict
     from qtool.render.markdown import render_markdown
     from qtool.render.terminal import render_terminal
 
-    report, selection = run(model, html=html, **options), NodeFilter(names, ops, only)
-    chosen, listing = selection.apply(report), nodes or bool(selection)
+    report = run(model, html=html, **options)
+    chosen, listing = filtered(report, names, ops, only), any((nodes, names, ops, only))
     if as_json:
         print_json(chosen.to_dict())
     elif markdown:

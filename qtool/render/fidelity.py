@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from qtool.analysis.wording import counted
-from qtool.errors import listed
+from qtool.errors import counted, listed
 from qtool.metrics.assessment import NOTHING, Interval, OutputFidelity, Scores
 from qtool.metrics.goals import GOAL_TYPES, GoalResult
 from qtool.metrics.signal import Embedding

@@ -9,7 +9,8 @@ from pathlib import Path
 from qtool.analysis.execution.remainder import remainder_sentences
 from qtool.analysis.fidelity.comparison import Comparison, Latency, OutputError
 from qtool.analysis.report import Report
-from qtool.analysis.wording import amount, counted, milliseconds, percent, shorten
+from qtool.analysis.wording import amount, milliseconds, percent, shorten
+from qtool.errors import counted
 from qtool.metrics.assessment import Scores
 from qtool.metrics.classes import Tokens
 from qtool.render import fidelity

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from qtool.analysis.fidelity.comparison import Rate
-from qtool.analysis.wording import counted
+from qtool.errors import counted
 from qtool.metrics.assessment import INDEPENDENT, REUSED, TOO_FEW_FEEDS, Assessment
 from qtool.metrics.classes import Tokens
 from qtool.metrics.signal import State

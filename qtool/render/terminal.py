@@ -11,7 +11,8 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from qtool.analysis.report import Finding, Report
-from qtool.analysis.wording import counted, in_decibels, percent, shorten, visible
+from qtool.analysis.wording import in_decibels, percent, shorten, visible
+from qtool.errors import counted
 from qtool.ops.kernels import is_layer
 from qtool.ops.table import spec_of_kernel
 from qtool.render.gates import verdict

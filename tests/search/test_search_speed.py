@@ -32,7 +32,7 @@ def test_a_depthwise_convolution_between_float_activations_stays_float():
     out = quantized(net, y, config="default")
     assert "QLinearConv" not in out.running_ops and "QuantizeLinear" not in out.running_ops
     assert "would not be faster" in out.decisions["filter"].reason
-    assert any("gains nothing" in note for note in out.summary.notes)
+    assert any("no layer runs on an int8 kernel" in note for note in out.summary.notes)
     assert out.summary.passed
 
 

@@ -11,10 +11,11 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, LiftConstantsToInitializersPass
 
-from qtool.analysis.execution.kernels import constant_nodes, execution_of, label_of
+from qtool.analysis.execution.kernels import execution_of
 from qtool.analysis.execution.runs import Execution
 from qtool.errors import InputError
 from qtool.feeds import Feeds
+from qtool.graph.query import name_of
 from qtool.runtime.session import RuntimeRefusal, Session, open_optimized
 
 
@@ -41,12 +42,7 @@ class InspectedModel:
     runnable: ir.Model | Path
     session: Session
     execution: Execution
-    constants: set[ir.Node]
     threads: int
-
-    def is_fixed(self, value: ir.Value | None) -> bool:
-        """Return whether the value is a weight, or is computed from weights alone."""
-        return value is not None and (value.const_value is not None or value.producer() in self.constants)
 
 
 def open_inspected(model: ir.Model, path: Path, threads: int, *, as_in_file: bool = True) -> InspectedModel:
@@ -66,8 +62,7 @@ def open_inspected(model: ir.Model, path: Path, threads: int, *, as_in_file: boo
         raise InputError(path, f"has a graph that cannot be read ({error})", "export the model again") from error
     with loading():
         session, optimized = open_optimized(runnable, threads)
-    execution = execution_of(model, optimized)
-    return InspectedModel(path, model, listed, runnable, session, execution, constant_nodes(model), threads)
+    return InspectedModel(path, model, listed, runnable, session, execution_of(model, optimized), threads)
 
 
 def normalize(model: ir.Model) -> list[ir.Node]:
@@ -78,7 +73,7 @@ def normalize(model: ir.Model) -> list[ir.Node]:
     given = {node.name for node in listed}
     taken: dict[str, int] = {}
     for node in listed:
-        name = stem = label_of(node)
+        name = stem = name_of(node) or next(filter(None, map(name_of, node.outputs)), node.op_type)
         while name in taken or (name != node.name and name in given):
             taken[stem] = taken.get(stem, 1) + 1
             name = f"{stem}#{taken[stem]}"

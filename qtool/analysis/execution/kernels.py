@@ -2,55 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import onnx
 import onnx_ir as ir
 
 from qtool.analysis.execution.fusion import assign_nodes
-from qtool.analysis.execution.matching import GraphPairing, pair_graphs
+from qtool.analysis.execution.matching import pair_graphs
 from qtool.analysis.execution.runs import FOLDED, REMOVED, Execution, Kernel, OptimizedNode
-from qtool.graph.query import RANDOM_OPS, bodies, is_constant, name_of
+from qtool.graph.query import RANDOM_OPS, bodies, input_at, is_constant
 from qtool.ops.kernels import DEQUANTIZE, QUANTIZE, OutputType, kernel_spec, multiplies_integers
 from qtool.ops.table import spec_of_kernel
 
 _EIGHT_BITS = (onnx.TensorProto.UINT8, onnx.TensorProto.INT8)
 
 
-def label_of(node: ir.Node) -> str:
-    """Return the node's name, or that of its first output if it has none."""
-    return name_of(node) or next(filter(None, map(name_of, node.outputs)), node.op_type)
-
-
-def kernels_by_node(model: ir.Model, optimized: onnx.GraphProto) -> dict[str, Kernel]:
-    """Return each node's kernel, by `label_of` the node. `optimized` comes from `open_optimized`."""
-    return {label_of(node): kernel for node, kernel in execution_of(model, optimized).kernels.items()}
-
-
 def execution_of(model: ir.Model, optimized: onnx.GraphProto) -> Execution:
+    """Return what the runtime does for the model. `optimized` comes from `open_optimized`."""
     kernel_nodes: list[OptimizedNode] = []
     optimized_of: dict[ir.Node, OptimizedNode] = {}
     codes: set[str] = set()
     stored: dict[str, tuple[int, ...]] = {}
-    constants = constant_nodes(model)
-    for pairing in pair_graphs(model.graph, optimized):
-        found = _kernel_nodes(pairing, codes, stored)
+    constants = _constant_nodes(model)
+    for nodes, graph, origins in pair_graphs(model.graph, optimized):
+        found = _kernel_nodes(graph, origins, codes, stored)
         kernel_nodes += found
-        optimized_of |= assign_nodes(pairing.nodes, found, constants)
+        optimized_of |= assign_nodes(nodes, found, constants)
     kernels: dict[ir.Node, Kernel] = {}
     for node in model.graph.all_nodes():
         if node in optimized_of:
             kernels[node] = optimized_of[node].kernel
         elif node in constants:
             kernels[node] = FOLDED
+        elif (source := input_at(node, 0)) is None or (maker := source.producer()) is None:
+            kernels[node] = REMOVED
+        elif maker in optimized_of and maker.op_type != DEQUANTIZE:  # it is in 8 bits if its input still is
+            kernels[node] = Kernel(REMOVED.op, optimized_of[maker].writes_codes)
         else:
-            source = _source(node)
-            kernels[node] = Kernel(REMOVED.op, source is not None and _holds_codes(source, kernels, optimized_of))
-    return Execution(kernel_nodes, optimized_of, kernels)
+            kernels[node] = Kernel(REMOVED.op, kernels.get(maker, REMOVED).int8)
+    return Execution(kernel_nodes, optimized_of, kernels, constants)
 
 
-def constant_nodes(model: ir.Model) -> set[ir.Node]:
-    """Return the nodes whose result does not depend on any input."""
+def _constant_nodes(model: ir.Model) -> set[ir.Node]:
     found: set[ir.Node] = set()
     for node in model.graph.all_nodes():
         fixed = all(value is None or is_constant(value) or value.producer() in found for value in node.inputs)
@@ -59,29 +50,17 @@ def constant_nodes(model: ir.Model) -> set[ir.Node]:
     return found
 
 
-def _source(node: ir.Node) -> ir.Node | None:
-    return node.inputs[0].producer() if node.inputs and node.inputs[0] is not None else None
-
-
-def _holds_codes(
-    node: ir.Node, kernels: Mapping[ir.Node, Kernel], optimized_of: Mapping[ir.Node, OptimizedNode]
-) -> bool:
-    """Return whether the node's result is still in 8 bits at run time."""
-    if node in optimized_of and node.op_type != DEQUANTIZE:
-        return optimized_of[node].writes_codes
-    return kernels.get(node, REMOVED).int8
-
-
-def _kernel_nodes(pairing: GraphPairing, codes: set[str], stored: dict[str, tuple[int, ...]]) -> list[OptimizedNode]:
+def _kernel_nodes(
+    graph: onnx.GraphProto, origins: list[ir.Node | None], codes: set[str], stored: dict[str, tuple[int, ...]]
+) -> list[OptimizedNode]:
     """Return the optimized nodes with their kernels. Add 8-bit tensors to `codes`, and weights to `stored`."""
-    graph = pairing.optimized
     types = {v.name: v.type.tensor_type.elem_type for v in (*graph.input, *graph.value_info, *graph.output)}
     types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
     codes.difference_update(types)
     codes |= {name for name, dtype in types.items() if dtype in _EIGHT_BITS}
     stored |= {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
     kernel_nodes = []
-    for node, origin in zip(graph.node, pairing.origins, strict=True):
+    for node, origin in zip(graph.node, origins, strict=True):
         op, spec = node.op_type, kernel_spec(node.op_type)
         if _gives_codes(node, codes):
             codes.update(name for name in node.output[: None if spec.splits else 1] if not types.get(name))

@@ -9,7 +9,6 @@ from __future__ import annotations
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 
 import onnx
 import onnx_ir as ir
@@ -26,24 +25,17 @@ _INLINED = re.compile(r"(?:_if_(then_branch|else_branch)_)+")
 _REACH = 48  # nodes searched around a clue; the bound keeps the whole pairing linear
 
 
-@dataclass(frozen=True)
-class GraphPairing:
-    """One graph of the model beside its optimized form. `origins` has an entry, or None, for each optimized node."""
-
-    nodes: list[ir.Node]
-    optimized: onnx.GraphProto
-    origins: list[ir.Node | None]
-
-
-def pair_graphs(graph: ir.Graph, optimized: onnx.GraphProto) -> Iterator[GraphPairing]:
-    """Yield the pairing of a graph, then those of its subgraphs."""
+def pair_graphs(
+    graph: ir.Graph, optimized: onnx.GraphProto
+) -> Iterator[tuple[list[ir.Node], onnx.GraphProto, list[ir.Node | None]]]:
+    """Yield a graph's nodes, its optimized form, and each optimized node's origin; then those of its subgraphs."""
     holders = [node for node in optimized.node if any(found.HasField("g") for found in node.attribute)]
     kept = {_undecorated(name) for node in holders for name in (node.name, *node.output)} - {""}
     names = (name for node in optimized.node for name in (node.name, *node.output))
     inlined = {(found[1], _undecorated(name)) for name in names if (found := _INLINED.match(name))}
     nodes = list(_with_inlined_branches(graph, kept, inlined))
     origins = _Matcher(nodes, list(optimized.node)).solve()
-    yield GraphPairing(nodes, optimized, origins)
+    yield nodes, optimized, origins
     for kernel, origin in zip(optimized.node, origins, strict=True):
         for found in kernel.attribute:
             if origin is not None and found.HasField("g") and (body := attribute(origin, found.name)) is not None:

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
-from qtool.analysis.execution.kernels import constant_nodes, label_of
-from qtool.analysis.execution.runs import Kernel
-from qtool.analysis.report import FloatHolder
+from qtool.analysis.execution.runs import Execution
+from qtool.analysis.report import FloatHolder, grouped
 from qtool.analysis.wording import percent
+from qtool.graph.query import name_of
 
 _LARGE_SHARE = 20.0  # percent of the work, or of the weights
 _FEW_BYTES = 100_000  # in a model this small, biases and scales alone are a large share
 _NOTABLE_SHARE = 1.0
 
 
-def stored_tensors(model: ir.Model) -> dict[ir.Node, list[ir.TensorProtocol]]:
+def stored_tensors(execution: Execution) -> dict[ir.Node, list[ir.TensorProtocol]]:
     """Return each node's stored tensors. A tensor counts once, for the first node that uses it on an activation."""
-    constants, seen = constant_nodes(model), set[ir.Value]()
+    constants, seen = execution.constants, set[ir.Value]()
 
     def stored(node: ir.Node) -> Iterator[ir.TensorProtocol]:
         pending = list(node.inputs)
@@ -31,34 +31,35 @@ def stored_tensors(model: ir.Model) -> dict[ir.Node, list[ir.TensorProtocol]]:
                 elif (maker := value.producer()) is not None and maker in constants:
                     pending += maker.inputs
 
-    return {node: list(stored(node)) for node in model.graph.all_nodes() if node not in constants}
+    return {node: list(stored(node)) for node in execution.kernels if node not in constants}
 
 
 def float_remainder(
-    model: ir.Model, work: Mapping[str, float], kernels: Mapping[str, Kernel], reasons: Mapping[str, str]
+    execution: Execution, work: Mapping[ir.Node, float], reasons: Mapping[str, str]
 ) -> tuple[FloatHolder, ...]:
-    """Return the operators that hold a notable share in float, the largest first. The mappings go by node name."""
-    members: dict[str, list[tuple[float, int, str]]] = defaultdict(list)
-    all_work = all_bytes = 0.0
-    for node, tensors in stored_tensors(model).items():
-        name, size = label_of(node), sum(tensor.nbytes for tensor in tensors)
-        amount = work.get(name, 0.0) if kernels[name].runs else 0.0
-        all_work, all_bytes = all_work + amount, all_bytes + size
-        # The float tensors beside larger integer ones are their scales, or a bias.
-        is_float = bool(tensors) and max(tensors, key=lambda tensor: tensor.size).dtype.is_floating_point()
-        if any(held := (amount * (not kernels[name].int8), size * is_float)):
-            members[node.op_type].append((*held, reasons.get(name, "")))
+    """Return the operators that hold a notable share in float, the largest first. `reasons` go by node name."""
+    stored = stored_tensors(execution)
+    sizes = {node: sum(tensor.nbytes for tensor in tensors) for node, tensors in stored.items()}
+    all_work, all_bytes = sum(work.values()) or 1, sum(sizes.values()) or 1
+    float_work = Counter({node: amount for node, amount in work.items() if not execution.kernels[node].int8})
+    float_bytes = Counter({node: size for node, size in sizes.items() if size and _are_float(stored[node])})
 
-    def holder(op: str, held: list[tuple[float, int, str]]) -> FloatHolder:
-        by_reason: dict[str, float] = defaultdict(float)
-        for amount, size, reason in held:
-            by_reason[reason] += amount / (all_work or 1) + size / (all_bytes or 1)
-        amount, size = sum(item[0] for item in held), sum(item[1] for item in held)
-        shares = 100 * (amount / (all_work or 1)), 100 * (size / (all_bytes or 1))
-        return FloatHolder(op, len(held), *shares, size, max(by_reason, key=by_reason.__getitem__))
+    def shares(nodes: list[ir.Node]) -> tuple[float, float]:
+        amount, size = sum(float_work[node] for node in nodes), sum(float_bytes[node] for node in nodes)
+        return 100 * (amount / all_work), 100 * (size / all_bytes)
 
-    holders = sorted((holder(op, held) for op, held in members.items()), key=_largest_share, reverse=True)
+    holders = []
+    for op, nodes in grouped((node for node in stored if any(shares([node]))), lambda node: node.op_type).items():
+        by_reason = grouped(nodes, lambda node: reasons.get(name_of(node), ""))
+        reason, _ = max(by_reason.items(), key=lambda item: sum(shares(item[1])))
+        holders.append(FloatHolder(op, len(nodes), *shares(nodes), sum(float_bytes[node] for node in nodes), reason))
+    holders.sort(key=_largest_share, reverse=True)
     return tuple(found for found in holders if _largest_share(found) >= _NOTABLE_SHARE)
+
+
+def _are_float(tensors: list[ir.TensorProtocol]) -> bool:
+    # The float tensors beside larger integer ones are their scales, or a bias.
+    return max(tensors, key=lambda tensor: tensor.size).dtype.is_floating_point()
 
 
 def _largest_share(holder: FloatHolder) -> float:

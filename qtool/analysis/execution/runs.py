@@ -51,8 +51,21 @@ class OptimizedNode:
 
 @dataclass(frozen=True)
 class Execution:
-    """All that the runtime does for a model. `optimized_of` lacks the nodes that were folded or removed."""
+    """All that the runtime does for a model.
+
+    `optimized_of` lacks the nodes that were folded or removed. `constants` are the nodes that depend on no input.
+    """
 
     nodes: list[OptimizedNode]
     optimized_of: Mapping[ir.Node, OptimizedNode]
     kernels: Mapping[ir.Node, Kernel]
+    constants: set[ir.Node]
+
+    def is_fixed(self, value: ir.Value | None) -> bool:
+        """Return whether the value is a weight, or is computed from weights alone."""
+        return value is not None and (value.const_value is not None or value.producer() in self.constants)
+
+    def int8_percent(self, work: Mapping[ir.Node, float]) -> float:
+        """Return the percentage of these multiply-adds that int8 kernels do."""
+        in_int8 = sum(amount for node, amount in work.items() if self.kernels[node].int8)
+        return 100 * (in_int8 / (sum(work.values()) or 1))

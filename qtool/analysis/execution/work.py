@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,7 +13,6 @@ import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
 from qtool.analysis.execution.inspected import InspectedModel
-from qtool.analysis.execution.runs import Kernel
 from qtool.errors import InputError
 from qtool.feeds import Cache, Feed, InputSpec, synthetic_feed, synthetic_feed_fits
 from qtool.graph.query import input_at, shape_of
@@ -45,13 +44,6 @@ class Work:
 
     def share(self, nodes: list[ir.Node]) -> float:
         return sum(self.by_node.get(node, 0.0) for node in nodes) / self.total if self.total else 0.0
-
-
-def int8_percent(work: Mapping[str, float], kernels: Mapping[str, Kernel]) -> float:
-    """Return the percentage of the multiply-adds done at run time that are in int8. Both arguments go by node name."""
-    running = [(amount, kernels[name].int8) for name, amount in work.items() if name in kernels and kernels[name].runs]
-    total = sum(amount for amount, _ in running)
-    return 100 * (sum(amount for amount, int8 in running if int8) / total) if total else 0.0
 
 
 def measure_work(inspected: InspectedModel, feeds: list[Feed]) -> Work:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import logging
 from collections.abc import Mapping
+from dataclasses import astuple
 
 import onnx_ir as ir
 
 from qtool.analysis.execution.inspected import InspectedModel, attributed_to, normalize, running_on
 from qtool.analysis.execution.runs import OptimizedNode
-from qtool.analysis.execution.speed import kernel_times, measure_latency, profile, token_rates
-from qtool.analysis.fidelity.comparison import Comparison, LayerError, Rate
+from qtool.analysis.execution.speed import kernel_times, measure_speed, profile
+from qtool.analysis.fidelity.comparison import Accuracy, Comparison
 from qtool.analysis.fidelity.layers import compare_layers
 from qtool.analysis.fidelity.outputs import Criteria, compare_outputs
 from qtool.errors import InputError, listed
@@ -23,7 +24,7 @@ from qtool.runtime.session import RuntimeRefusal, Session
 logger = logging.getLogger(__name__)
 
 _TIMED_FEEDS = 2
-_LAYER_FEEDS = 8
+_TIMING_SECONDS = 6.0
 
 
 def check_interface(model: ir.Model, reference: ModelFile) -> None:
@@ -60,58 +61,46 @@ def compare(
     min_speedup: float | None,
 ) -> tuple[Comparison, dict[OptimizedNode, float]]:
     """Return the comparison, and the milliseconds that each of the model's optimized nodes takes on `calls`."""
-    threads, workload = inspected.threads, feeds.workload
+    threads = inspected.threads
     _open(reference, threads)  # and let go, so that the float weights are never in two sessions at once
     for graph in top_graphs(reference.model):
         graph.sort()
-    found = compare_outputs(inspected, reference, feeds, criteria)
+    found, outputs, changes = compare_outputs(inspected, reference, feeds, criteria)
 
-    # A language model's speed is that of a step, since a reply takes many.
-    steps = [(call, phase[1]) for call in calls if (phase := workload.phase_of(call)) and phase[0] == "step"]
-    timed = [call for call, _ in steps[:1]] or calls
-    session = _open(reference, threads)
+    logger.info("Timing both models")
     with running_on(reference.path, feeds):
-        logger.info("Timing both models")
-        latency = measure_latency(session, inspected.session, timed, threads, min_speedup)
-        prompts = [call for call in calls if all(call is not step for step, _ in steps)]
-        rates = token_rates(session, inspected.session, prompts, workload)
-        del session
+        latency, rates, timed = measure_speed(
+            _open(reference, threads), inspected.session, calls, feeds.workload, _TIMING_SECONDS, min_speedup
+        )
         before = profile(reference.path, timed, threads, latency.reference_ms.median)
         after = profile(inspected.runnable, timed, threads, latency.model_ms.median)
-    for _, tokens in steps[:1]:
-        rates += (Rate("step", *(1000 * tokens / ms.median for ms in (latency.reference_ms, latency.model_ms))),)
+
+    logger.info("Comparing layers")
+    normalize(reference.model)
+    try:
+        layers = compare_layers(inspected, reference.model, feeds, rescaled)
+    except RuntimeRefusal as refusal:
+        logger.warning("the layers could not be compared: %s", refusal)
+        layers = (), ()
     comparison = Comparison(
         str(reference.path),
         reference.size,
-        found.assessment.feeds,
-        found.outputs,
-        found.accuracy,
+        found.feeds,
+        outputs,
+        Accuracy(*astuple(found.accuracy)) if found.accuracy else None,
         latency.speedup.median,
         latency,
         kernel_times(before, after),
-        *_compare_layers(inspected, reference.model, feeds, rescaled),
-        metric=found.assessment.metric,
-        goals=found.assessment.goals,
-        changes=found.changes,
+        *layers,
+        metric=found.metric,
+        goals=found.goals,
+        changes=changes,
         rates=rates,
     )
-    return comparison, {each: after.node_ms.get(each.node.name, 0.0) for each in inspected.execution.nodes}
+    node_ms = {name: ms for (_, name), (_, ms) in after.items()}
+    return comparison, {each: node_ms.get(each.node.name, 0.0) for each in inspected.execution.nodes}
 
 
 def _open(reference: ModelFile, threads: int) -> Session:
     with attributed_to(reference.path, "load it", "give --reference the float model that was quantized"):
         return Session(reference.path, threads)
-
-
-def _compare_layers(
-    inspected: InspectedModel, reference: ir.Model, feeds: Feeds, rescaled: Mapping[str, int]
-) -> tuple[tuple[LayerError, ...], tuple[LayerError, ...]]:
-    logger.info("Comparing layers")
-    normalize(reference)
-    try:
-        return compare_layers(
-            inspected, reference, lambda: itertools.islice(feeds, _LAYER_FEEDS), feeds.workload, rescaled
-        )
-    except RuntimeRefusal as refusal:
-        logger.warning("the layers could not be compared: %s", refusal)
-        return (), ()

@@ -7,9 +7,10 @@ kernel writes, and the float results of the other kernels.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,10 +18,11 @@ import onnx_ir as ir
 
 from qtool.analysis.execution.inspected import InspectedModel
 from qtool.analysis.fidelity.comparison import Distribution, LayerError
-from qtool.analysis.quantized import TensorScale, is_quantizer, output_scale
-from qtool.feeds import Feed, Workload
+from qtool.analysis.quantized import is_quantizer, output_scale
+from qtool.feeds import Feeds
 from qtool.graph.query import bodies, captured, defined_in, input_at, name_of, sole_reader
 from qtool.numerics.fidelity import EXACT_DB, ErrorMeter, noise_ratio
+from qtool.numerics.ranges import QuantParams
 from qtool.ops.kernels import CLAMPS, DEQUANTIZE
 from qtool.ops.patterns.plateaus import WHOLE_LINE, useful_range
 from qtool.ops.table import spec_of
@@ -28,35 +30,30 @@ from qtool.passes.padding.packing import BORROWED, PACKED
 from qtool.passes.padding.tokens import KEPT_TOKENS
 from qtool.runtime.trace import Tracer
 
+_FEEDS = 8
 _WORST = 8
 _BINS = 64
 _MASK = np.float32(-1e8)  # a lower value only stands for "never", and its size would hide every error beside it
 _UNSCALED = np.float32(1)
 _HARMLESS_NOISE = 0.003  # ranks layers by loss in SQNR, discounting what is lost while it is still above 25 dB
 
-Read = Callable[[], Iterable[Feed]]
 Trace = Mapping[str, list[np.ndarray]]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Probe:
     """`value` in the model is compared with `tensor` in the reference. The difference is put down to `node`."""
 
     node: ir.Node
     value: ir.Value
     tensor: str
-    params: TensorScale | None
+    params: QuantParams | None
     error: ErrorMeter = field(default_factory=ErrorMeter)
     low: float = math.inf
     high: float = -math.inf
     useful: tuple[float, float] = WHOLE_LINE  # beyond this, what reads the tensor cannot tell values apart
     gains: np.ndarray | np.float32 = _UNSCALED  # what the model multiplies the tensor's channels by, on purpose
     packed: bool = False  # the model skips the tensor's padded positions
-
-    @property
-    def name(self) -> str:
-        """Return the tensor's name in the model's stored decisions."""
-        return self.tensor + PACKED * self.packed
 
     def pairs(self, wanted: Trace, got: Trace) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield the expected and the actual values of the tensor, both in float."""
@@ -66,7 +63,7 @@ class _Probe:
             if reference.dtype.kind == "f" and reference.shape == found.shape:
                 if self.params:
                     with np.errstate(all="ignore"):
-                        found = (found.astype(np.float32) - self.params.zero) * np.float32(self.params.scale)
+                        found = (found.astype(np.float32) - self.params.zero_point) * np.float32(self.params.scale)
                 yield self.expected(reference), found.clip(*self.useful)
 
     def expected(self, reference: np.ndarray) -> np.ndarray:
@@ -83,7 +80,7 @@ class _Probe:
 
 
 def compare_layers(
-    inspected: InspectedModel, reference: ir.Model, read: Read, workload: Workload, rescaled: Mapping[str, int]
+    inspected: InspectedModel, reference: ir.Model, feeds: Feeds, rescaled: Mapping[str, int]
 ) -> tuple[tuple[LayerError, ...], tuple[LayerError, ...]]:
     """Return every compared tensor in graph order, and those where most error enters, with histograms."""
     tensors = {name_of(value): value for graph in reference.graphs() for value in defined_in(graph)}
@@ -94,9 +91,11 @@ def compare_layers(
     after = Tracer(inspected.model, {KEPT_TOKENS, *(name_of(probe.value) for probe in probes)}, inspected.threads)
 
     def both() -> Iterator[tuple[Trace, Trace]]:
-        return zip(_traces(before, read, workload), _traces(after, read, workload), strict=True)
+        return zip(_traces(before, feeds), _traces(after, feeds), strict=True)
 
-    _fit_gains([probe for probe in probes if probe.name in rescaled], rescaled, both())
+    names = {probe: probe.tensor + PACKED * probe.packed for probe in probes}  # as the stored decisions have them
+    if axes := {probe: rescaled[name] for probe, name in names.items() if name in rescaled}:
+        _fit_gains(axes, both())
     for traces in both():
         for probe in probes:
             for pair in probe.pairs(*traces):
@@ -105,23 +104,22 @@ def compare_layers(
     layers = _along_the_graph(inspected.model, compared)
     lossy = (value for value in layers if _loss(layers[value]) > 1.001)
     worst = sorted(lossy, key=lambda value: -_loss(layers[value]))[:_WORST]
-    histograms = _histograms([compared[value] for value in worst], _traces(before, read, workload))
+    histograms = _histograms([compared[value] for value in worst], _traces(before, feeds))
     described = zip(worst, histograms, strict=True)
     return tuple(layers.values()), tuple(dataclasses.replace(layers[v], histogram=h) for v, h in described)
 
 
-def _fit_gains(probes: list[_Probe], axes: Mapping[str, int], traces: Iterator[tuple[Trace, Trace]]) -> None:
+def _fit_gains(axes: Mapping[_Probe, int], traces: Iterator[tuple[Trace, Trace]]) -> None:
     """Estimate the channel gains from the tensors by least squares, since they are folded into the weights."""
-    sums: dict[int, np.ndarray] = {}
-    for pair in traces if probes else ():
-        for index, probe in enumerate(probes):
+    sums: dict[_Probe, np.ndarray] = {}
+    for pair in traces:
+        for probe, channels in axes.items():
             for wanted, got in probe.pairs(*pair):
-                others = tuple(axis for axis in range(wanted.ndim) if axes[probe.name] not in (axis, axis - got.ndim))
+                others = tuple(axis for axis in range(wanted.ndim) if channels not in (axis, axis - got.ndim))
                 found = [(wanted * factor).sum(others, np.float64, keepdims=True) for factor in (got, wanted)]
-                sums[index] = sums.get(index, 0) + np.stack(found)
-    for index, (products, squares) in sums.items():
-        gains = np.divide(products, squares, out=np.ones_like(squares), where=products > 0)
-        probes[index].gains = gains.astype(np.float32)
+                sums[probe] = sums.get(probe, 0) + np.stack(found)
+    for probe, (products, squares) in sums.items():
+        probe.gains = np.divide(products, squares, out=np.ones_like(squares), where=products > 0).astype(np.float32)
 
 
 def _unmasked(array: np.ndarray) -> np.ndarray:
@@ -142,7 +140,7 @@ def _probes(inspected: InspectedModel, in_reference: Mapping[str, ir.Value]) -> 
     execution = inspected.execution
     surviving = {name for kernel_node in execution.nodes for name in kernel_node.node.output}
     for node in inspected.model.graph.all_nodes():
-        if node in inspected.constants or not node.outputs or node not in execution.optimized_of:
+        if node in execution.constants or not node.outputs or node not in execution.optimized_of:
             continue
         value, owner = node.outputs[0], execution.optimized_of[node].origin or node
         if params := output_scale(node):
@@ -154,7 +152,7 @@ def _probes(inspected: InspectedModel, in_reference: Mapping[str, ir.Value]) -> 
                 owner = source.producer() or node
             if tensor := next((name for name in names if name in in_reference), None):
                 # A range that starts at zero may stand in for the Relu that the reference has next.
-                clamp = sole_reader(in_reference[tensor], *CLAMPS) if params.range[0] >= 0 else None
+                clamp = sole_reader(in_reference[tensor], *CLAMPS) if params.bounds()[0] >= 0 else None
                 compared = clamp.outputs[0] if clamp else in_reference[tensor]
                 packed = tensor != in_reference[tensor].name
                 yield _Probe(owner, value, name_of(compared), params, useful=useful_range(compared), packed=packed)
@@ -170,10 +168,11 @@ def _computes(node: ir.Node) -> bool:
     return not (spec.converts or spec.moves_data or spec.reads_shape)
 
 
-def _traces(tracer: Tracer, read: Read, workload: Workload) -> Iterator[Trace]:
+def _traces(tracer: Tracer, feeds: Feeds) -> Iterator[Trace]:
     """Yield the traced tensors for each feed. Each result is valid only until the next."""
     seen: dict[str, list[np.ndarray]] = defaultdict(list)
-    for _ in workload.calls(lambda feed: tracer.run(feed, lambda name, array: seen[name].append(array)), read()):
+    first = itertools.islice(feeds, _FEEDS)
+    for _ in feeds.workload.calls(lambda feed: tracer.run(feed, lambda name, array: seen[name].append(array)), first):
         yield seen
         seen.clear()
 
@@ -194,7 +193,7 @@ def _along_the_graph(model: ir.Model, compared: Mapping[ir.Value, _Probe]) -> di
                 sqnr[value] = incoming
                 if probe := compared.get(value):
                     sqnr[value] = probe.error.sqnr_db
-                    ends = probe.params.range if probe.params and math.isfinite(probe.params.scale) else None
+                    ends = probe.params.bounds() if probe.params and math.isfinite(probe.params.scale) else None
                     owner = probe.node
                     layers[value] = LayerError(name_of(owner), owner.op_type, probe.tensor, sqnr[value], incoming, ends)
 
@@ -216,7 +215,7 @@ def _histograms(probes: list[_Probe], traces: Iterator[Trace]) -> list[Distribut
                 values = probe.expected(array)[_unmasked(array)].astype(np.float64)
                 counts[index] += np.histogram(values, _BINS, ends[index])[0]
                 if probe.params:
-                    low, high = probe.params.range
+                    low, high = probe.params.bounds()
                     margin = min(probe.params.scale / 2, (probe.high - probe.low) / _BINS)
                     clipped[index] += int(np.count_nonzero((values < low - margin) | (values > high + margin)))
     return [

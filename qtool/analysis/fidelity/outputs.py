@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from qtool.analysis.execution.inspected import InspectedModel, running_on
 from qtool.analysis.fidelity.changes import ChangeLog
-from qtool.analysis.fidelity.comparison import Accuracy, ChangedAnswer, OutputError
+from qtool.analysis.fidelity.comparison import ChangedAnswer, OutputError
 from qtool.analysis.fidelity.distance import Distance
 from qtool.config.schema import Config
 from qtool.errors import InputError
@@ -40,17 +40,9 @@ class Criteria:
     labels: np.ndarray | None = None
 
 
-@dataclass(frozen=True)
-class ComparedOutputs:
-    assessment: Assessment
-    outputs: tuple[OutputError, ...]
-    accuracy: Accuracy | None
-    changes: tuple[ChangedAnswer, ...]
-
-
 def compare_outputs(
     inspected: InspectedModel, original: ModelFile, feeds: Feeds, criteria: Criteria
-) -> ComparedOutputs:
+) -> tuple[Assessment, tuple[OutputError, ...], tuple[ChangedAnswer, ...]]:
     reference = Reference(original.model, inspected.threads)
     pairs = _episode_pairs(feeds, (reference.run, original.path), (inspected.session.run, inspected.path))
     first = take_clues(pairs, lambda pair: pair[0][0][1])
@@ -84,8 +76,7 @@ def compare_outputs(
         )
         for output in found.outputs
     )
-    accuracy = Accuracy(*astuple(found.accuracy)) if found.accuracy else None
-    return ComparedOutputs(found, errors, accuracy, log.changes())
+    return found, errors, log.changes()
 
 
 def _episode_pairs(feeds: Feeds, *models: tuple[Run, Path]) -> Iterator[tuple[Episode, ...]]:

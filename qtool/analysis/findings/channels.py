@@ -10,7 +10,7 @@ import onnx_ir as ir
 from qtool.analysis.inspection import Inspection, names
 from qtool.analysis.quantized import dequantizer_of, weight_codes
 from qtool.analysis.report import Finding
-from qtool.analysis.wording import counted
+from qtool.errors import counted
 from qtool.graph.query import attribute, input_at, scalar
 from qtool.ops.layers.convolution import CONVOLUTION
 from qtool.ops.layers.product import PRODUCT
@@ -21,7 +21,7 @@ _NOTABLE_CHANNELS = 0.1
 
 
 def find(inspection: Inspection) -> Iterator[Finding]:
-    running = (node for node, kernel in inspection.inspected.execution.kernels.items() if kernel.runs)
+    running = (node for node, kernel in inspection.execution.kernels.items() if kernel.runs)
     coarse = {node: share for node in running if (share := _coarse_share(node)) >= _NOTABLE_CHANNELS}
     if coarse:
         yield Finding(

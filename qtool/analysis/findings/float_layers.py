@@ -18,11 +18,6 @@ from qtool.ops.layers.product import PRODUCT
 from qtool.ops.table import spec_of_kernel
 
 _NOTABLE_SHARE = 0.05
-_BLOCKED: tuple[Severity, str, str] = (
-    "warning",
-    "Their weights are in blocks of few bits, but at this accuracy level the kernel multiplies floats.",
-    "Set accuracy_level to 4, at which it quantizes its input and multiplies integers.",
-)
 
 
 def find(inspection: Inspection) -> Iterator[Finding]:
@@ -30,9 +25,9 @@ def find(inspection: Inspection) -> Iterator[Finding]:
         return
     explained = unfused_groups(inspection)
     alike: dict[tuple[str, bool, bool], list[ir.Node]] = defaultdict(list)
-    for node, kernel in inspection.inspected.execution.kernels.items():
+    for node, kernel in inspection.execution.kernels.items():
         # A product of two activations, as in attention, is often better left in float.
-        weighted = is_layer(node.op_type) and any(map(inspection.inspected.is_fixed, node.inputs[:2]))
+        weighted = is_layer(node.op_type) and any(map(inspection.execution.is_fixed, node.inputs[:2]))
         if weighted and kernel.runs and not kernel.int8 and node not in explained:
             blocked = kernel_spec(kernel.op).blocked
             alike[kernel_spec(node.op_type).computes, inspection.float_by_choice(node), blocked].append(node)
@@ -41,13 +36,16 @@ def find(inspection: Inspection) -> Iterator[Finding]:
         share, words = inspection.weigh(nodes)
         # A recurrent layer takes far more time than its multiply-adds suggest.
         if share >= _NOTABLE_SHARE or spec_of_kernel(kind).integer_op:
-            reason = inspection.decisions[name_of(nodes[0])].reason if by_choice else None
-            severity, cause, remedy = _BLOCKED if blocked else _explain(kind, reason)
+            reason = inspection.decisions.nodes[name_of(nodes[0])].reason if by_choice else None
+            severity, cause, remedy = _explain(kind, reason, blocked)
             title = f"{tally((node.op_type for node in nodes), 2)} left in float{words}"
             yield Finding("float-layer", severity, title, cause, remedy, names(nodes), share)
 
 
-def _explain(kind: str, reason: str | None) -> tuple[Severity, str, str]:
+def _explain(kind: str, reason: str | None, blocked: bool) -> tuple[Severity, str, str]:
+    if blocked:
+        cause = "Their weights are in blocks of few bits, but at this accuracy level the kernel multiplies floats."
+        return "warning", cause, "Set accuracy_level to 4, at which it quantizes its input and multiplies integers."
     if reason is not None:
         return "note", f"qtool's reason: {reason.rstrip('.')}.", "Another --config or an override may choose otherwise."
     spec = spec_of_kernel(kind)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from qtool.analysis.inspection import Inspection, names
 from qtool.analysis.quantized import weight_codes
 from qtool.analysis.report import Finding
-from qtool.analysis.wording import counted
+from qtool.errors import counted
 from qtool.graph.query import attribute, constant, input_at, producer, scalar
 from qtool.numerics.pairs import saturating_pairs
 from qtool.numerics.ranges import LEVELS, QuantParams
@@ -23,7 +23,7 @@ from qtool.runtime.saturation import can_saturate
 
 
 def find(inspection: Inspection) -> Iterator[Finding]:
-    layers = [node.origin for node in inspection.inspected.execution.nodes if node.spec.saturates and node.origin]
+    layers = [node.origin for node in inspection.execution.nodes if node.spec.saturates and node.origin]
     counts = {node: sum(saturating_pairs(rows, _highest_code(node)) for rows in _weight_rows(node)) for node in layers}
     pairs = {node: count for node, count in counts.items() if count}
     if pairs:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 
-from qtool.analysis.execution.estimates import conversion_ns
 from qtool.analysis.execution.runs import OptimizedNode
 from qtool.analysis.inspection import Inspection, names
-from qtool.analysis.report import Finding, Severity
-from qtool.analysis.wording import amount, counted, percent
+from qtool.analysis.report import Finding, Severity, grouped
+from qtool.analysis.wording import amount, percent
+from qtool.errors import counted
 from qtool.ops.kernels import DEQUANTIZE
 from qtool.ops.spec import Movement
 from qtool.ops.table import spec_of
@@ -40,12 +39,15 @@ _VECTOR = (
 
 
 def find(inspection: Inspection) -> Iterator[Finding]:
-    alike: dict[tuple[str, str, str], list[OptimizedNode]] = defaultdict(list)
-    for kernel_node in inspection.inspected.execution.nodes:
-        if math.prod(kernel_node.dequantized_weight) > 1:
-            alike[_wording(kernel_node)].append(kernel_node)
-    for wording, found in alike.items():
-        yield _describe(inspection, found, *wording)
+    converted = (node for node in inspection.execution.nodes if math.prod(node.dequantized_weight) > 1)
+    for (noun, cause, remedy), found in grouped(converted, _wording).items():
+        elements = amount(sum(math.prod(node.dequantized_weight) for node in found))
+        measured = inspection.time_share(found)
+        share = inspection.estimates.share(found) if measured is None else measured
+        words = "" if measured is None else f" ({percent(share)} of the time)"
+        severity: Severity = "warning" if share >= _NOTABLE_SHARE else "note"
+        title, nodes = f"{counted(len(found), noun)} dequantized on every run{words}", names(n.origin for n in found)
+        yield Finding("weight-dequantized", severity, title, cause.format(elements), remedy, nodes, share)
 
 
 def _wording(kernel_node: OptimizedNode) -> tuple[str, str, str]:
@@ -55,16 +57,3 @@ def _wording(kernel_node: OptimizedNode) -> tuple[str, str, str]:
         return _VECTOR
     readers = kernel_node.origin.outputs[0].consumers() if kernel_node.origin else ()
     return _TABLE if any(spec_of(reader).movement is Movement.SELECTS for reader in readers) else _WEIGHT
-
-
-def _describe(inspection: Inspection, found: list[OptimizedNode], noun: str, cause: str, remedy: str) -> Finding:
-    elements = sum(math.prod(kernel_node.dequantized_weight) for kernel_node in found)
-    share = inspection.time_share(found)
-    words = "" if share is None else f" ({percent(share)} of the time)"
-    if share is None:
-        converting = conversion_ns(inspection.target, DEQUANTIZE, elements)
-        share = converting / (converting + inspection.computing_ns or 1)
-    severity: Severity = "warning" if share >= _NOTABLE_SHARE else "note"
-    title = f"{counted(len(found), noun)} dequantized on every run{words}"
-    nodes = names(kernel_node.origin for kernel_node in found)
-    return Finding("weight-dequantized", severity, title, cause.format(amount(elements)), remedy, nodes, share)

@@ -9,7 +9,8 @@ import jinja2
 
 from qtool.analysis.execution.runs import FOLDED
 from qtool.analysis.report import NodeRow, Report
-from qtool.analysis.wording import counted, in_decibels, interval, milliseconds, percent, shorten, visible
+from qtool.analysis.wording import in_decibels, interval, milliseconds, percent, shorten, visible
+from qtool.errors import counted
 from qtool.ops.table import spec_of_kernel
 from qtool.render.fidelity import too_little_data
 from qtool.render.gates import verdict

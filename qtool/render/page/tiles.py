@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from qtool.analysis.fidelity.comparison import Comparison
 from qtool.analysis.report import Report
-from qtool.analysis.wording import amount, counted, milliseconds, percent, shorten
+from qtool.analysis.wording import amount, milliseconds, percent, shorten
+from qtool.errors import counted
 from qtool.metrics.classes import Tokens
 from qtool.render import fidelity
 from qtool.render.headlines import sqnr_of

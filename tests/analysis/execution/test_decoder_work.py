@@ -50,7 +50,7 @@ def test_fused_attention_and_blocks_of_4_bits(tmp_path, accuracy_level):
 def test_quantize_does_not_say_that_such_a_model_gains_nothing(tmp_path):
     with untimed():
         result = qtool.quantize(fused_decoder(tmp_path / "m.onnx", 4), tmp_path / "o.onnx", config="dynamic", threads=1)
-    assert result.int8_percent > 50 and not any("gains nothing" in note for note in result.notes)
+    assert result.int8_percent > 50 and not any("no layer runs on" in note for note in result.notes)
 
 
 def test_text_starts_on_an_empty_cache_with_the_right_head_size(tmp_path):

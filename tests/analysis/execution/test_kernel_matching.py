@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 from inspect_models import codes, qdq, random, write
+from written import kernels_by_node
 
-from qtool.analysis.execution.kernels import kernels_by_node
 from qtool.analysis.execution.runs import FOLDED, REMOVED, Kernel
 from qtool.api.inspect import inspect
 from qtool.graph.load import load_model

@@ -1,5 +1,8 @@
 """What stays in float is named, with its share and its reason, by `quantize` and by `inspect` alike."""
 
+from unittest import mock
+
+import numpy as np
 import pytest
 from inspect_models import random, run, write
 from written import untimed
@@ -36,3 +39,12 @@ def test_nothing_is_said_of_a_model_that_is_all_int8(model):
     result = quantized(model)
     assert not any("in float" in note for note in result.notes)
     assert "\nFloat " not in run(result.output).stdout
+
+
+@pytest.mark.parametrize(
+    ("speedup", "gain"), [(1.5, "the speed-up comes from rewrites in float"), (1.0, "int8 gains nothing on this model")]
+)
+def test_a_result_without_int8_layers_says_where_any_gain_comes_from(model, speedup, gain):
+    with mock.patch("qtool.analysis.execution.speed.alternate", return_value=np.full((9, 2), (speedup, 1.0))):
+        result = quantized(model, exclude=["wide", "narrow"])
+    assert result.speedup == speedup and f"{gain}: no layer runs on an int8 kernel" in result.notes

@@ -195,6 +195,17 @@ def test_a_depthwise_island_between_float_nodes(tmp_path):
     assert overhead.nodes == ("tanh",) and "1 Tanh" in overhead.cause
 
 
+def test_the_runtimes_own_pair_after_a_change_of_layout_is_no_island(tmp_path):
+    second = f"{qdq('d', 'e')} f = Conv<pads = [1, 1, 1, 1]>(e, w) {qdq('f', 'y')}"
+    assert not findings(conv(tmp_path, f"{CONV} {qdq('b', 'c')} d = Add(x, c) {second}"), "costly-island")
+
+
+def test_a_pair_of_the_models_own_around_nothing_is_an_island(tmp_path):
+    path = conv(tmp_path, f"{CONV} {qdq('b', 'c')} d = Tanh(c) {qdq('d', 'e')} y = Tanh(e)")
+    (island,) = findings(path, "costly-island")
+    assert island.nodes == ("e_Q", "e_DQ") and "no int8 kernel at all" in island.cause
+
+
 def test_an_lstm_that_static_quantization_passed_over(tmp_path):
     text = f"""g (float[5, 1, 32] x) => (float[5, 1, 1, 16] y) {{
         {qdq("x", "a")} w = DequantizeLinear(w_q, w_s) b = MatMul(a, w)
