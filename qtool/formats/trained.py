@@ -12,8 +12,7 @@ from qtool.formats.parameters import QuantizedWeight
 from qtool.formats.static import Static
 from qtool.formats.writer import GraphWriter
 from qtool.numerics.layouts import Layout
-from qtool.numerics.pairs import saturating_pairs
-from qtool.numerics.weights import common_steps
+from qtool.numerics.weights import common_steps, saturating_pairs
 from qtool.ops.layer import Layer
 from qtool.ops.patterns.trained import trained_params
 from qtool.ops.spec import OpSpec

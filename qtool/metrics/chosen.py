@@ -10,7 +10,6 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from qtool.feeds import Outputs
-from qtool.metrics.answers import check_labels, count_answers
 from qtool.metrics.classes import Classes
 from qtool.metrics.metric import Call, Metric, Tally
 from qtool.metrics.padding import real_key
@@ -36,7 +35,7 @@ class ChosenClasses(Metric):
     def keep(self, wanted: Call) -> _KeptChoices:
         answers, real = as_array(wanted.outputs[self.name]), wanted.outputs.get(real_key(self.name))
         if wanted.labels is not None:
-            check_labels(self.name, wanted.labels, (answers if real is None else answers[real]).size, math.inf)
+            self.check_labels(wanted.labels, (answers if real is None else answers[real]).size, math.inf)
         return _KeptChoices(answers, real, wanted.labels)
 
     def compare(self, kept: _KeptChoices, got: Outputs) -> Tally:
@@ -46,7 +45,7 @@ class ChosenClasses(Metric):
         error = ErrorMeter.of(wanted, found)
         tally = Tally(error.signal, error.noise, error.noise, error.signal)
         if found.shape == wanted.shape:
-            count_answers(tally, wanted.ravel(), found.ravel(), kept.labels)
+            tally.count_answers(wanted.ravel(), found.ravel(), kept.labels)
         tally.answers, tally.changed, tally.at_risk = error.signal, error.noise, error.noise
         return tally
 

@@ -9,8 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from qtool.feeds import Outputs
-from qtool.metrics.answers import NO_ANSWER, check_labels, count_answers
-from qtool.metrics.metric import Call, Metric, Tally
+from qtool.metrics.metric import NO_ANSWER, Call, Metric, Tally
 from qtool.metrics.padding import real_key
 from qtool.metrics.signal import FLOOR_DB
 from qtool.numerics import logits as numerics
@@ -69,7 +68,7 @@ class Classes(Metric):
         top = logits.argmax(-1)
         best, accuracy_at_risk = sample.classes(top), None
         if wanted.labels is not None:
-            check_labels(self.name, wanted.labels, *rows.shape)
+            self.check_labels(wanted.labels, *rows.shape)
             second = sample.classes(numerics.without(logits, top).argmax(-1))
             accuracy_at_risk = (wanted.labels == best).astype(int) - (wanted.labels == second)
         return KeptScores(
@@ -113,7 +112,7 @@ class Classes(Metric):
         return self._with_answers(tally, kept._replace(best=np.where(valid, kept.best, NO_ANSWER)), best)
 
     def _with_answers(self, tally: Tally, kept: KeptScores, best: np.ndarray) -> Tally:
-        return count_answers(tally, kept.best, best, kept.labels)
+        return tally.count_answers(kept.best, best, kept.labels)
 
 
 @dataclass(frozen=True)

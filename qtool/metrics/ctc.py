@@ -8,9 +8,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from qtool.metrics.answers import NO_ANSWER
 from qtool.metrics.classes import Classes, KeptScores
-from qtool.metrics.metric import Call, Tally
+from qtool.metrics.metric import NO_ANSWER, Call, Tally
 from qtool.metrics.signal import FLOOR_DB
 from qtool.numerics import logits as numerics
 from qtool.numerics.sequences import collapse, edit_distance, flips_matter

@@ -8,7 +8,11 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from qtool.errors import InputError
 from qtool.feeds import Feed, Outputs
+
+NO_ANSWER = np.iinfo(np.int64).min  # of a row that holds NaN. Models give -1 as a class of their own
+_SHOWN_CHANGES = 4  # for each call
 
 
 class Call(NamedTuple):
@@ -44,6 +48,19 @@ class Tally:
     def __add__(self, other: Tally) -> Tally:
         return Tally(*(getattr(self, part.name) + getattr(other, part.name) for part in fields(self)))
 
+    def count_answers(self, wanted: np.ndarray, got: np.ndarray, labels: np.ndarray | None) -> Self:
+        """Count the answers that changed, and those that the labels call right."""
+        counted = wanted != NO_ANSWER
+        changed = np.flatnonzero(counted & (wanted != got))
+        self.answers, self.changed = int(counted.sum()), len(changed)
+        for place in changed[:_SHOWN_CHANGES]:
+            answer = "none" if got[place] == NO_ANSWER else str(got[place])
+            self.changes.append((int(place), str(wanted[place]), answer))
+        if labels is not None:
+            self.scored = len(labels)
+            self.before, self.after = int((wanted == labels).sum()), int((got == labels).sum())
+        return self
+
 
 @dataclass(frozen=True)
 class Metric:
@@ -74,3 +91,11 @@ class Metric:
 
     def compare(self, kept: Any, got: Outputs) -> Tally:
         raise NotImplementedError
+
+    def check_labels(self, labels: np.ndarray, answers: int, classes: float) -> None:
+        if len(labels) != answers:
+            fact = f"output '{self.name}' does not give one class number for each label"
+            raise InputError("--labels", fact, "use labels with a classifier only")
+        if labels.max(initial=0) >= classes:
+            fact = f"has the class {labels.max()}, and output '{self.name}' has only {classes} classes"
+            raise InputError("--labels", fact, "give each class as its position in the model's output, from 0")

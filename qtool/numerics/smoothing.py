@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qtool.numerics.pairs import MAX_CODE
 from qtool.numerics.ranges import LEVELS
+from qtool.numerics.weights import MAX_CODE
 
 STRENGTHS = (0.3, 0.5, 0.65, 0.8, 0.9, 1.0)
 _MIN_COUNT = 256  # with fewer values per channel, its extremes say little

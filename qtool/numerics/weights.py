@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from qtool.numerics.pairs import MAX_CODE, MAX_PAIR, pair_sums
-
+MAX_CODE = 127
+# Without VNNI, x86 kernels multiply two neighbouring uint8 activations by two int8 weights and clamp the sum to
+# int16. That loses nothing as long as the two weights add up to at most this either way.
+MAX_PAIR = 128
 # A bias may take this much of the int32 accumulator; the rest is for the products.
 _MAX_BIAS = 2**30
 _CHUNK = 1 << 22
@@ -28,6 +30,17 @@ def row_scales(rows: np.ndarray, *, paired: bool) -> np.ndarray:
 
 def _largest(rows: np.ndarray) -> np.ndarray:
     return np.maximum(rows.max(axis=1), -rows.min(axis=1))
+
+
+def pair_sums(rows: np.ndarray) -> np.ndarray:
+    paired = rows.shape[1] // 2 * 2
+    return rows[:, 0:paired:2] + rows[:, 1:paired:2]
+
+
+def saturating_pairs(rows: np.ndarray, peak: int = 255) -> int:
+    """Count the pairs of these codes that can overflow with activation codes of up to `peak`."""
+    sums, limits = peak * pair_sums(rows.astype(np.int32)), np.iinfo(np.int16)
+    return int(np.count_nonzero((sums > limits.max) | (sums < limits.min)))
 
 
 def common_steps(rows: np.ndarray) -> np.ndarray:

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from qtool.numerics.moments import MAX_BLOCK, Moments, patches
-from qtool.numerics.pairs import saturating_pairs
-from qtool.numerics.weights import bias_codes, round_gptq, round_nearest, row_scales, scales_for_bias
+from qtool.numerics.weights import bias_codes, round_gptq, round_nearest, row_scales, saturating_pairs, scales_for_bias
 
 
 @pytest.fixture(params=range(6))

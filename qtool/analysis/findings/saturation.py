@@ -12,8 +12,8 @@ from qtool.analysis.quantized import weight_codes
 from qtool.analysis.report import Finding
 from qtool.errors import counted
 from qtool.graph.query import attribute, constant, input_at, producer, scalar
-from qtool.numerics.pairs import saturating_pairs
 from qtool.numerics.ranges import LEVELS, QuantParams
+from qtool.numerics.weights import saturating_pairs
 from qtool.ops.layers import LAYER_KINDS
 from qtool.ops.layers.convolution import CONVOLUTION
 from qtool.ops.layers.recurrent import RECURRENT
