@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -90,13 +91,12 @@ def runtime(op: str) -> str:
     return f"{RUNTIME_DOMAIN}.{op}"
 
 
-def _float_product(net: BenchmarkModel, shape: LayerShape) -> ir.Value:
-    return net.op("MatMul", _rows(net, shape), net.weights(shape.inputs, shape.outputs))
-
-
-def _static_product(net: BenchmarkModel, shape: LayerShape) -> ir.Value:
+def _product(net: BenchmarkModel, shape: LayerShape, *, int8: bool) -> ir.Value:
+    x = _rows(net, shape, codes=int8)
+    weight = net.weights(shape.inputs, shape.outputs, dtype=np.int8 if int8 else np.float32)
+    if not int8:
+        return net.op("MatMul", x, weight)
     (scale, zero), (scales, zeros) = net.params(), net.weight_params(shape.outputs)
-    x, weight = _rows(net, shape, codes=True), net.weights(shape.inputs, shape.outputs, dtype=np.int8)
     return net.op(runtime("MatMulIntegerToFloat"), x, weight, scale, scales, zero, zeros)
 
 
@@ -111,48 +111,33 @@ def _per_row_product(net: BenchmarkModel, shape: LayerShape) -> ir.Value:
     return net.op("Mul", _dynamic_product(net, shape, net.op("Mul", x, net.op("Reciprocal", peaks))), peaks)
 
 
-def _block_product(bits: int) -> Callable[[BenchmarkModel, LayerShape], ir.Value]:
-    def write(net: BenchmarkModel, shape: LayerShape) -> ir.Value:
-        blocks = shape.outputs, math.ceil(shape.inputs / _WEIGHT_BLOCK)
-        codes = net.weights(*blocks, _WEIGHT_BLOCK * bits // 8, dtype=np.uint8)
-        attributes = {"K": shape.inputs, "N": shape.outputs, "bits": bits, "block_size": _WEIGHT_BLOCK}
-        inputs = _rows(net, shape), codes, net.weights(math.prod(blocks))
-        return net.op(runtime("MatMulNBits"), *inputs, accuracy_level=4, **attributes)
-
-    return write
+def _block_product(net: BenchmarkModel, shape: LayerShape, *, bits: int) -> ir.Value:
+    blocks = shape.outputs, math.ceil(shape.inputs / _WEIGHT_BLOCK)
+    codes = net.weights(*blocks, _WEIGHT_BLOCK * bits // 8, dtype=np.uint8)
+    attributes = {"K": shape.inputs, "N": shape.outputs, "bits": bits, "block_size": _WEIGHT_BLOCK}
+    inputs = _rows(net, shape), codes, net.weights(math.prod(blocks))
+    return net.op(runtime("MatMulNBits"), *inputs, accuracy_level=4, **attributes)
 
 
 def _rows(net: BenchmarkModel, shape: LayerShape, *, codes: bool = False) -> ir.Value:
     return net.fresh(shape.groups, int(shape.rows), shape.inputs, codes=codes)
 
 
-def _float_batched(net: BenchmarkModel, shape: LayerShape) -> ir.Value:
-    return net.op("MatMul", _rows(net, shape), net.fresh(shape.groups, shape.inputs, shape.outputs))
-
-
-def _int8_batched(net: BenchmarkModel, shape: LayerShape) -> ir.Value:
-    left, right = _rows(net, shape, codes=True), net.fresh(shape.groups, shape.inputs, shape.outputs, codes=True)
+def _batched(net: BenchmarkModel, shape: LayerShape, *, int8: bool) -> ir.Value:
+    sides = _rows(net, shape, codes=int8), net.fresh(shape.groups, shape.inputs, shape.outputs, codes=int8)
+    if not int8:
+        return net.op("MatMul", *sides)
     scale, zero = net.params()
-    return net.op(runtime("MatMulIntegerToFloat"), left, right, scale, scale, zero, zero)
+    return net.op(runtime("MatMulIntegerToFloat"), *sides, scale, scale, zero, zero)
 
 
-def _lstm(net: BenchmarkModel, shape: LayerShape) -> tuple[ir.Value, int, int]:
+def _lstm(net: BenchmarkModel, shape: LayerShape, *, int8: bool) -> ir.Value:
     hidden = shape.outputs // 4
-    return (
-        net.fresh(int(shape.steps), int(shape.rows / shape.steps), shape.inputs - hidden),
-        shape.inputs - hidden,
-        hidden,
-    )
-
-
-def _float_lstm(net: BenchmarkModel, shape: LayerShape) -> ir.Value:
-    x, inputs, hidden = _lstm(net, shape)
-    return net.op("LSTM", x, *(net.weights(1, shape.outputs, depth) for depth in (inputs, hidden)), hidden_size=hidden)
-
-
-def _int8_lstm(net: BenchmarkModel, shape: LayerShape) -> ir.Value:
-    x, inputs, hidden = _lstm(net, shape)
-    weights = (net.weights(1, depth, shape.outputs, dtype=np.int8) for depth in (inputs, hidden))
+    depths = shape.inputs - hidden, hidden
+    x = net.fresh(int(shape.steps), int(shape.rows / shape.steps), depths[0])
+    if not int8:
+        return net.op("LSTM", x, *(net.weights(1, shape.outputs, depth) for depth in depths), hidden_size=hidden)
+    weights = (net.weights(1, depth, shape.outputs, dtype=np.int8) for depth in depths)
     params = net.weight_params(1, shape.outputs) * 2
     return net.op(runtime("DynamicQuantizeLSTM"), x, *weights, *[None] * 5, *params, hidden_size=hidden)
 
@@ -175,19 +160,13 @@ def _convolution(net: BenchmarkModel, shape: LayerShape, *, int8: bool) -> ir.Va
 
 
 # By kind of layer, and by the name that the format has in a price file.
-WRITERS: dict[str, dict[str, Callable[[BenchmarkModel, LayerShape], ir.Value]]] = {
-    PRODUCT: {
-        FLOAT_PRICES: _float_product,
-        INT8_PRICES: _static_product,
-        "dynamic": _dynamic_product,
-        "per-row": _per_row_product,
-        "blocks4": _block_product(4),
-        "blocks8": _block_product(8),
-    },
-    BATCHED: {FLOAT_PRICES: _float_batched, INT8_PRICES: _int8_batched},
-    RECURRENT: {FLOAT_PRICES: _float_lstm, INT8_PRICES: _int8_lstm},
-    CONVOLUTION: {
-        FLOAT_PRICES: lambda net, shape: _convolution(net, shape, int8=False),
-        INT8_PRICES: lambda net, shape: _convolution(net, shape, int8=True),
-    },
+WRITERS: dict[str, dict[str, Callable[..., ir.Value]]] = {
+    kind: {FLOAT_PRICES: partial(write, int8=False), INT8_PRICES: partial(write, int8=True)}
+    for kind, write in ((PRODUCT, _product), (BATCHED, _batched), (RECURRENT, _lstm), (CONVOLUTION, _convolution))
+}
+WRITERS[PRODUCT] |= {
+    "dynamic": _dynamic_product,
+    "per-row": _per_row_product,
+    "blocks4": partial(_block_product, bits=4),
+    "blocks8": partial(_block_product, bits=8),
 }
