@@ -98,7 +98,6 @@ class Feeds:
     read: Callable[[], Iterator[Feed]]
     count: int | None
     source: str
-    description: str = ""
     state: Mapping[str, str] = field(default_factory=dict)
     files: tuple[Path, ...] = ()
     sample_count: int = 0

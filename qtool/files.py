@@ -19,12 +19,27 @@ from qtool.limits import MAX_CONFIG_BYTES
 logger = logging.getLogger(__name__)
 
 _LFS_POINTER = b"version https://git-lfs"
+_MAX_CAUSE = 120  # characters
 # A few accents suit dozens of code pages equally well, so each further one would make some cp1252 text come out wrong.
 _ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252 cp932 euc-jp cp949"
 
 
 def cause_of(error: OSError) -> str:
     return (error.strerror or str(error)).lower()
+
+
+@contextmanager
+def refusing(
+    subject: object, fact: str, remedy: str, errors: type[BaseException] | tuple[type[BaseException], ...] = Exception
+) -> Iterator[None]:
+    """Turn these errors into an InputError that gives their cause. Decoders raise many kinds for a damaged file."""
+    try:
+        yield
+    except (InputError, MemoryError, KeyboardInterrupt, SystemExit):
+        raise
+    except errors as error:
+        cause = cause_of(error) if isinstance(error, OSError) else " ".join(str(error).split())
+        raise InputError(subject, f"{fact} ({cause[:_MAX_CAUSE]})", remedy) from error
 
 
 def encoding_of(sample: bytes, path: Path) -> str:
@@ -41,11 +56,8 @@ def encoding_of(sample: bytes, path: Path) -> str:
 
 def read_text(path: Path, limit: int) -> str:
     """Return a whole text file, without its byte-order mark and with plain line endings."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(limit + 1)
-    except OSError as error:
-        raise InputError(path, f"cannot be read ({cause_of(error)})", "check the path") from error
+    with refusing(path, "cannot be read", "check the path", OSError), path.open("rb") as file:
+        raw = file.read(limit + 1)
     if len(raw) > limit:
         raise InputError(path, f"is larger than the limit of {limit >> 20} MB", "check that it is the right file")
     text = raw.decode(encoding_of(raw, path), "replace").removeprefix("\ufeff")
@@ -71,7 +83,7 @@ def read_toml(path: Path, newest_version: int, remedy: str) -> dict[str, Any]:
 @contextmanager
 def opened(path: Path, remedy: str = "check the path and the file") -> Iterator[BinaryIO]:
     """Open a regular file for reading, and turn any failure to read it into an InputError."""
-    try:
+    with refusing(path, "cannot be read", remedy, OSError):
         if stat.S_ISDIR(mode := path.stat().st_mode):
             raise InputError(path, "is a folder", remedy)
         if not stat.S_ISREG(mode):
@@ -81,8 +93,6 @@ def opened(path: Path, remedy: str = "check the path and the file") -> Iterator[
                 raise InputError(path, "is a Git LFS pointer, not the file itself", "run `git lfs pull`")
             file.seek(0)
             yield file
-    except OSError as error:
-        raise InputError(path, f"cannot be read ({cause_of(error)})", remedy) from error
 
 
 def read_head(path: Path, size: int, remedy: str) -> bytes:
@@ -93,7 +103,7 @@ def read_head(path: Path, size: int, remedy: str) -> bytes:
 def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
     """Refuse, before the long work starts, an output that cannot be written or would replace an input."""
     inputs = tuple(inputs)
-    try:
+    with refusing(path, "cannot be written", "choose another output path", OSError):
         target = _real(path)
         for real in map(_real, inputs):
             nested = real in target.parents or target in real.parents
@@ -111,8 +121,6 @@ def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
         for name in target.relative_to(folder).parts:
             (folder / name).exists()  # raises for a name that is too long
         check_writable(folder)
-    except OSError as error:
-        raise InputError(path, f"cannot be written ({cause_of(error)})", "choose another output path") from error
 
 
 def check_writable(folder: Path) -> None:
@@ -142,7 +150,8 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a new file, which takes the place of `path` only once it is whole."""
     target = _real(path)
     partial = _partial_file_in(target.parent)
-    try:
+    remedy = "free some space or choose another path; an earlier file there is untouched"
+    with refusing(path, "cannot be written", remedy, OSError):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
@@ -154,9 +163,6 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
-    except OSError as error:
-        remedy = "free some space or choose another path; an earlier file there is untouched"
-        raise InputError(path, f"cannot be written ({cause_of(error)})", remedy) from error
 
 
 def write_text(path: Path, text: str) -> None:

@@ -87,6 +87,8 @@ def _constant_input(spec: InputSpec, values: Sequence[float], arrays: Feed, requ
     for axis, size in enumerate(spec.shape or ()):
         if isinstance(size, int):
             shape.append(size)
+        elif spec in request.wanted:  # readers leave out only a decoder's cache
+            shape.append(batch if axis == batch_axis(spec) else 0)
         elif size and size in known:
             shape.append(known[size])
         elif size and ("past" in size or "cache" in size) and spec.name in request.options.state.values():

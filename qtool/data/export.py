@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from qtool.data.items import log
+from qtool.data.numbers import number_of
 from qtool.errors import InputError, listed
-from qtool.files import opened, read_text
+from qtool.files import opened, read_text, refusing
 from qtool.limits import MAX_SETTINGS_BYTES
 
 _SUBFOLDER = "onnx"  # where a repository on the Hub keeps its exports
@@ -26,6 +27,29 @@ _PREPROCESSORS = {
         "processor_config.json": {"feature_extractor", "audio_processor"},
     },
 }
+
+
+class Settings(dict[str, Any]):
+    """The content of the JSON file at `path`."""
+
+    def __init__(self, path: Path, content: dict[str, Any]) -> None:
+        super().__init__(content)
+        self.path = path
+
+    def numbers(
+        self, key: str, default: Any, least: float = -1e300, most: float = 1e300, parts: Sequence[str] = ()
+    ) -> tuple[float, ...]:
+        """Return a key's number, list of numbers, or the `parts` of its object. Each must lie within the bounds."""
+        value = default if self.get(key) is None else self[key]
+        if not isinstance(value, list | tuple):
+            value = [value.get(part) for part in parts] if isinstance(value, dict) else [value]
+        numbers = tuple(number_of(str(item).strip()) for item in value)
+        if not (numbers and all(least <= number <= most for number in numbers)):
+            raise self.impossible(key)
+        return numbers
+
+    def impossible(self, key: str) -> InputError:
+        return InputError(self.path, f"'{key}' cannot be {str(self.get(key))[:60]}", "correct it")
 
 
 def find_model(path: Path) -> Path:
@@ -50,7 +74,7 @@ def find_preprocessor(models: Sequence[Path], kind: str) -> Path | None:
     for name, keys in _PREPROCESSORS[kind].items():
         for path in _beside(models, name):
             try:
-                if keys & read_settings(path, name)[1].keys():
+                if keys & read_settings(path, name).keys():
                     return path
             except InputError:
                 if name != "config.json":  # a file of so common a name may be anything
@@ -69,20 +93,14 @@ def _beside(models: Sequence[Path], name: str) -> Iterator[Path]:
         yield from filter(os.path.isfile, (place / name for place in places))
 
 
-def read_settings(
-    location: str | os.PathLike[str], usual_name: str, sections: Sequence[str] = ()
-) -> tuple[Path, dict[str, Any]]:
-    """Return a JSON file's path, and its content or the first of `sections` that it has.
+def read_settings(location: str | os.PathLike[str], usual_name: str, sections: Sequence[str] = ()) -> Settings:
+    """Return a JSON file's content, or the first of `sections` that it has.
 
     If `location` is a folder, the file is the one of `usual_name` in it.
     """
     path = Path(location, usual_name) if os.path.isdir(location) else Path(location)  # noqa: PTH112 (never raises)
-    with opened(path):
-        text = read_text(path, MAX_SETTINGS_BYTES)
-    try:
-        settings = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(path, f"is not JSON ({error})", f"give the model's {usual_name}") from error
-    if not isinstance(settings, dict):
+    with opened(path), refusing(path, "is not JSON", f"give the model's {usual_name}"):
+        content = json.loads(read_text(path, MAX_SETTINGS_BYTES))
+    if not isinstance(content, dict):
         raise InputError(path, "is not a JSON object", f"give the model's {usual_name}")
-    return path, next((settings[name] for name in sections if isinstance(settings.get(name), dict)), settings)
+    return Settings(path, next((content[name] for name in sections if isinstance(content.get(name), dict)), content))

@@ -12,7 +12,7 @@ from qtool.data.items import Reader, log
 from qtool.data.readers import READERS
 from qtool.data.request import CUSTOM_READER, Request
 from qtool.errors import InputError, counted, nearest
-from qtool.files import cause_of, opened
+from qtool.files import cause_of, read_head
 
 _SYSTEM_FILES = frozenset({"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"})
 _UNSUPPORTED = {
@@ -55,8 +55,7 @@ def _reader_by_suffix(path: Path, request: Request) -> Reader | None:
 def _reader_of_file(path: Path, request: Request) -> Reader:
     if reader := _reader_by_suffix(path, request):
         return reader
-    with opened(path) as file:
-        head = file.read(16)
+    head = read_head(path, 16, "check the path and the file")
     if reader := next((reader for reader in READERS if head.startswith(reader.signatures)), None):
         return reader
     raise InputError(path, "is not in a format that qtool reads", _REMEDY_FOR.get(path.suffix.lower(), _GENERAL_REMEDY))

@@ -12,11 +12,11 @@ import numpy as np
 
 from qtool.data.find import is_content
 from qtool.data.items import log
+from qtool.data.numbers import parse_number
 from qtool.data.options import DataOptions
 from qtool.data.readers.arrays.npy import open_arrays
 from qtool.data.readers.tables import open_table
 from qtool.data.readers.tables.columns import LABEL_NAMES, ColumnRoles
-from qtool.data.readers.tables.numbers import parse_number
 from qtool.data.readers.tables.table import Row, Table, name_key
 from qtool.errors import InputError, counted, listed
 from qtool.feeds import Feeds

@@ -53,7 +53,6 @@ def open_data(
         read,
         batcher.count,
         source,
-        description,
         state=dict(options.state),
         files=(*files, *items.found),
         sample_count=sum(items.sizes) if items.sizes else items.count,

@@ -14,7 +14,7 @@ import tomli_w
 from qtool.config.read import TARGET_FOLDER, target_names
 from qtool.config.schema import Profile
 from qtool.errors import InputError, nearest
-from qtool.files import read_toml
+from qtool.files import read_toml, refusing
 from qtool.targets.kernels import KERNELS, Kernel, LayerShape, Term, kernel_terms
 
 FORMAT_VERSION = 1
@@ -86,10 +86,8 @@ def _read(path: Path) -> Target:
             raise InputError(path, f"extends '{base}', which is no CPU class", nearest(str(base), target_names()))
         inherited = msgspec.to_builtins(shipped_target(base))
         document = _laid_over(document, {key: value for key, value in inherited.items() if key != "name"})
-    try:
+    with refusing(path, "is not a price file", remedy, msgspec.ValidationError):
         return msgspec.convert({"name": path.stem} | document, Target)
-    except msgspec.ValidationError as error:
-        raise InputError(path, f"is not a price file ({error})", remedy) from error
 
 
 def _laid_over(own: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:

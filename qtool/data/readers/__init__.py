@@ -1,7 +1,6 @@
 """One reader for each format. `python` and `synthetic` read no data files, so `source` calls them by name."""
 
-from qtool.data.readers.arrays.files import ARRAYS
-from qtool.data.readers.arrays.onnx_tensors import ONNX_TENSORS
+from qtool.data.readers.arrays.files import ARRAYS, ONNX_TENSORS
 from qtool.data.readers.audio.reader import AUDIO
 from qtool.data.readers.images.reader import IMAGES
 from qtool.data.readers.tables.reader import TABLES

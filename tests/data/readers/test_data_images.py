@@ -207,6 +207,11 @@ def test_settings_that_do_not_suit_the_model(photo, declared, flags, message):
     assert message in Model(declared).refusal(photo, *flags)
 
 
+def test_a_key_of_another_processor_that_is_switched_off(photo):
+    content = '{"image_processor_type": "ViTImageProcessor", "size": 8, "keep_aspect_ratio": false}'
+    assert OPEN.values(photo, "--preprocessor", write(photo.with_name("p.json"), content)).shape == (1, 3, 8, 8)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

@@ -93,6 +93,13 @@ def test_a_decoders_tokenizer_needs_no_padding_token(tmp_path, tokenizer, config
     assert [array.tolist() for array in feed.values()] == [[[4, 8], [3, pad]], [[1, 1], [1, 0]], [[0, 1], [0, 0]]]
 
 
+@pytest.mark.parametrize("batch", ["batch", "2"])
+def test_an_empty_cache_has_the_size_of_the_batch(tmp_path, tokenizer, batch):
+    model = Model(f"int64[{batch},n] input_ids", f"float[{batch},3,n,4] past_key")
+    (feed,) = model.open(write(tmp_path / "a.txt", "good\nbad film\n"), *tokenizer, "--batch-size", 2)
+    assert feed["past_key"].shape == (2, 3, 0, 4)
+
+
 def test_a_model_of_strings_needs_no_tokenizer(tmp_path):
     assert Model("string[batch] x").values(write(tmp_path / "a.txt", "a b\nc\n")).tolist() == ["a b", "c"]
 

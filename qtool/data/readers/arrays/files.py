@@ -1,39 +1,77 @@
-""".npy and .npz files as data."""
+"""Files of arrays as data: .npy, .npz, and ONNX test data, which has folders with one input_N.pb for each input."""
 
 from __future__ import annotations
 
-import functools
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import onnx
 
 from qtool.data.items import Items, Reader
 from qtool.data.readers.arrays.npy import open_arrays
 from qtool.data.readers.arrays.sets import ArraySet, read_array_sets
 from qtool.data.request import Request
+from qtool.data.shapes import check_size
+from qtool.errors import InputError
+from qtool.files import opened, refusing
 
 
 def read_array_files(root: Path, files: Sequence[Path], request: Request) -> Items:
-    if sets := _one_file_per_input(files, request):
+    wanted = {spec.name for spec in request.wanted}
+    if len(wanted) > 1 and wanted <= {path.stem for path in files}:
+        sets = [ArraySet(str(folder), partial(_open_by_stem, paths)) for folder, paths in _by_folder(files)]
         return read_array_sets(sets, request, "file set", alone=len(sets) == 1)
-    sets = [ArraySet(str(path), functools.partial(open_arrays, path), path.parent) for path in files]
+    sets = [ArraySet(str(path), partial(open_arrays, path), path.parent) for path in files]
     return read_array_sets(sets, request, "file", alone=not root.is_dir(), files=files)
 
 
-def _one_file_per_input(files: Sequence[Path], request: Request) -> list[ArraySet]:
-    """Return a set for each folder, if the model has several inputs and the files are named after them."""
-    if len(request.wanted) < 2 or not {spec.name for spec in request.wanted} <= {path.stem for path in files}:
-        return []
+def read_test_data(root: Path, files: Sequence[Path], request: Request) -> Items:
+    sets = [
+        ArraySet(str(folder if root.is_dir() else root), partial(_open_tensors, paths, request))
+        for folder, paths in _by_folder(files)
+    ]
+    return read_array_sets(sets, request, "test data set", alone=False)
 
-    @contextmanager
-    def open_all(paths: list[Path]) -> Iterator[dict[str, Any]]:
-        with ExitStack() as stack:
-            yield {path.stem: next(iter(stack.enter_context(open_arrays(path)).values())) for path in paths}
 
-    folders = itertools.groupby(files, lambda path: path.parent)
-    return [ArraySet(str(folder), functools.partial(open_all, list(paths))) for folder, paths in folders]
+def _by_folder(files: Sequence[Path]) -> list[tuple[Path, list[Path]]]:
+    return [(folder, list(paths)) for folder, paths in itertools.groupby(files, lambda path: path.parent)]
+
+
+@contextmanager
+def _open_by_stem(paths: Sequence[Path]) -> Iterator[dict[str, Any]]:
+    """Yield the arrays of files that are each named after an input."""
+    with ExitStack() as stack:
+        yield {path.stem: next(iter(stack.enter_context(open_arrays(path)).values())) for path in paths}
+
+
+@contextmanager
+def _open_tensors(paths: Sequence[Path], request: Request) -> Iterator[dict[str, np.ndarray]]:
+    names, arrays = zip(*map(_load_tensor, paths), strict=True)
+    # Many published sets have tensors with no names or stale ones; onnx's own test runner goes by position.
+    if not {spec.name for spec in request.wanted} <= set(names):
+        names = tuple(f"arr_{index}" for index in range(len(paths)))
+    yield dict(zip(names, arrays, strict=True))
+
+
+def _load_tensor(path: Path) -> tuple[str, np.ndarray]:
+    remedy = "write it with onnx.save_tensor(onnx.numpy_helper.from_array(array), file)"
+    with opened(path) as file, refusing(path, "is damaged or is not an ONNX tensor", remedy):
+        check_size([path.stat().st_size], 1, path)
+        tensor = onnx.TensorProto.FromString(file.read())
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            raise InputError(path, "keeps its values in another file", remedy)
+        return str(tensor.name), onnx.numpy_helper.to_array(tensor)
+
+
+def _is_test_input(path: Path) -> bool:
+    return bool(re.fullmatch("input_[0-9]+", path.stem, re.IGNORECASE))
 
 
 ARRAYS = Reader("arrays", read_array_files, (".npy", ".npz"), ("file_holds",), signatures=(b"\x93NUMPY",))
+ONNX_TENSORS = Reader("ONNX tensors", read_test_data, (".pb",), ("file_holds",), is_data=_is_test_input)

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import lzma
 import math
-import tokenize
 import warnings
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import IO
@@ -18,13 +15,9 @@ import numpy as np
 
 from qtool.data.shapes import Shape, check_size
 from qtool.errors import InputError
-from qtool.files import opened
+from qtool.files import opened, refusing
 from qtool.limits import MAX_UNPACKED_BYTES
 
-_DAMAGE_ERRORS = (
-    *(ValueError, EOFError, SyntaxError, TypeError, OverflowError, RuntimeError, tokenize.TokenError),
-    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError),
-)
 _CHUNK = 1 << 20
 _SAVE_NUMBERS = "save plain numeric arrays with np.save or np.savez, one file each if their shapes differ"
 
@@ -111,10 +104,5 @@ def open_arrays(path: Path) -> Iterator[dict[str, StoredArray]]:
         yield arrays
 
 
-@contextmanager
-def _refusing_damage(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except _DAMAGE_ERRORS as error:
-        fact = f"is damaged or is not a numpy file ({str(error)[:80]})"
-        raise InputError(path, fact, "save it again with np.save or np.savez") from error
+def _refusing_damage(path: Path) -> AbstractContextManager[None]:
+    return refusing(path, "is damaged or is not a numpy file", "save it again with np.save or np.savez")

@@ -18,12 +18,13 @@ from qtool.data.readers.arrays.sets import ArraySet, match_names, read_array_set
 from qtool.data.request import Request
 from qtool.data.scripts import load_function, running
 from qtool.errors import InputError
-from qtool.files import cause_of
+from qtool.files import refusing
 from qtool.limits import MAX_GENERATED_FEEDS, MAX_UNPACKED_BYTES
 from qtool.progress import track
 
 _PURPOSE = "function that takes no arguments and yields dicts of input name to array"
 _YIELD_FEEDS = "give dicts of input name to array"
+_MAKE_ROOM = "set TMPDIR to a larger disk, or pass --max-feeds"
 
 
 def read_function(script: Path, name: str | None, request: Request) -> Items:
@@ -59,43 +60,29 @@ def _spooled(feeds: Iterable[Any], source: str, request: Request) -> list[ArrayS
     """Run a generator once into a scratch file, so that every pass sees the same feeds even if it shuffles."""
     wanted = request.options.max_feeds
     limit = max(10 * wanted, 1000) if wanted else None
-    spool, sets = _Spool(), list[ArraySet]()
+    # The file has no name, and so vanishes with the process.
+    file, sets = tempfile.TemporaryFile(buffering=0), list[ArraySet]()  # noqa: SIM115 (it lives as long as the feeds)
+
+    @contextmanager
+    def load(start: int, names: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
+        file.seek(start)
+        yield {name: np.load(file) for name in names}
+
+    weakref.finalize(load, file.close)
     for feed in track(itertools.islice(feeds, limit), "Reading data"):
         where = f"{source}, feed {len(sets)}"
         arrays = _arrays_of(feed, where, request)
         match_names(list(arrays), request, where)  # now, not after a slow generator has run to its end
-        sets.append(spool.add(arrays, where))
-        if len(sets) > MAX_GENERATED_FEEDS or spool.size > MAX_UNPACKED_BYTES:
+        sets.append(ArraySet(where, functools.partial(load, file.tell(), list(arrays))))
+        with refusing(tempfile.gettempdir(), "cannot hold a copy of the feeds", _MAKE_ROOM, OSError):
+            for array in arrays.values():
+                np.save(file, array, allow_pickle=False)
+        if len(sets) > MAX_GENERATED_FEEDS or file.tell() > MAX_UNPACKED_BYTES:
             fact = f"gives more than the limit of {MAX_GENERATED_FEEDS:,} feeds or {MAX_UNPACKED_BYTES >> 30} GB"
             raise InputError(source, fact, "make it stop, or pass --max-feeds")
     if len(sets) == limit:
         log.info("data: --max-feeds chooses among the first %d that %s gives", limit, source)
     return sets
-
-
-class _Spool:
-    """Holds feeds in a file without a name, which vanishes with the process."""
-
-    def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (it lives as long as the feeds)
-        weakref.finalize(self, self._file.close)
-        self.size = 0
-
-    def add(self, arrays: Mapping[str, np.ndarray], where: str) -> ArraySet:
-        start = self._file.tell()
-        try:
-            for array in arrays.values():
-                np.save(self._file, array, allow_pickle=False)
-        except OSError as error:
-            fact = f"cannot hold a copy of the feeds ({cause_of(error)})"
-            raise InputError(tempfile.gettempdir(), fact, "set TMPDIR to a larger disk, or pass --max-feeds") from error
-        self.size = self._file.tell()
-        return ArraySet(where, functools.partial(self._load, start, list(arrays)))
-
-    @contextmanager
-    def _load(self, start: int, names: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
-        self._file.seek(start)
-        yield {name: np.load(self._file) for name in names}
 
 
 def _arrays_of(feed: Any, where: str, request: Request) -> dict[str, np.ndarray]:
@@ -110,10 +97,8 @@ def _arrays_of(feed: Any, where: str, request: Request) -> dict[str, np.ndarray]
 
 
 def _array(value: Any, name: object, where: str) -> np.ndarray:
-    try:
+    with refusing(where, f"'{name}' is not an array", _YIELD_FEEDS, (ValueError, TypeError)):
         array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-    except (ValueError, TypeError) as error:
-        raise InputError(where, f"'{name}' is not an array ({str(error)[:80]})", _YIELD_FEEDS) from error
     if array.dtype.hasobject and not all(isinstance(item, str) for item in array.flat):
         raise InputError(where, f"'{name}' is {type(value).__name__}, not an array of numbers or text", _YIELD_FEEDS)
     return array.astype(str) if array.dtype.hasobject else array

@@ -5,9 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,8 +17,7 @@ from qtool.data.shapes import Shape
 from qtool.errors import InputError, counted, listed, nearest
 
 
-@dataclass(frozen=True)
-class ArraySet:
+class ArraySet(NamedTuple):
     """Named arrays that belong together, such as those of one .npz file.
 
     Each array that `open` gives has a `shape` and a `dtype`, and can be indexed by a number or by `()`.
@@ -30,8 +28,7 @@ class ArraySet:
     folder: Path | None = None
 
 
-@dataclass(frozen=True)
-class _CheckedSet:
+class _CheckedSet(NamedTuple):
     array_set: ArraySet
     keys: Mapping[str, str]  # from an input's name to its array's
     shapes: Mapping[str, Shape]
@@ -88,7 +85,7 @@ def _check_sets(sets: Sequence[ArraySet], request: Request, alone: bool) -> list
         # A file that happens to hold one whole batch is samples too, when its neighbours are.
         for index, part in enumerate(parts):
             if not part.layout.are_samples and (samples := layout_as("samples", part.shapes, request)):
-                parts[index] = replace(part, layout=samples)
+                parts[index] = part._replace(layout=samples)
     return parts
 
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from qtool.data.export import read_settings
 from qtool.data.readers.audio.recordings import RATES
-from qtool.data.readers.tables.numbers import number_of
 from qtool.errors import InputError
 
 _WHISPER = {"feature_size": 80, "n_fft": 400, "hop_length": 160, "chunk_length": 30}
@@ -57,21 +56,15 @@ class Extractor:
 
 
 def read_extractor(location: str | os.PathLike[str]) -> Extractor:
-    path, config = read_settings(location, "preprocessor_config.json", ("feature_extractor", "audio_processor"))
-
-    def setting(key: str, default: float, least: float, most: float) -> float:
-        value = default if config.get(key) is None else config[key]
-        if not least <= (number := number_of(str(value))) <= most:
-            raise InputError(path, f"'{key}' cannot be {str(value)[:60]}", "correct it")
-        return number
-
+    config = read_settings(location, "preprocessor_config.json", ("feature_extractor", "audio_processor"))
     if config.get("sampling_rate") is None:
-        raise InputError(path, "gives no sampling_rate", "give an audio model's file, or use --sample-rate")
-    rate, kind = int(setting("sampling_rate", 0, RATES[0], RATES[-1])), str(config.get("feature_extractor_type", ""))
+        raise InputError(config.path, "gives no sampling_rate", "give an audio model's file, or use --sample-rate")
+    rate = int(config.numbers("sampling_rate", 0, RATES[0], RATES[-1])[0])
+    kind = str(config.get("feature_extractor_type", ""))
     if kind.startswith("Whisper") or (not kind and config.keys() >= _WHISPER.keys()):
-        sizes = (int(setting(key, default, 1, _LARGEST_SETTING)) for key, default in _WHISPER.items())
+        sizes = (int(config.numbers(key, default, 1, _LARGEST_SETTING)[0]) for key, default in _WHISPER.items())
         return Extractor(rate, log_mel=LogMel(rate, *sizes))
-    # In an extractor of other features, do_normalize is about those and not about the waveform.
-    gives_waveform = setting("feature_size", 1, 1, _LARGEST_SETTING) == 1 and "num_mel_bins" not in config
-    normalizes = gives_waveform and bool(config.get("do_normalize", kind.startswith("Wav2Vec2")))
-    return Extractor(rate, normalizes, setting("padding_value", 0, -1e6, 1e6) if gives_waveform else 0)
+    if config.numbers("feature_size", 1, 1, _LARGEST_SETTING) != (1,) or "num_mel_bins" in config:
+        return Extractor(rate)  # do_normalize is then about other features, and not about the waveform
+    normalizes = bool(config.get("do_normalize", kind.startswith("Wav2Vec2")))
+    return Extractor(rate, normalizes, config.numbers("padding_value", 0, -1e6, 1e6)[0])

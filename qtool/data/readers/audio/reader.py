@@ -61,7 +61,7 @@ class _SoundInput:
             if self.log_mel:
                 check_size((length // self.step, self.log_mel.frame_length), 8, self.spec.name)
                 return self.log_mel.of(sound[:, 0])[np.newaxis]
-        return {"t": sound[:, 0], "nt": sound.T[:1], "nct": sound.T[np.newaxis], "ntc": sound[np.newaxis]}[self.axes]
+        return np.einsum(f"ntc->{self.axes}", sound[np.newaxis])
 
     def describe(self) -> str:
         if self.log_mel:

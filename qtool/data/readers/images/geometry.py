@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from PIL import Image
+from PIL import Image, ImageOps
 
 from qtool.data.shapes import check_size
 
@@ -144,14 +144,13 @@ class Geometry:
             image = image.resize((width, height), method, (left * across, top * down, right, bottom))
         if self.padding != "letterbox" or not self.canvas:
             return image
-        canvas = Image.new(image.mode, self.canvas[::-1], (_LETTERBOX_GREY,) * len(image.getbands()))
-        canvas.paste(image, ((canvas.width - width) // 2, (canvas.height - height) // 2))
-        return canvas
+        (above, below), (left, right) = self.margins((height, width))
+        return ImageOps.expand(image, (left, above, right, below), (_LETTERBOX_GREY,) * len(image.getbands()))
 
     def margins(self, size: Size) -> list[tuple[int, int]]:
         """Return the padding of an image of this size: rows above and below, then columns to the left and right."""
         gaps = (padded - own for padded, own in zip(self._padded(size), size, strict=True))
-        return [(gap // 2, gap - gap // 2) if self.padding == "centre" else (0, gap) for gap in gaps]
+        return [(gap // 2, gap - gap // 2) if self.padding in ("centre", "letterbox") else (0, gap) for gap in gaps]
 
     def _resized(self, size: Size) -> Size:
         sides = _RULES[self.rule].size(size, self.target)

@@ -14,7 +14,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from qtool.data.options import INTERPOLATIONS
 from qtool.data.readers.images.geometry import Geometry
 from qtool.errors import InputError
-from qtool.files import opened
+from qtool.files import opened, refusing
 from qtool.limits import MAX_IMAGE_PIXELS
 
 # Not all that Pillow knows: some of its other decoders start outside programs.
@@ -60,17 +60,15 @@ def open_image(path: Path) -> Iterator[Image.Image]:
     Image.init()
     # Pillow's own limit is lower, and it warns at one size but refuses only at twice that.
     previous_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_IMAGE_PIXELS // 2
-    with opened(path) as file, warnings.catch_warnings(action="ignore"):
+    broken = refusing(path, "is a broken image", "remove or replace it")
+    with opened(path) as file, broken, warnings.catch_warnings(action="ignore"):
         try:
             yield Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
-        except (InputError, MemoryError):
-            raise
         except Image.DecompressionBombError:
             fact = f"has more pixels than the limit of {MAX_IMAGE_PIXELS:,}"
             raise InputError(path, fact, "scale it down or remove it") from None
-        except Exception as error:  # Pillow's decoders raise many kinds for a damaged file
-            cause = "no known format" if isinstance(error, UnidentifiedImageError) else error
-            raise InputError(path, f"is a broken image ({cause})", "remove or replace it") from error
+        except UnidentifiedImageError:
+            raise ValueError("no known format") from None
         finally:
             Image.MAX_IMAGE_PIXELS = previous_limit
 

@@ -7,8 +7,6 @@ from __future__ import annotations
 
 from typing import Any
 
-Settings = dict[str, Any]
-
 _HALVES = {"image_mean": 0.5, "image_std": 0.5}
 _IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
 _OPENAI = {
@@ -22,7 +20,7 @@ _SHORTER_EDGE = {"default_to_square": False}  # the meaning of a size that is on
 _CROP_224 = {"do_center_crop": True, "crop_size": 224}
 _DETECTOR = {**_IMAGENET, **_SHORTER_EDGE, "size": 800, "max_size": 1333, "do_pad": True}
 
-_BY_NAMES: dict[str, Settings] = {
+_BY_NAMES: dict[str, dict[str, Any]] = {
     "ViT LayoutLMv3": {**_HALVES, "size": 224},
     "Beit": {**_HALVES, **_BICUBIC, "size": 224, "crop_size": 224, "do_center_crop": False},
     "DeiT": {**_HALVES, **_BICUBIC, **_CROP_224, "size": 256},

@@ -57,7 +57,8 @@ def read_images(root: Path, files: Sequence[Path], request: Request) -> Items:
     def read(positions: Sequence[int]) -> Iterator[Item]:
         for position in positions:
             pixels, covered = steps.apply(files[position], _MODES[channels])
-            arrays = {spec.name: _in_layout(pixels, axes), **{mask.name: _pixel_mask(covered, mask) for mask in masks}}
+            arrays = {mask.name: _pixel_mask(covered, mask) for mask in masks}
+            arrays[spec.name] = np.einsum(f"nhwc->{axes}", pixels[np.newaxis])
             yield Item(str(files[position]), arrays)
 
     colours = "grey" if channels == 1 else ("BGR" if steps.bgr else "RGB") + "A" * (channels == 4)
@@ -105,13 +106,6 @@ def _axes(spec: InputSpec, options: DataOptions) -> str:
             raise InputError(spec.name, fact, "pass --layout nchw or --layout nhwc")
         layout = "nhwc" if last else "nchw"
     return layout[-len(shape) :]
-
-
-def _in_layout(pixels: np.ndarray, axes: str) -> np.ndarray:
-    if "c" not in axes:
-        return pixels[np.newaxis, :, :, 0]
-    pixels = pixels.transpose(2, 0, 1) if axes.endswith("chw") else pixels
-    return pixels[np.newaxis] if "n" in axes else pixels
 
 
 def _geometry(

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 
 from qtool.data.items import log
-from qtool.data.readers.tables.numbers import number_of
+from qtool.data.numbers import number_of
 from qtool.data.readers.tables.table import Table, name_key
 from qtool.data.request import Request
 from qtool.data.shapes import batch_axis, fixed_size, show_inputs

@@ -9,10 +9,10 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
+from qtool.data.numbers import is_missing, is_number
 from qtool.data.options import DataOptions
 from qtool.data.readers.tables.headers import MAX_TITLE_ROWS, find_start, lacks_row_names
 from qtool.data.readers.tables.lines import TextFile
-from qtool.data.readers.tables.numbers import is_missing, is_number
 from qtool.data.readers.tables.table import Row, Table
 from qtool.errors import InputError
 from qtool.limits import MAX_LINE_CHARACTERS

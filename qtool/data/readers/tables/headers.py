@@ -7,8 +7,8 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from qtool.data.numbers import is_missing, is_number, number_of
 from qtool.data.options import DataOptions
-from qtool.data.readers.tables.numbers import is_missing, is_number, number_of
 from qtool.data.readers.tables.table import Row, name_key
 
 MAX_TITLE_ROWS = 20

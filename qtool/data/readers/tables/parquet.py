@@ -10,7 +10,7 @@ from typing import Any
 
 from qtool.data.readers.tables.table import Row, Table
 from qtool.errors import InputError
-from qtool.files import opened
+from qtool.files import opened, refusing
 
 _BATCH_ROWS = 256
 
@@ -66,14 +66,9 @@ class ParquetTable(Table):
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
-        try:
+        remedy = "install qtool with its extra 'parquet', or run: pip install pyarrow"
+        with refusing(self.path, "needs the package 'pyarrow'", remedy, ImportError):
             import pyarrow.parquet
-        except ImportError:
-            remedy = "install qtool with its extra 'parquet', or run: pip install pyarrow"
-            raise InputError(self.path, "needs the package 'pyarrow'", remedy) from None
-        with opened(self.path) as file:
-            try:
-                yield pyarrow.parquet.ParquetFile(file)
-            except (pyarrow.ArrowException, OSError, UnicodeDecodeError, KeyError) as error:
-                fact = f"is damaged or is not a Parquet file ({str(error)[:80].strip()})"
-                raise InputError(self.path, fact, "save or copy it again") from error
+        fact, damage = "is damaged or is not a Parquet file", (pyarrow.ArrowException, OSError, UnicodeError, KeyError)
+        with opened(self.path) as file, refusing(self.path, fact, "save or copy it again", damage):
+            yield pyarrow.parquet.ParquetFile(file)

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from qtool.data.items import Item, Items, Reader
+from qtool.data.numbers import is_missing, parse_number
 from qtool.data.readers.tables import TABLE_SUFFIXES, TEXT_SUFFIXES, open_table
 from qtool.data.readers.tables.columns import LABEL_NAMES, assign_columns, is_unbatched_vector, sample_axes
 from qtool.data.readers.tables.lines import at_positions
-from qtool.data.readers.tables.numbers import is_missing, parse_number
 from qtool.data.readers.tables.table import Row
 from qtool.data.request import Request
 from qtool.data.shapes import batch_axis, show

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,16 +32,20 @@ _ROLES = {
 }
 
 
+class _Encoder(NamedTuple):
+    encode: Callable[[Sentence], Feed]
+    description: str
+    are_samples: bool
+    padding: Mapping[str, float]
+
+
 def read_texts(root: Path, files: Sequence[Path], request: Request) -> Items:
     options = request.options
     takes_strings = request.wanted[0].dtype.kind == "O"
     found = None if options.tokenizer or takes_strings else find_tokenizer(request.models)
-    if tokenizer := options.tokenizer or found:
-        encoder: _Tokens | _Strings = _Tokens(Tokenizer(tokenizer, _max_length(request)), root, request)
-    elif takes_strings:
-        encoder = _Strings(root, request)
-    else:
+    if not ((tokenizer := options.tokenizer or found) or takes_strings):
         raise InputError(root, "is read as text, which needs a tokenizer", "pass --tokenizer tokenizer.json")
+    encoder = _as_tokens(tokenizer, root, request) if tokenizer else _as_strings(root, request)
     sources = [Sentences(path, options) for path in files]
     counts = [sum(1 for _ in source) for source in sources]
 
@@ -48,12 +54,11 @@ def read_texts(root: Path, files: Sequence[Path], request: Request) -> Items:
             yield Item(sentence.where, encoder.encode(sentence))
 
     fields = f" in {' and '.join(map(repr, sources[0].fields))}" if sources[0].fields else ""
-    batched = encoder.main.shape is None or len(encoder.main.shape) > (1 if tokenizer else 0)
     return Items(
         sum(counts),
         read,
         f"{counted(sum(counts), 'text')}{fields}: {encoder.description}",
-        are_samples=batched,
+        are_samples=encoder.are_samples,
         padding=encoder.padding,
         streams=counts,
         sample_files=files if set(counts) == {1} else (),
@@ -65,81 +70,57 @@ def _role(spec: InputSpec) -> str:
     return next((role for role, pattern in _ROLES.items() if re.search(pattern, spec.name, re.IGNORECASE)), "ids")
 
 
-def _fixed_length(spec: InputSpec) -> int | None:
-    return fixed_size(spec, 0 if batch_axis(spec) else -1)
-
-
-def _ids_input(request: Request) -> InputSpec | None:
+def _as_tokens(location: str | os.PathLike[str], root: Path, request: Request) -> _Encoder:
+    """Return an encoder of token ids, with the mask and the other inputs that go with them."""
     candidates = (spec for spec in request.wanted if _role(spec) == "ids" and spec.dtype.kind in "iu")
-    return next((spec for spec in candidates if spec.shape is None or len(spec.shape) in (1, 2)), None)
-
-
-def _max_length(request: Request) -> int | None:
-    ids, asked = _ids_input(request), request.options.max_length
-    fixed = _fixed_length(ids) if ids else None
+    main = next((spec for spec in candidates if spec.shape is None or len(spec.shape) in (1, 2)), None)
+    if main is None:
+        fact = f"the model takes no token ids, only {show_inputs(request.wanted)}"
+        raise InputError("--tokenizer", fact, "drop the flag")
+    fixed, asked = fixed_size(main, 0 if batch_axis(main) else -1), request.options.max_length
     if fixed and asked and asked > fixed:
         raise InputError("--max-length", f"the model takes exactly {fixed} tokens", "give at most that")
-    return asked or fixed
+    check_size([fixed or 1], 8, main.name)
+    tokenizer = Tokenizer(location, asked or fixed)
+    inputs = [spec for spec in request.wanted if spec is main or _role(spec) != "ids"]
+    request.refuse_unfilled([spec.name for spec in inputs], root, "text")
+    for spec in inputs:
+        warn_if_ambiguous(spec)
 
-
-class _Tokens:
-    """Encodes a text as token ids, with the mask and the other inputs that go with them."""
-
-    def __init__(self, tokenizer: Tokenizer, root: Path, request: Request) -> None:
-        if (main := _ids_input(request)) is None:
-            fact = f"the model takes no token ids, only {show_inputs(request.wanted)}"
-            raise InputError("--tokenizer", fact, "drop the flag")
-        self.main, self._tokenizer, self._length = main, tokenizer, _fixed_length(main)
-        check_size([self._length or 1], 8, main.name)
-        self._inputs = [spec for spec in request.wanted if spec is main or _role(spec) != "ids"]
-        request.refuse_unfilled([spec.name for spec in self._inputs], root, "text")
-        self.padding = {spec.name: tokenizer.pad_id if spec is main else mask_at_padding(spec) for spec in self._inputs}
-        for spec in self._inputs:
-            warn_if_ambiguous(spec)
-        self.description = f"{tokenizer.path.name}, at most {tokenizer.max_length} tokens"
-        self.description += f", padded to {self._length}" if self._length else ""
-
-    def encode(self, sentence: Sentence) -> Feed:
-        ids, segments = self._tokenizer.encode(sentence.texts, sentence.where)
+    def encode(sentence: Sentence) -> Feed:
+        ids, segments = tokenizer.encode(sentence.texts, sentence.where)
         if not ids:
             raise InputError(sentence.where, "gives no tokens", "remove it, or check --tokenizer")
-        gap = (self._length or len(ids)) - len(ids)
+        gap = (fixed or len(ids)) - len(ids)
         rows = {
-            "ids": ids + [self._tokenizer.pad_id] * gap,
+            "ids": ids + [tokenizer.pad_id] * gap,
             "segments": segments + [0] * gap,
             "positions": list(range(len(ids) + gap)),
         }
         feed = {}
-        for spec in self._inputs:
-            if (role := _role(spec)) == "cache":
-                feed[spec.name] = _empty_cache(spec)
-            elif role == "length":
+        for spec in inputs:
+            if (role := _role(spec)) == "length":
                 feed[spec.name] = np.full([1] * len(spec.shape or ()), len(ids))
-            else:
+            elif role != "cache":  # `conform` adds an empty one
                 row = mask_row(spec, len(ids), len(ids) + gap) if role == "mask" else np.array(rows[role], np.int64)
                 feed[spec.name] = row if len(spec.shape or ()) == 1 else np.expand_dims(row, batch_axis(spec))
         return feed
 
-
-def _empty_cache(spec: InputSpec) -> np.ndarray:
-    """Return a decoder's past keys or values as they are before its first step."""
-    sizes = enumerate(spec.shape or ())
-    shape = [size if isinstance(size, int) else int(axis == batch_axis(spec)) for axis, size in sizes]
-    check_size(shape, spec.dtype.itemsize, spec.name)
-    return np.zeros(shape, spec.dtype)
+    description = f"{tokenizer.path.name}, at most {tokenizer.max_length} tokens"
+    description += f", padded to {fixed}" if fixed else ""
+    padding = {spec.name: tokenizer.pad_id if spec is main else mask_at_padding(spec) for spec in inputs}
+    return _Encoder(encode, description, main.shape is None or len(main.shape) > 1, padding)
 
 
-class _Strings:
-    """Encodes a text for a model that takes strings."""
+def _as_strings(root: Path, request: Request) -> _Encoder:
+    main = request.wanted[0]
+    request.refuse_unfilled([main.name], root, "text")
+    shape = [1] * (1 if main.shape is None else len(main.shape))
 
-    def __init__(self, root: Path, request: Request) -> None:
-        self.main, self.description = request.wanted[0], "as strings"
-        self.padding: dict[str, float] = {}
-        request.refuse_unfilled([self.main.name], root, "text")
+    def encode(sentence: Sentence) -> Feed:
+        return {main.name: np.full(shape, " ".join(sentence.texts), object)}
 
-    def encode(self, sentence: Sentence) -> Feed:
-        rank = 1 if self.main.shape is None else len(self.main.shape)
-        return {self.main.name: np.full([1] * rank, " ".join(sentence.texts), object)}
+    return _Encoder(encode, "as strings", bool(shape), {})
 
 
 def _is_text(path: Path, request: Request) -> bool:

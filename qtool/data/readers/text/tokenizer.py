@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 from qtool.data.export import read_settings
 from qtool.errors import InputError
+from qtool.files import refusing
 
 _DEFAULT_MAX_LENGTH = 512
 _NO_LIMIT = 1e9  # transformers writes 1e30 for a tokenizer that has none
@@ -20,16 +20,15 @@ class Tokenizer:
     """Cuts texts to `max_length`, or else to the limit in the file or its tokenizer_config.json. Never pads."""
 
     def __init__(self, location: str | os.PathLike[str], max_length: int | None) -> None:
-        try:
+        remedy = "install qtool with its extra 'text', or run: pip install tokenizers"
+        with refusing("--tokenizer", "needs the package 'tokenizers'", remedy, ImportError):
             import tokenizers
-        except ImportError:
-            remedy = "install qtool with its extra 'text', or run: pip install tokenizers"
-            raise InputError("--tokenizer", "needs the package 'tokenizers'", remedy) from None
-        self.path, settings = read_settings(location, "tokenizer.json")
+        settings = read_settings(location, "tokenizer.json")
+        self.path = settings.path
         if "model" not in settings:
             raise InputError(self.path, "holds no vocabulary", "give tokenizer.json, not tokenizer_config.json")
         beside = self.path.with_name("tokenizer_config.json")
-        config = read_settings(beside, beside.name)[1] if beside.exists() else {}
+        config: dict[str, Any] = read_settings(beside, beside.name) if beside.exists() else {}
         with self._refusing("is not a usable tokenizer"):
             truncation, padding = settings.get("truncation") or {}, settings.get("padding") or {}
             limits = [truncation.get("max_length"), _limit(config)]
@@ -49,14 +48,9 @@ class Tokenizer:
             encoding = self._encoder.encode_batch([texts if len(texts) == 2 else texts[0]])[0]
         return encoding.ids[: self.max_length], encoding.type_ids[: self.max_length]
 
-    @contextmanager
-    def _refusing(self, fact: str) -> Iterator[None]:
-        try:
-            yield
-        except (KeyboardInterrupt, SystemExit, MemoryError):
-            raise
-        except BaseException as error:  # the package raises plain Exception, and a Rust panic is not even that
-            raise InputError(self.path, f"{fact} ({str(error)[:120]})", "give the model's tokenizer.json") from error
+    def _refusing(self, fact: str) -> AbstractContextManager[None]:
+        # A Rust panic is not an Exception.
+        return refusing(self.path, fact, "give the model's tokenizer.json", BaseException)
 
 
 def _limit(config: dict[str, Any]) -> int | None:
