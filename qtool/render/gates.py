@@ -7,7 +7,7 @@ from qtool.analysis.report import Gate
 _DIGITS = {"%": 1, "dB": 1, "x": 2, "points": 2}
 
 
-def figure_of(gate: Gate) -> str:
+def _figure_of(gate: Gate) -> str:
     """Format the measured value, with as many digits as it takes to show which side of the limit it is on."""
     form, fewest = ("f", _DIGITS[gate.unit]) if gate.unit in _DIGITS else ("g", 3)
     within = gate.passed or _is_within(gate.value, gate)
@@ -15,12 +15,8 @@ def figure_of(gate: Gate) -> str:
     return _with_unit(next((text for text in texts if _is_within(float(text), gate) == within), texts[-1]), gate)
 
 
-def limit_of(gate: Gate) -> str:
-    return _with_unit(f"{gate.limit:.12g}", gate)
-
-
 def verdict(gate: Gate) -> str:
-    start, limit = f"--{gate.name}: {figure_of(gate)}", limit_of(gate)
+    start, limit = f"--{gate.name}: {_figure_of(gate)}", _with_unit(f"{gate.limit:.12g}", gate)
     if not gate.passed and _is_within(gate.value, gate) and gate.bounds:
         return f"{start} is not surely above {limit}: it may be {gate.bounds[0]:.2f}{gate.unit}"
     where = f" on {gate.output}" if gate.output is not None else ""

@@ -7,7 +7,7 @@ from dataclasses import astuple
 from pathlib import Path
 
 from qtool.analysis.execution.remainder import remainder_sentences
-from qtool.analysis.fidelity.comparison import Comparison, Latency, OutputError
+from qtool.analysis.fidelity.comparison import OutputError
 from qtool.analysis.report import Report
 from qtool.analysis.wording import amount, milliseconds, percent, shorten
 from qtool.errors import counted
@@ -16,6 +16,7 @@ from qtool.metrics.classes import Tokens
 from qtool.render import fidelity
 from qtool.render.quantize_summary import rate_lines
 
+Fact = tuple[str, str]  # a label and a text
 _SHOWN_OUTPUTS = 2
 _SHAPES = {"data": "on the data", "synthetic": "on made-up input", "declared": "by declared shapes"}
 
@@ -34,39 +35,10 @@ def subtitle_of(report: Report) -> str:
     return f"{'float model' if report.kind == 'float' else 'quantized'}{by_qtool}, {size}"
 
 
-def facts_of(report: Report) -> Iterator[tuple[str, str]]:
-    """Yield the label and text of each figure that is not a table's row."""
-    if found := report.calibration:
-        yield "Model", f"{found.model} (fingerprint {found.fingerprint[:12]})"
-        yield "Feeds", f"{found.feeds:,}"
-        return
-    work = f"{amount(report.multiply_adds)} multiply-adds {_SHAPES[report.shapes or 'declared']}"
-    if report.planned_int8_percent is not None:
-        yield "Work", f"{work}, {counted(len(report.nodes), 'node')} once prepared"
-        share = percent(report.planned_int8_percent, 100)
-        yield "Preview", f'config "{Path(report.config or "").name}" would put {share} of them on int8 kernels'
-    else:
-        yield "int8", f"{percent(report.int8_percent, 100)} of {work}"
-        yield from (("Float", sentence) for sentence in remainder_sentences(report.left_in_float, most=2))
-    if report.comparison:
-        yield from _measured(report.comparison)
-
-
-def _measured(comparison: Comparison) -> Iterator[tuple[str, str]]:
-    latency = comparison.latency
-    times = f"{milliseconds(latency.reference_ms.median)} -> {milliseconds(latency.model_ms.median)}"
-    spread = f"{latency.speedup.low:.2f}-{latency.speedup.high:.2f}"
-    yield "Speed", f"{comparison.speedup:.2f}x ({spread}), {times}; {machine_of(latency)}"
-    yield from ((phase.capitalize(), text) for phase, text in rate_lines(comparison.rates))
-
-
-def machine_of(latency: Latency) -> str:
-    threads = counted(latency.threads, "thread") if latency.threads else "all cores"
-    return f"{threads}, {' '.join(latency.int8_features) or 'no int8 features'}"
-
-
-def answer_facts(comparison: Comparison) -> Iterator[tuple[str, str]]:
+def fidelity_facts(report: Report) -> Iterator[Fact]:
     """Yield what a report leads with: answers, accuracy, then SQNR. State and caches are left to the tables."""
+    if not (comparison := report.comparison):
+        return
     outputs = comparison.read_outputs
     for output in [output for output in outputs if output.agreement is not None][:_SHOWN_OUTPUTS]:
         yield "Answers", fidelity.answers_of(output) + f" in {shorten(output.name, 20)}" * (len(outputs) > 1)
@@ -78,8 +50,34 @@ def answer_facts(comparison: Comparison) -> Iterator[tuple[str, str]]:
         yield "KL", fidelity.divergence_of(outputs[0])
     for output in [outputs[0], *sorted(outputs[1:], key=lambda output: output.sqnr_db)][:_SHOWN_OUTPUTS]:
         yield "SQNR", f"{sqnr_of(output)} in {shorten(output.name, 24)}, read as {output.kind}"
-    if warning := fidelity.too_little_data(comparison.goals, comparison.feeds):
-        yield "Data", warning
+
+
+def other_facts(report: Report) -> Iterator[Fact]:
+    """Yield the figures on work and speed, or those of a calibration file."""
+    work = f"{amount(report.multiply_adds)} multiply-adds {_SHAPES[report.shapes or 'declared']}"
+    if found := report.calibration:
+        yield "Model", f"{found.model} (fingerprint {found.fingerprint[:12]})"
+        yield "Feeds", f"{found.feeds:,}"
+    elif report.planned_int8_percent is not None:
+        yield "Work", f"{work}, {counted(len(report.nodes), 'node')} once prepared"
+        share = percent(report.planned_int8_percent, 100)
+        yield "Preview", f'{share} of them would be on int8 kernels with config "{Path(report.config or "").name}"'
+    else:
+        yield "int8", f"{percent(report.int8_percent, 100)} of {work}"
+    if report.comparison:
+        latency, speedup = report.comparison.latency, report.comparison.latency.speedup
+        times = f"{milliseconds(latency.reference_ms.median)} -> {milliseconds(latency.model_ms.median)}"
+        threads = counted(latency.threads, "thread") if latency.threads else "all cores"
+        machine = f"{threads}, {' '.join(latency.int8_features) or 'no int8 features'}"
+        yield "Speed", f"{speedup.median:.2f}x ({speedup.low:.2f}-{speedup.high:.2f}), {times}; {machine}"
+        yield from ((phase.capitalize(), text) for phase, text in rate_lines(report.comparison.rates))
+
+
+def caveats_of(report: Report) -> Iterator[Fact]:
+    """Yield a sentence for what stays in float, and for a gate that the data is too little to settle."""
+    yield from (("Float", sentence) for sentence in remainder_sentences(report.left_in_float)[:2])
+    if report.comparison and (caveat := fidelity.too_little_data(report.comparison.goals, report.comparison.feeds)):
+        yield "Data", caveat
 
 
 def sqnr_of(output: OutputError) -> str:

@@ -7,40 +7,38 @@ from collections.abc import Iterator
 
 from qtool.analysis.report import Finding, Report
 from qtool.analysis.wording import visible
-from qtool.render.headlines import answer_facts, facts_of, subtitle_of, title_of
-from qtool.render.tables import TextTable, detail_tables, gate_table, item_table, tensor_table
+from qtool.errors import listed
+from qtool.render.gates import verdict
+from qtool.render.headlines import caveats_of, fidelity_facts, other_facts, subtitle_of, title_of
+from qtool.render.tables import TextTable, detail_tables, item_table
 
 _SPECIAL = re.compile(r"[\\`*_\[\]<>|&~#$!]")
 # GitHub makes links of these even when they are escaped; in a code span it does not.
 _LINKED = re.compile(r"(\S*(?:://|www\.|@)\S*)", re.IGNORECASE)
-_NAMED_NODES = 3
 _FOLDED_ROWS = 40
 
 
 def render_markdown(report: Report, *, with_nodes: bool = False) -> str:
+    facts = (*fidelity_facts(report), *other_facts(report), *caveats_of(report))
     blocks = [f"## qtool inspect: {_code(title_of(report))}", _text(subtitle_of(report))]
-    if report.comparison:
-        blocks.append(_facts(answer_facts(report.comparison)))
+    blocks.append("\n".join(f"- **{label}**: {_text(text)}" for label, text in facts))
     if report.gates:
-        blocks += ["### Gates " + ("passed" if report.passed else "MISSED"), _table(gate_table(report))]
+        rows = tuple(("passed" if gate.passed else "MISSED", verdict(gate)) for gate in report.gates)
+        gates = TextTable("Gates " + ("passed" if report.passed else "MISSED"), ("Result", "Gate"), ("word",) * 2, rows)
+        blocks += [f"### {gates.title}", _table(gates)]
     blocks += ["### Findings", "\n".join(map(_finding, report.findings)) or "None."]
-    blocks += ["### Figures", _facts(facts_of(report))]
     for index, table in enumerate(detail_tables(report)):
         blocks += [f"### {table.title}", _table(table)] if report.comparison and not index else _folded(table)
     if with_nodes:
         blocks += _folded(item_table(report), most=None)
     elif report.calibration:
-        blocks += _folded(tensor_table(report, marked_first=True))
+        blocks += _folded(item_table(report, marked_first=True))
     return "\n\n".join(blocks) + "\n"
 
 
 def _text(text: str) -> str:
     parts = _LINKED.split(visible(text))
     return "".join(_code(part) if index % 2 else _SPECIAL.sub(r"\\\g<0>", part) for index, part in enumerate(parts))
-
-
-def _facts(facts: Iterator[tuple[str, str]]) -> str:
-    return "\n".join(f"- **{label}**: {_text(text)}" for label, text in facts)
 
 
 def _code(name: str) -> str:
@@ -55,8 +53,7 @@ def _finding(finding: Finding) -> str:
     lines = [f"- **{finding.severity.capitalize()}: {_text(finding.title)}**"]
     lines += [f"  - Cause: {_text(finding.cause)}", f"  - Remedy: {_text(finding.remedy)}"]
     if finding.nodes:
-        more = f" and {extra:,} more" if (extra := len(finding.nodes) - _NAMED_NODES) > 0 else ""
-        lines.append(f"  - At: {', '.join(map(_code, finding.nodes[:_NAMED_NODES]))}{more}")
+        lines.append(f"  - At: {listed(map(_code, finding.nodes), quote='')}")
     return "\n".join(lines)
 
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from qtool.analysis.fidelity.comparison import ChangedAnswer
-from qtool.analysis.report import UNDECIDED, NodeGroup, Report
+from qtool.analysis.fidelity.comparison import ChangedAnswer, Comparison
+from qtool.analysis.report import UNDECIDED, Report
 from qtool.analysis.wording import amount, in_decibels, interval, percent
 from qtool.render import fidelity
-from qtool.render.gates import figure_of, limit_of
 from qtool.render.headlines import sqnr_of
 
 T = TypeVar("T")
@@ -23,36 +22,31 @@ class TextTable:
     headings: tuple[str, ...]
     kinds: tuple[Kind, ...]
     rows: tuple[tuple[str, ...], ...]
+    note: str = ""
 
 
-def _table(title: str, items: Iterable[T], *columns: tuple[str, Kind, Callable[[T], str]]) -> TextTable:
+def _table(title: str, items: Iterable[T], *columns: tuple[str, Kind, Callable[[T], str]], note: str = "") -> TextTable:
     """Build a table with a row for each item, leaving out the columns that are empty."""
     items = list(items)
     filled = [(heading, kind, cells) for heading, kind, cell in columns if any(cells := [*map(cell, items)])]
-    rows = zip(*(cells for _, _, cells in filled), strict=True)
-    return TextTable(title, tuple(column[0] for column in filled), tuple(column[1] for column in filled), tuple(rows))
+    rows = tuple(zip(*(cells for _, _, cells in filled), strict=True))
+    return TextTable(title, tuple(column[0] for column in filled), tuple(column[1] for column in filled), rows, note)
 
 
 def _number(value: float | None, form: str) -> str:
     return format(value, form) if value is not None else ""
 
 
-def gate_table(report: Report) -> TextTable:
-    return _table(
-        "Gates",
-        report.gates,
-        ("Gate", "word", lambda gate: f"--{gate.name}"),
-        ("Result", "word", lambda gate: "passed" if gate.passed else "MISSED"),
-        ("Measured", "number", figure_of),
-        ("Limit", "number", limit_of),
-        ("Output", "name", lambda gate: gate.output or ""),
-    )
+def detail_tables(report: Report) -> list[TextTable]:
+    """Return the tables that go between the findings and the node table, without the empty ones."""
+    measured = _comparison_tables(report.comparison) if report.comparison else ()
+    return [table for table in (*measured, *_model_tables(report), *group_tables(report)) if table.rows]
 
 
-def output_table(report: Report) -> TextTable:
-    return _table(
-        f"Outputs, over {report.comparison.feeds if report.comparison else 0:,} feeds",
-        report.outputs,
+def _comparison_tables(comparison: Comparison) -> Iterator[TextTable]:
+    yield _table(
+        f"Outputs, over {comparison.feeds:,} feeds",
+        comparison.outputs,
         ("Output", "name", lambda output: output.name),
         ("Kind", "word", lambda output: output.kind),
         ("Answers", "word", fidelity.answers_of),
@@ -61,14 +55,10 @@ def output_table(report: Report) -> TextTable:
         ("Cosine", "number", lambda output: _number(output.cosine, ".5f")),
         ("Largest error", "number", lambda output: _number(output.max_error, ".3g")),
     )
-
-
-def change_table(report: Report) -> TextTable:
-    changes = report.comparison.changes if report.comparison else ()
-    several = len({change.output for change in changes}) > 1
-    return _table(
+    several = len({change.output for change in comparison.changes}) > 1
+    yield _table(
         "Answers that changed",
-        changes,
+        comparison.changes,
         ("File", "name", lambda change: change.file or ""),
         ("Sample", "number", lambda change: _number(change.sample, "d")),
         ("Feed", "number", lambda change: str(change.feed)),
@@ -78,52 +68,21 @@ def change_table(report: Report) -> TextTable:
         ("Reference", "prose", lambda change: change.reference),
         ("Model", "prose", lambda change: change.model),
         ("Effect", "word", _effect),
+        note="Up to 50, and the first few of each feed. Samples, feeds and places count from 0.",
     )
-
-
-def _effect(change: ChangedAnswer) -> str:
-    if change.label is None:
-        return ""
-    return {change.reference: "now wrong", change.model: "now right"}.get(str(change.label), "still wrong")
-
-
-def fallback_table(report: Report) -> TextTable:
-    return _table(
-        "What each fallback bought and cost",
-        report.fallbacks,
-        ("Node", "name", lambda group: group.nodes[0]),
-        ("With", "number", lambda group: f"{len(group.nodes) - 1:,} more" * (len(group.nodes) > 1)),
-        ("Noise removed", "number", lambda group: f"{group.noise_percent:.1f}%"),
-        ("Cost", "number", lambda group: f"{group.cost_percent:.1f}% of the {group.cost_of}"),
-        ("Reason", "prose", lambda group: group.reason.partition(":")[0]),
-    )
-
-
-def layer_table(report: Report) -> TextTable:
-    return _table(
+    yield _table(
         "Layers that add most error",
-        report.comparison.worst_layers if report.comparison else (),
+        comparison.worst_layers,
         ("Node", "name", lambda layer: layer.node),
         ("Op", "word", lambda layer: layer.op),
         ("Before", "number", lambda layer: in_decibels(layer.input_sqnr_db)),
         ("After", "number", lambda layer: in_decibels(layer.sqnr_db)),
         ("Range", "number", lambda layer: interval(layer.range) if layer.range else "float"),
     )
-
-
-def kernel_table(report: Report) -> TextTable:
-    if not report.comparison:
-        return _table(
-            "Kernels that run",
-            report.kernels,
-            ("Kernel", "word", lambda kernel: kernel.kernel),
-            ("Nodes", "number", lambda kernel: f"{kernel.count:,}"),
-            ("Works on", "word", lambda kernel: "8 bits" if kernel.int8 else ""),
-        )
-    total = sum(time.ms for time in report.comparison.kernel_times)
-    return _table(
+    total = sum(time.ms for time in comparison.kernel_times)
+    yield _table(
         "Time by kernel, per feed",
-        report.comparison.kernel_times,
+        comparison.kernel_times,
         ("Kernel", "word", lambda time: time.kernel),
         ("Calls", "number", lambda time: f"{time.calls:g}" if time.calls else ""),
         ("ms", "number", lambda time: f"{time.ms:.3f}" if time.calls else ""),
@@ -133,41 +92,58 @@ def kernel_table(report: Report) -> TextTable:
     )
 
 
-def remainder_table(report: Report) -> TextTable:
-    return _table(
-        "Left in float",
-        report.left_in_float,
-        ("Op", "word", lambda holder: holder.op),
-        ("Nodes", "number", lambda holder: f"{holder.nodes:,}"),
-        ("Work", "number", lambda holder: percent(holder.work_percent, 100) if holder.work_percent else ""),
-        ("Weights", "number", lambda holder: percent(holder.weight_percent, 100) if holder.weight_percent else ""),
-        ("Reason", "prose", lambda holder: holder.reason),
+def _effect(change: ChangedAnswer) -> str:
+    if change.label is None:
+        return ""
+    return {change.reference: "now wrong", change.model: "now right"}.get(str(change.label), "still wrong")
+
+
+def _model_tables(report: Report) -> Iterator[TextTable]:
+    yield _table(
+        "What each fallback bought and cost",
+        report.fallbacks,
+        ("Node", "name", lambda group: group.nodes[0]),
+        ("With", "number", lambda group: f"{len(group.nodes) - 1:,} more" * (len(group.nodes) > 1)),
+        ("Noise removed", "number", lambda group: f"{group.noise_percent:.1f}%"),
+        ("Cost", "number", lambda group: f"{group.cost_percent:.1f}% of the {group.cost_of}"),
+        ("Reason", "prose", lambda group: group.reason.partition(":")[0]),
+        note="The search's estimates when it made each move: the nodes' share of the noise that was left.",
+    )
+    yield _table(
+        "Kernels that run",
+        () if report.comparison else report.kernels,
+        ("Kernel", "word", lambda kernel: kernel.kernel),
+        ("Nodes", "number", lambda kernel: f"{kernel.count:,}"),
+        ("Works on", "word", lambda kernel: "8 bits" if kernel.int8 else ""),
     )
 
 
-def _group_table(title: str, heading: str, groups: tuple[NodeGroup, ...], report: Report) -> TextTable:
+def group_tables(report: Report) -> Iterator[TextTable]:
     total, ruled = sum(group.multiply_adds for group in report.operators), report.config is not None
-    return _table(
-        title,
-        groups,
-        (heading, "word", lambda group: group.name),
-        ("int8", "number", lambda group: f"{group.int8_nodes}/{group.nodes}"),
-        ("Work", "number", lambda group: percent(group.multiply_adds, total) if group.multiply_adds else ""),
-        ("Weights", "number", lambda group: amount(group.weight_bytes, "B") if group.weight_bytes >= 1000 else ""),
-        ("Rule", "word", lambda group: ", ".join(group.rules[:2]) if ruled else ""),
-        ("Reason", "prose", lambda group: group.reason if ruled else ""),
-    )
+    for heading, groups in (("Family", report.families), ("Operator", report.operators)):
+        yield _table(
+            f"By {heading.lower()}",
+            groups,
+            (heading, "word", lambda group: group.name),
+            ("int8", "number", lambda group: f"{group.int8_nodes}/{group.nodes}"),
+            ("Work", "number", lambda group: percent(group.multiply_adds, total) if group.multiply_adds else ""),
+            ("Weights", "number", lambda group: amount(group.weight_bytes, "B") if group.weight_bytes >= 1000 else ""),
+            ("Rule", "word", lambda group: ", ".join(group.rules[:2]) if ruled else ""),
+            ("Reason", "prose", lambda group: group.reason if ruled else ""),
+        )
 
 
-def operator_table(report: Report) -> TextTable:
-    return _group_table("By operator", "Op", report.operators, report)
-
-
-def family_table(report: Report) -> TextTable:
-    return _group_table("By module family", "Family", report.families, report)
-
-
-def node_table(report: Report) -> TextTable:
+def item_table(report: Report, *, marked_first: bool = False) -> TextTable:
+    """Return the long table: a calibration file's tensors, or a model's nodes."""
+    if report.calibration:
+        return _table(
+            "Ranges",
+            sorted(report.calibration.tensors, key=lambda found: marked_first and not (found.outliers or found.masked)),
+            ("Tensor", "name", lambda tensor: tensor.name),
+            ("Seen", "number", lambda tensor: interval(tensor.seen)),
+            ("Chosen", "number", lambda tensor: interval(tensor.chosen)),
+            ("Marks", "word", lambda tensor: " ".join(["outliers"] * tensor.outliers + ["mask"] * tensor.masked)),
+        )
     previewed = report.is_preview
     return _table(
         "Nodes",
@@ -185,35 +161,3 @@ def node_table(report: Report) -> TextTable:
         ("Findings", "word", lambda row: " ".join(row.findings)),
         ("Reason", "prose", lambda row: row.reason if row.rule not in UNDECIDED or row.findings else ""),
     )
-
-
-def tensor_table(report: Report, *, marked_first: bool = False) -> TextTable:
-    tensors = report.calibration.tensors if report.calibration else ()
-    return _table(
-        "Ranges",
-        sorted(tensors, key=lambda tensor: marked_first and not (tensor.outliers or tensor.masked)),
-        ("Tensor", "name", lambda tensor: tensor.name),
-        ("Seen", "number", lambda tensor: interval(tensor.seen)),
-        ("Chosen", "number", lambda tensor: interval(tensor.chosen)),
-        ("Marks", "word", lambda tensor: " ".join(["outliers"] * tensor.outliers + ["mask"] * tensor.masked)),
-    )
-
-
-def detail_tables(report: Report) -> list[TextTable]:
-    """Return the tables that go between the findings and the node table, without the empty ones."""
-    makers = (
-        output_table,
-        change_table,
-        fallback_table,
-        layer_table,
-        kernel_table,
-        remainder_table,
-        family_table,
-        operator_table,
-    )
-    return [table for make in makers if (table := make(report)).rows]
-
-
-def item_table(report: Report) -> TextTable:
-    """Return the long table: a model's nodes, or a calibration file's tensors."""
-    return tensor_table(report) if report.calibration else node_table(report)

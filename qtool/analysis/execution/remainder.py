@@ -66,7 +66,7 @@ def _largest_share(holder: FloatHolder) -> float:
     return max(holder.work_percent, holder.weight_percent)
 
 
-def remainder_sentences(holders: tuple[FloatHolder, ...], most: int = 3) -> list[str]:
+def remainder_sentences(holders: tuple[FloatHolder, ...]) -> list[str]:
     """Return a sentence for each of the largest holders if much stays in float, and otherwise none."""
     weights = sum(found.weight_percent for found in holders if found.weight_bytes >= _FEW_BYTES)
     if max(sum(found.work_percent for found in holders), weights) < _LARGE_SHARE:
@@ -80,4 +80,4 @@ def remainder_sentences(holders: tuple[FloatHolder, ...], most: int = 3) -> list
             why = f": {found.reason.rstrip('.')}" if found.reason else ""
             verb = "keeps" if found.nodes == 1 else "keep"
             sentences.append(f"{found.nodes:,} {found.op} {verb} {' and '.join(parts)} in float{why}")
-    return sentences[:most]
+    return sentences[:3]

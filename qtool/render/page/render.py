@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import re
 
 import jinja2
 
@@ -12,15 +13,13 @@ from qtool.analysis.report import NodeRow, Report
 from qtool.analysis.wording import in_decibels, interval, milliseconds, percent, shorten, visible
 from qtool.errors import counted
 from qtool.ops.table import spec_of_kernel
-from qtool.render.fidelity import too_little_data
 from qtool.render.gates import verdict
-from qtool.render.headlines import facts_of, machine_of, subtitle_of, title_of
+from qtool.render.headlines import caveats_of, fidelity_facts, other_facts, subtitle_of, title_of
 from qtool.render.page.charts import error_chart, histogram_chart, time_chart
-from qtool.render.page.tiles import tiles_of
-from qtool.render.tables import change_table, detail_tables, fallback_table, item_table
+from qtool.render.tables import detail_tables, item_table
 from qtool.version import __version__
 
-_FILTERS = (counted, in_decibels, interval, machine_of, milliseconds, percent, shorten, verdict)
+_FILTERS = (counted, in_decibels, interval, milliseconds, percent, shorten, verdict)
 
 
 def render_html(report: Report) -> str:
@@ -36,7 +35,6 @@ def render_html(report: Report) -> str:
     )
     templates.filters |= {function.__name__: function for function in _FILTERS}
     style, script = (loader.get_source(templates, name)[0] for name in ("page.css", "page.js"))
-    changes, fallbacks = change_table(report), fallback_table(report)
     return templates.get_template("report.html").render(
         report=report,
         policy=f"default-src 'none'; style-src '{_digest(style)}'; script-src '{_digest(script)}'",
@@ -44,17 +42,20 @@ def render_html(report: Report) -> str:
         script=script,
         title=title_of(report),
         subtitle=subtitle_of(report),
-        tiles=tiles_of(report),
-        facts=facts_of(report),
-        data_warning=too_little_data(report.comparison.goals, report.comparison.feeds) if report.comparison else "",
-        changes=changes,
-        fallbacks=fallbacks,
-        tables=[table for table in detail_tables(report) if table not in (changes, fallbacks)],
+        tiles=[_tile(*fact) for fact in (*fidelity_facts(report), *other_facts(report))],
+        caveats=caveats_of(report),
+        tables=detail_tables(report),
         items=item_table(report),
         marks=_marks(report),
         version=__version__,
         **{chart.__name__: chart for chart in (error_chart, histogram_chart, time_chart)},
     )
+
+
+def _tile(label: str, text: str) -> tuple[str, str, str]:
+    """Return a fact's label, the figure that its text begins with, and the rest of the text."""
+    figure = re.split(r" (?:of |on |in |by |\()", text)[0]
+    return label, figure, text.removeprefix(figure)
 
 
 def _printable(value: object) -> object:

@@ -58,10 +58,11 @@ def visit(browser):
 
 def test_the_charts_are_drawn(visit, report):
     page = visit(report)
-    assert page.locator("#errors circle").count() == 251
+    assert page.locator("#errors .dot").count() == 251 and page.locator("#errors .worst").count() == 8
     assert page.locator("#times rect.model").count() > 1 and page.locator("#times rect.reference").count() > 0
     assert page.locator("#histograms figure").count() == page.locator("#histograms rect.band").count() == 8
-    assert all(chart.bounding_box()["height"] > 40 for chart in page.locator("svg").all())
+    assert all(chart.bounding_box()["height"] > 40 for chart in page.locator("svg[role=img]").all())
+    assert all(bar.bounding_box()["height"] > 5 for bar in page.locator("#times rect").all())
     assert "is below 99 dB" in page.inner_text(".missed")
 
 
@@ -100,8 +101,10 @@ def test_changed_answers_and_fallbacks_are_shown(visit, tmp_path):
     changes = qtool.inspect(model, html=tmp_path / "report.html", **options).comparison.changes
     page = visit(tmp_path / "report.html")
     assert "of 40 answers unchanged (" in page.locator(".tile").first.inner_text()
-    assert changes and page.locator("#changes td:first-child").all_inner_texts() == [str(c.sample) for c in changes]
-    assert page.locator("#fallbacks td").all_inner_texts()[:3] == ["second", "61.5%", "12.0% of the time"]
+    samples = page.locator(".card:has-text('Answers that changed') td:first-child").all_inner_texts()
+    assert changes and samples == [str(change.sample) for change in changes]
+    fallback = page.locator(".card:has-text('each fallback') td").all_inner_texts()
+    assert fallback[:3] == ["second", "61.5%", "12.0% of the time"]
 
 
 def test_a_finding_leads_to_its_nodes(visit, tmp_path):
