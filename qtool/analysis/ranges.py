@@ -12,6 +12,7 @@ from qtool.analysis.wording import interval, shorten
 from qtool.calibration.file import read_calibration
 from qtool.errors import counted
 from qtool.numerics.ranges import choose_range, without_masks
+from qtool.plan.sharing import ValueRange
 
 _TAIL = 0.005  # left out of the bulk on each side
 _OUTLIER_STRETCH = 8  # the bulk would keep 32 of 256 codes
@@ -24,7 +25,7 @@ def calibration_report(path: Path) -> Report:
         seen = float(found.low), float(found.high)
         bulk = _bulk(*found.histogram.points(), seen)
         low, high = choose_range(found.histogram, found.low, found.high)
-        outliers = 0 < _width(bulk) * _OUTLIER_STRETCH <= _width(seen)
+        outliers = 0 < ValueRange(*bulk).width * _OUTLIER_STRETCH <= ValueRange(*seen).width
         tensors.append(TensorRange(name, seen, bulk, (float(low), float(high)), outliers, found.masked))
     summary = CalibrationSummary(
         calibration.model_name, calibration.fingerprint, calibration.feed_count, tuple(tensors)
@@ -32,10 +33,6 @@ def calibration_report(path: Path) -> Report:
     return Report(
         str(path), "calibration", path.stat().st_size, findings=tuple(_findings(tensors)), calibration=summary
     )
-
-
-def _width(ends: tuple[float, float]) -> float:
-    return max(ends[1], 0.0) - min(ends[0], 0.0)  # a quantized range always holds zero
 
 
 def _bulk(values: np.ndarray, counts: np.ndarray, seen: tuple[float, float]) -> tuple[float, float]:
@@ -50,7 +47,7 @@ def _bulk(values: np.ndarray, counts: np.ndarray, seen: tuple[float, float]) -> 
 
 def _findings(tensors: list[TensorRange]) -> Iterator[Finding]:
     if stretched := [tensor for tensor in tensors if tensor.outliers]:
-        stretched.sort(key=lambda tensor: _width(tensor.bulk) / _width(tensor.seen))
+        stretched.sort(key=lambda tensor: ValueRange(*tensor.bulk).width / ValueRange(*tensor.seen).width)
         worst = stretched[0]
         yield Finding(
             "outliers",

@@ -5,14 +5,13 @@ from __future__ import annotations
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 from rich.cells import cell_len
 from rich.text import Text
 
 from qtool.analysis.report import Finding, Report
 from qtool.analysis.wording import in_decibels, percent, shorten, visible
-from qtool.errors import counted, listed
+from qtool.errors import listed
 from qtool.ops.kernels import is_layer
 from qtool.ops.table import spec_of_kernel
 from qtool.render.gates import verdict
@@ -102,17 +101,12 @@ def _finding(finding: Finding, width: int, *, full: bool = False) -> list[Text]:
 def _fit_findings(findings: tuple[Finding, ...], width: int, room: int) -> list[Text]:
     """Return the most severe findings in full, and the titles of the rest, as far as the room goes."""
     lines: list[Text] = []
-    explaining = True
     for index, finding in enumerate(findings):
         block, after = _finding(finding, width), len(findings) - index - 1
-        explaining = explaining and (not index or len(lines) + len(block) + min(after, 4) <= room)
-        if explaining:
-            lines += block
-        elif len(lines) + 1 + bool(after) <= room:
-            lines.append(_cut(_finding(finding, sys.maxsize)[0], width))
-        else:
-            lines.append(Text(f"{'':{_LABEL}}and {counted(after + 1, 'more finding')}", "dim"))
-            break
+        if index and len(lines) + len(block) + min(after, 4) > room:
+            titles = [_cut(_finding(other, sys.maxsize)[0], width) for other in findings[index:]]
+            return lines + _fit(titles, room - len(lines))
+        lines += block
     return lines
 
 
@@ -123,12 +117,15 @@ def _fit_tables(report: Report, width: int, room: int) -> list[Text]:
     tables = [item_table(report, marked_first=True)] if report.calibration else [*group_tables(report)]
     lines: list[Text] = []
     for table in tables:
-        most = min(room - len(lines) - 2, _SCREEN_LINES if table is tables[-1] else 3)
-        if table.rows and most > 1:
-            cut = len(table.rows) > most
-            lines += [Text(), *_table(replace(table, rows=table.rows[: most - cut]), width)]
-            lines += [Text(f"and {len(table.rows) - most + 1:,} more", "dim")] * cut
+        most = min(room - len(lines) - 1, _SCREEN_LINES if table is tables[-1] else 4)
+        if table.rows and most > 2:
+            lines += [Text(), *_fit([*_table(table, width)], most)]
     return lines
+
+
+def _fit(lines: list[Text], room: int) -> list[Text]:
+    kept = lines[: max(room - 1, 0)]
+    return lines if len(lines) <= room else [*kept, Text(f"and {len(lines) - len(kept):,} more", "dim")]
 
 
 def _table(table: TextTable, width: int, *, whole: bool = False) -> Iterator[Text]:

@@ -8,11 +8,11 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.analysis.inspection import Inspection, names
-from qtool.analysis.quantized import weight_codes
+from qtool.analysis.quantized import conversion_scale, weight_codes
 from qtool.analysis.report import Finding
 from qtool.errors import counted
-from qtool.graph.query import attribute, constant, input_at, producer, scalar
-from qtool.numerics.ranges import LEVELS, QuantParams
+from qtool.graph.query import attribute, constant, input_at, producer
+from qtool.numerics.ranges import LEVELS
 from qtool.numerics.weights import saturating_pairs
 from qtool.ops.layers import LAYER_KINDS
 from qtool.ops.layers.convolution import CONVOLUTION
@@ -58,9 +58,8 @@ def _highest_code(layer: ir.Node) -> int:
         return int(high.item()) if high.dtype == np.uint8 else LEVELS
     quantize = producer(codes, "QuantizeLinear")
     if quantize and (clip := producer(quantize.inputs[0], "Clip")) and (bounds := clamp_bounds(clip)):
-        scale, zero_point = scalar(quantize.inputs[1]), constant(input_at(quantize, 2))
-        if scale and scale > 0 and zero_point is not None and zero_point.dtype == np.uint8 and zero_point.size == 1:
-            return int(QuantParams(scale, int(zero_point.item())).encode(bounds[1]))
+        params = conversion_scale(quantize)
+        return int(params.encode(bounds[1])) if params and params.scale > 0 and params.dtype == np.uint8 else LEVELS
     return LEVELS
 
 
