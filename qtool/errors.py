@@ -34,3 +34,9 @@ def listed(names: Iterable[str], quote: str = "'") -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(text: object) -> str:
+    """Return the text with its control characters escaped, so that a name cannot break a line or steer a terminal."""
+    text = str(text)
+    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

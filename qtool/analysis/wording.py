@@ -5,17 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 
+from qtool.errors import printable
 from qtool.numerics.fidelity import EXACT_DB
-
-
-def visible(text: str) -> str:
-    """Return the text with control characters escaped, so that a name cannot break a line or control a terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def shorten(name: str, width: int) -> str:
     """Cut a long name at its start, since the end tells it from its neighbours."""
-    name = visible(name)
+    name = printable(name)
     return name if len(name) <= width else "..." + name[len(name) - max(width - 3, 1) :]
 
 

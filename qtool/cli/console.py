@@ -14,16 +14,12 @@ import click
 
 from qtool import progress
 from qtool.cli.progress_lines import ProgressLines
+from qtool.errors import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 SCHEMA = 1
-
-
-def printable(text: object) -> str:
-    """Return the text with its control characters escaped, so that a name in a file cannot steer the terminal."""
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in str(text))
 
 
 def file_size(count: int) -> str:

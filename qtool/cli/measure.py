@@ -8,7 +8,8 @@ from pathlib import Path
 import click
 
 from qtool.cli.common import FILE, common_options
-from qtool.cli.console import print_json, printable
+from qtool.cli.console import print_json
+from qtool.errors import printable
 
 
 @click.command()

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import TypeVar
 
 from qtool.progress import Display
@@ -19,21 +18,12 @@ _TICK_SECONDS = 0.5
 _LEAST_DONE = 0.02  # less than this says nothing about the rest
 
 
-@dataclass
-class _Span:
-    """A stage's part of the whole run. `reached` is how far the run has come within it."""
-
-    description: str
-    start: float
-    size: float
-    reached: float
-
-
 class ProgressLines(Display):
     def __init__(self, write: Callable[[str], None], clock: Callable[[], float] = time.monotonic) -> None:
         self._write, self._clock = write, clock
         self._began = self._last = clock()
-        self._spans = [_Span("working", 0.0, 1.0, 0.0)]
+        self._stage = "working", 0.0, 1.0  # its description, and the shares of the run at which it starts and ends
+        self._reached = 0.0
         self._staged: float | None = None  # when the first stage began: the imports before it say nothing of the rest
         self._loop = ""
         self._held: list[str] = []
@@ -41,29 +31,26 @@ class ProgressLines(Display):
 
     @contextmanager
     def stage(self, description: str, share: float) -> Iterator[None]:
-        outer = self._spans[-1]
-        size = min(share * outer.size, outer.start + outer.size - outer.reached)
-        span = _Span(description, outer.reached, size, outer.reached)
+        outer = _, start, end = self._stage
+        end = min(self._reached + share * (end - start), end)
         with self._lock:
             self._staged = self._clock() if self._staged is None else self._staged
-            self._spans.append(span)
+            self._stage = description, self._reached, end
             self._held.append(self._line())
         self.tick()
         try:
             yield
         finally:
-            with self._lock:
-                outer.reached = span.start + span.size
-                self._spans.pop()
+            self._stage, self._reached = outer, end
 
     def track(self, items: Iterable[T], description: str, total: int | None) -> Iterator[T]:
-        span, outer_loop = self._spans[-1], self._loop
-        own = description == span.description
+        (stage, start, end), outer_loop = self._stage, self._loop
+        own = description == stage
         try:
             for done, item in enumerate(items):
                 self._loop = f"{'' if own else f'{description}, '}{done + 1}{f' of {total}' if total else ''}"
                 if own and total:
-                    span.reached = max(span.reached, span.start + span.size * min(done / total, 1))
+                    self._reached = max(self._reached, start + (end - start) * min(done / total, 1))
                 yield item
         finally:
             self._loop = outer_loop
@@ -96,10 +83,10 @@ class ProgressLines(Display):
             thread.join()
 
     def _line(self) -> str:
-        span, elapsed = self._spans[-1], self._clock() - self._began
-        line = f"[{int(elapsed) // 60}:{int(elapsed) % 60:02}] {span.description}"
+        elapsed, reached = self._clock() - self._began, self._reached
+        line = f"[{int(elapsed) // 60}:{int(elapsed) % 60:02}] {self._stage[0]}"
         line += f" ({self._loop})" if self._loop else ""
-        if self._staged is None or span.reached < _LEAST_DONE:
+        if self._staged is None or reached < _LEAST_DONE:
             return line
-        left = (self._clock() - self._staged) * (1 - span.reached) / span.reached
+        left = (self._clock() - self._staged) * (1 - reached) / reached
         return f"{line}, about {f'{max(left, 1):.0f} s' if left < 100 else f'{left / 60:.0f} min'} left"

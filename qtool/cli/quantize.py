@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from qtool.cli.common import FILE, MISSED, Number, common_options, config_option, skip_padding_option
-from qtool.cli.console import file_size, print_json, print_stderr, printable
+from qtool.cli.console import file_size, print_json, print_stderr
 from qtool.cli.data_options import data_options
 from qtool.cli.goal_options import goal_options
+from qtool.errors import printable
 
 if TYPE_CHECKING:
     from qtool.api.quantize_result import QuantizeResult

@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterator
 
 from qtool.analysis.report import Finding, Report
-from qtool.analysis.wording import visible
-from qtool.errors import listed
+from qtool.errors import listed, printable
 from qtool.render.gates import verdict
 from qtool.render.headlines import caveats_of, fidelity_facts, other_facts, subtitle_of, title_of
 from qtool.render.tables import TextTable, detail_tables, item_table
@@ -37,13 +36,13 @@ def render_markdown(report: Report, *, with_nodes: bool = False) -> str:
 
 
 def _text(text: str) -> str:
-    parts = _LINKED.split(visible(text))
+    parts = _LINKED.split(printable(text))
     return "".join(_code(part) if index % 2 else _SPECIAL.sub(r"\\\g<0>", part) for index, part in enumerate(parts))
 
 
 def _code(name: str) -> str:
     """Return the name as a code span that it cannot break out of. A pipe would end a table's cell, so it is escaped."""
-    name = visible(name).replace("|", r"\x7c")
+    name = printable(name).replace("|", r"\x7c")
     longest = max(map(len, re.findall("`+", name)), default=0)
     fence, pad = "`" * (longest + 1), " " * bool(longest)
     return f"{fence}{pad}{name}{pad}{fence}" if name else ""

@@ -10,8 +10,8 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from qtool.analysis.report import Finding, Report
-from qtool.analysis.wording import in_decibels, percent, shorten, visible
-from qtool.errors import listed
+from qtool.analysis.wording import in_decibels, percent, shorten
+from qtool.errors import listed, printable
 from qtool.ops.kernels import is_layer
 from qtool.ops.table import spec_of_kernel
 from qtool.render.gates import verdict
@@ -32,7 +32,7 @@ def render_terminal(report: Report, chosen: Report | None, columns: int | None, 
     `columns` is None for a pipe, where tables are for grep and nothing in them is cut.
     """
     width, table_width = (min(columns, _WIDEST), columns) if columns else (80, sys.maxsize)
-    about = visible(subtitle_of(report))
+    about = printable(subtitle_of(report))
     title = Text.assemble((shorten(title_of(report), max(width - len(about) - 2, 20)), "bold"), f": {about}")
     fidelity = _labelled(fidelity_facts(report), width)
     head = [_cut(title, width), Text(), *fidelity, *[Text()] * bool(fidelity)]
@@ -86,7 +86,7 @@ def _labelled(facts: Iterable[Fact], width: int) -> list[Text]:
     lines = []
     for label, text in facts:
         style = "dim" if label.startswith(" ") else f"bold {_COLOURS.get(label, '')}"
-        for index, line in enumerate(textwrap.wrap(visible(text), max(width - _LABEL, 20), break_on_hyphens=False)):
+        for index, line in enumerate(textwrap.wrap(printable(text), max(width - _LABEL, 20), break_on_hyphens=False)):
             lines.append(Text.assemble((("" if index else label).ljust(_LABEL), style), line))
     return lines
 
@@ -132,7 +132,7 @@ def _table(table: TextTable, width: int, *, whole: bool = False) -> Iterator[Tex
     """Yield aligned rows. Prose that does not fit is cut, or with `whole` goes below its row unless it repeats."""
     if not table.rows:
         return
-    rows = [tuple(map(visible, row)) for row in (table.headings, *table.rows)]
+    rows = [tuple(map(printable, row)) for row in (table.headings, *table.rows)]
     widths = {index: max(cell_len(row[index]) for row in rows) for index in range(len(table.kinds))}
     elastic = [index for index, kind in enumerate(table.kinds) if kind in ("name", "prose")]
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 import onnx
 import onnx_ir as ir
 
-from qtool.graph.query import attribute, input_at, is_constant, name_of, producer
+from qtool.graph.query import attribute, behind, input_at, is_constant, name_of
 from qtool.ops.kernels import DEQUANTIZE, QUANTIZE, is_layer, kernel_spec
 from qtool.ops.table import spec_of
 
@@ -69,8 +69,9 @@ class _Matcher:
         self._surviving = {name for kernel in kernels for name in kernel.output}
         self._weighted: dict[str, deque[ir.Node]] = {}
         for node in nodes:
-            for name in _weight_names(node):
-                self._weighted.setdefault(name, deque()).append(node)
+            weight = behind(input_at(node, spec_of(node).weight), DEQUANTIZE, QUANTIZE)
+            if is_layer(node.op_type) and weight is not None and is_constant(weight):
+                self._weighted.setdefault(name_of(weight), deque()).append(node)
         self._places: dict[str, ir.Value | None] = {}
 
     def solve(self) -> list[ir.Node | None]:
@@ -159,12 +160,3 @@ def _could_become(node: ir.Node, kernel: onnx.NodeProto) -> bool:
 
 def _readers(values: Iterable[ir.Value]) -> list[ir.Node]:
     return [node for value in values for node in value.consumers()]
-
-
-def _weight_names(node: ir.Node) -> Iterator[str]:
-    if is_layer(node.op_type):
-        weight = input_at(node, spec_of(node).weight)
-        while step := producer(weight, DEQUANTIZE, QUANTIZE):
-            weight = input_at(step, 0)
-        if weight is not None and is_constant(weight):
-            yield name_of(weight)

@@ -20,7 +20,7 @@ from qtool.analysis.execution.inspected import InspectedModel
 from qtool.analysis.fidelity.comparison import Distribution, LayerError
 from qtool.analysis.quantized import is_quantizer, output_scale
 from qtool.feeds import Feeds
-from qtool.graph.query import bodies, captured, defined_in, input_at, name_of, sole_reader
+from qtool.graph.query import bodies, defined_in, input_at, name_of, read_by, sole_reader
 from qtool.numerics.fidelity import EXACT_DB, ErrorMeter, noise_ratio
 from qtool.numerics.ranges import QuantParams
 from qtool.ops.kernels import CLAMPS, DEQUANTIZE
@@ -183,10 +183,10 @@ def _along_the_graph(model: ir.Model, compared: Mapping[ir.Value, _Probe]) -> di
 
     def walk(graph: ir.Graph) -> None:
         for node in graph:
-            inputs = list(node.inputs)
+            inputs = read_by(node)
             for body in bodies(node):
                 walk(body)
-                inputs += [*captured(body), *body.outputs]
+                inputs.extend(body.outputs)
             shape_only = spec_of(node).reads_shape
             incoming = EXACT_DB if shape_only else min((sqnr.get(v, EXACT_DB) for v in inputs), default=EXACT_DB)
             for value in node.outputs:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 import onnx_ir as ir
 
@@ -10,9 +10,10 @@ from qtool.analysis.execution.estimates import Estimates
 from qtool.analysis.execution.runs import OptimizedNode
 from qtool.analysis.findings.unfused import unfused_groups
 from qtool.analysis.inspection import Inspection, names
-from qtool.analysis.report import Finding, grouped
+from qtool.analysis.report import Finding
 from qtool.analysis.wording import amount, percent, tally
 from qtool.errors import counted
+from qtool.graph.query import reachable
 from qtool.ops.kernels import DEQUANTIZE, DYNAMIC_QUANTIZE, QUANTIZE
 from qtool.ops.table import spec_of_kernel
 
@@ -62,21 +63,16 @@ def _overhead(inspection: Inspection, unfused: Collection[ir.Node]) -> Iterator[
         )
 
 
-def _islands(estimates: Estimates) -> Iterable[list[OptimizedNode]]:
-    """Return the sets of optimized nodes that are joined by 8-bit tensors, with the Q and DQ nodes around them."""
-    parent = {node: node for node in estimates.sources if node.kernel.int8 or _converts(node)}
-
-    def root(node: OptimizedNode) -> OptimizedNode:
-        while parent[node] is not node:
-            parent[node] = parent[parent[node]]
-            node = parent[node]
-        return node
-
-    for node in parent:
+def _islands(estimates: Estimates) -> Iterator[list[OptimizedNode]]:
+    """Yield the sets of optimized nodes that are joined by 8-bit tensors, with the Q and DQ nodes around them."""
+    joined = {node: list[OptimizedNode]() for node in estimates.sources if node.kernel.int8 or _converts(node)}
+    for node in joined:
         for source in estimates.sources[node]:
-            if source.writes_codes and source in parent:
-                parent[root(source)] = root(node)
-    return grouped(parent, root).values()
+            if source.writes_codes and source in joined:
+                joined[node].append(source)
+                joined[source].append(node)
+    while joined:
+        yield reachable([next(iter(joined))], joined.pop)
 
 
 def _costly_islands(estimates: Estimates, unfused: Collection[ir.Node]) -> Iterator[Finding]:

@@ -12,7 +12,7 @@ from qtool.analysis.inspection import Inspection, names
 from qtool.analysis.quantized import is_quantizer, output_scale
 from qtool.analysis.report import Finding
 from qtool.errors import counted
-from qtool.graph.query import input_at
+from qtool.graph.query import input_at, reachable
 from qtool.numerics.ranges import QuantParams
 from qtool.ops.kernels import kernel_spec
 from qtool.ops.table import spec_of
@@ -42,12 +42,9 @@ def _fault(node: ir.Node, params: QuantParams) -> str | None:
     return "huge" if high - low > _HUGE else None
 
 
-def _reaches_softmax(node: ir.Node, hops: int = 4) -> bool:
-    return any(
-        kernel_spec(reader.op_type).ignores_masked
-        or (hops > 0 and _keeps_values(reader) and _reaches_softmax(reader, hops - 1))
-        for reader in node.outputs[0].consumers()
-    )
+def _reaches_softmax(node: ir.Node) -> bool:
+    later = reachable(node.successors(), lambda step: step.successors() if _keeps_values(step) else (), depth=4)
+    return any(kernel_spec(reader.op_type).ignores_masked for reader in later)
 
 
 def _keeps_values(node: ir.Node) -> bool:

@@ -10,8 +10,8 @@ import jinja2
 
 from qtool.analysis.execution.runs import FOLDED
 from qtool.analysis.report import NodeRow, Report
-from qtool.analysis.wording import in_decibels, interval, milliseconds, percent, shorten, visible
-from qtool.errors import counted
+from qtool.analysis.wording import in_decibels, interval, milliseconds, percent, shorten
+from qtool.errors import counted, printable
 from qtool.ops.table import spec_of_kernel
 from qtool.render.gates import verdict
 from qtool.render.headlines import caveats_of, fidelity_facts, other_facts, subtitle_of, title_of
@@ -27,7 +27,7 @@ def render_html(report: Report) -> str:
     templates = jinja2.Environment(
         loader=loader,
         autoescape=True,
-        finalize=_printable,
+        finalize=_formatted,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -58,11 +58,11 @@ def _tile(label: str, text: str) -> tuple[str, str, str]:
     return label, figure, text.removeprefix(figure)
 
 
-def _printable(value: object) -> object:
+def _formatted(value: object) -> object:
     """Format whatever a template prints: coordinates get one decimal, and control characters are escaped."""
     if isinstance(value, float):
         return f"{value:.1f}"
-    return visible(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
+    return printable(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
 
 
 def _digest(source: str) -> str:
