@@ -121,12 +121,12 @@ class RecipeEvaluator:
 
     @functools.cached_property
     def _segments(self) -> Segments:
-        feeds = () if self.judge.in_order else self.judge.first_calls[: self._probed]
+        feeds = self.judge.first_calls[: self._probed] if self.judge.first_calls_stand_alone else ()
         sizes = self.recipes.subject.sizes
         return Segments(self._candidates.model, self.judge.outputs, feeds, sizes, self._seconds, self.threads)
 
     def _run_probe(self, plan: Plan) -> list[Tallied]:
-        if self.judge.in_order:
+        if not self.judge.first_calls_stand_alone:
             self._running += self._loading + self._probed * self._float_feed
             return list(self.judge.tally(Session(self._candidates.build(plan), self.threads).run, range(self._probed)))
         parameters, segments = self._candidates.solver.resolve(plan), self._segments

@@ -46,7 +46,9 @@ class Judge:
         make_scorecard: Callable[[Sequence[Call]], Scorecard],
     ) -> None:
         self._feeds, self._workload = feeds, workload
-        self.in_order = workload.ordered or reference.is_random  # a call's outputs depend on the calls before it
+        # A call's outputs can depend on the calls before it: through a state, or through the random numbers they drew.
+        self._in_order = workload.ordered or reference.is_random
+        self.first_calls_stand_alone = not (self._in_order and workload.state)
         episodes = zip(
             workload.episodes(reference.run, track(feeds, "running the float model", len(feeds))), labels, strict=True
         )
@@ -73,7 +75,7 @@ class Judge:
         self.comparisons = self.compared_values = 0  # for a budget to count
 
     def tally(self, run: Run, feeds: range) -> Iterator[Tallied]:
-        first = 0 if self.in_order else feeds.start
+        first = 0 if self._in_order else feeds.start
         episodes = zip(self._workload.episodes(run, self._feeds[first : feeds.stop]), self._kept[first:], strict=False)
         for episode, kept in itertools.islice(episodes, feeds.start - first, None):
             yield summed([self._compare(wanted, got) for wanted, (_, got) in zip(kept, episode, strict=True)])

@@ -17,7 +17,7 @@ Candidate = TypeVar("Candidate")
 Measured = TypeVar("Measured", contravariant=True)
 
 # A search that starts by missing a goal gets the work of this many trials, however small its budget is.
-MIN_TRIALS = 6
+MIN_TRIALS = 8
 
 
 @dataclass(frozen=True)
@@ -100,14 +100,15 @@ def search(
     if not history.best.figures.meets_goals:
         limit = max(limit, evaluator.work + MIN_TRIALS * evaluator.trial_work)
 
+    def can_try(within: float) -> bool:
+        return evaluator.work + evaluator.trial_work <= within and not budget.is_out_of_time
+
     def turn(proposer: Proposer[Candidate], allowance: float, *, is_last: bool) -> Iterator[None]:
         began, was_late = evaluator.work, False
-        while evaluator.work < began + allowance / 2 and not budget.is_out_of_time and proposer.probe(history):
+        while evaluator.work < began + allowance / 2 and can_try(limit) and proposer.probe(history):
             yield
-        while True:
-            affordable = evaluator.work + evaluator.trial_work <= began + allowance and not budget.is_out_of_time
-            needed = is_last and not history.best.figures.meets_goals
-            if not (affordable or needed) or not (move := _most_promising(proposer, history, safest=was_late)):
+        while can_try(began + allowance) or (is_last and not history.best.figures.meets_goals):
+            if not (move := _most_promising(proposer, history, safest=was_late)):
                 return
             was_late = budget.is_out_of_time  # past the time limit, only one move may be a gamble
             history.add(move.candidate, evaluator.measure(move.candidate))

@@ -7,6 +7,7 @@ split. A probe's noise is taken as it is and not as a share, since shares mean n
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -16,7 +17,7 @@ from qtool.passes.exactness import before_roundings
 from qtool.search.evaluator import RecipeEvaluator
 from qtool.search.groups import LayerGroup
 from qtool.search.loop import History, Move, Proposer, Trial
-from qtool.search.objective import Figures, beats
+from qtool.search.objective import SIZE_WEIGHT, Figures, beats
 from qtool.search.recipes import Recipe, Setting
 
 # Until it is probed, each rung of more bits is taken to leave this share of the noise.
@@ -44,27 +45,30 @@ class NoiseMap(Proposer[Recipe]):
         if self._groups is None:
             best, recipes = history.best, self.evaluator.recipes
             self._groups, self._level = recipes.groups(best.candidate.methods), min(best.figures.noise, 1.0)
-            nodes = recipes.plan(best.candidate).nodes
-            computing = [Setting(g) for g in self._groups if any(nodes[name].format.own_kernel for name in g.nodes)]
-            stored = [Setting(g) for g in self._groups if not any(nodes[name].format.own_kernel for name in g.nodes)]
-            part = self.evaluator.evaluate(best.candidate).noise / (len(computing) + RUNG_NOISE * len(stored) or 1)
-            self._noise = dict.fromkeys(computing, part) | dict.fromkeys(stored, RUNG_NOISE * part)
-            self._runs = [run for run in (computing, stored) if run]
+            nodes, runs = recipes.plan(best.candidate).nodes, defaultdict(list)
+            for group in self._groups:
+                # A group whose weights are only stored in 8 bits is a rung above one that computes in them.
+                weight = 1.0 if any(nodes[name].format.own_kernel for name in group.nodes) else RUNG_NOISE
+                runs[weight, self._is_brittle(group)].append(Setting(group))
+            whole = sum(weight * len(run) for (weight, _), run in runs.items())
+            noise = self.evaluator.evaluate(best.candidate).noise
+            self._noise = {setting: noise * weight / whole for (weight, _), run in runs.items() for setting in run}
+            self._runs = list(runs.values())
         return self._groups
 
     def probe(self, history: History[Recipe]) -> bool:
-        """Split the noisiest run. Of runs that each miss the goals alone, the longest goes first."""
+        """Split the most urgent of the runs whose noise matters, and probe its parts."""
         for trial in self._trials(history):
             if guessed := [
                 setting for setting in self._sources(history, trial.candidate) if setting not in self._noise
             ]:
                 self._noise |= {setting: self._probed_or_guessed(setting) for setting in guessed}
                 self._runs.append(guessed)
-        noise = self.fitted(history)
-        sizes = [(min(float(np.max(sum(map(noise, run)))), 1.0), len(run)) for run in self._runs]
-        if not sizes or not self.matters(max(sizes)[0]):
+        fitted = self.fitted(history)
+        noise = [float(np.max(sum(map(fitted, run)))) for run in self._runs]
+        if not (worthwhile := [index for index, amount in enumerate(noise) if self.matters(amount)]):
             return False
-        run = self._runs.pop(sizes.index(max(sizes)))
+        run = self._runs.pop(max(worthwhile, key=lambda index: self._urgency(self._runs[index], noise[index])))
         length = math.ceil(len(run) / _PARTS)
         for part in (run[start : start + length] for start in range(0, len(run), length)):
             self.measure(history, part)
@@ -96,8 +100,7 @@ class NoiseMap(Proposer[Recipe]):
 
         for trial in self._trials(history):
             sources, measured = self._sources(history, trial.candidate), self.evaluator.evaluate(trial.candidate).noise
-            # Noise before a rounding does nothing on one feed and ruins the next, so probes can miss it.
-            suspects = [source for source in sources if not self._before_roundings.isdisjoint(source.group.layers)]
+            suspects = [source for source in sources if self._is_brittle(source.group)]
             unexplained = np.maximum(measured - 2 * sum(map(noise, sources)), 0)
             fitted |= {source: noise(source) + unexplained / len(suspects) for source in suspects}
             total = sum(map(noise, sources)) + 1e-30 * len(sources)
@@ -115,6 +118,16 @@ class NoiseMap(Proposer[Recipe]):
         per_noise = self.excess_per_noise(history)
         noise = sum(map(self.fitted(history), self._sources(history, recipe)), np.zeros_like(per_noise))
         return Move(recipe, Figures(*self.evaluator.recipes.price(recipe), noise.max(), (noise * per_noise).max()))
+
+    def _urgency(self, run: list[Setting], noise: float) -> tuple[bool, float, float]:
+        """Brittle runs come last. Of runs that each miss the goals alone, the dearest to send to float comes first."""
+        tops = [setting.group.ladder[-1] for setting in run]
+        price = sum(top.time + SIZE_WEIGHT * top.size for top in tops)
+        return not (noise > 1 and self._is_brittle(run[0].group)), min(noise, 1.0), price
+
+    def _is_brittle(self, group: LayerGroup) -> bool:
+        """Noise before a rounding does nothing on one feed and ruins the next, so probes tell little about it."""
+        return not self._before_roundings.isdisjoint(group.layers or group.nodes)
 
     def _probed_or_guessed(self, setting: Setting) -> np.ndarray:
         if setting in self._noise:

@@ -15,7 +15,7 @@ import onnxruntime as ort
 
 from qtool.feeds import Feed, Outputs
 from qtool.graph.pieces import cut_points, piece
-from qtool.graph.query import bodies, constant, is_constant, name_of
+from qtool.graph.query import RANDOM_OPS, bodies, constant, is_constant, name_of
 from qtool.ops.sizes import Sizes
 from qtool.runtime.memory import weight_bytes
 from qtool.runtime.session import Session, for_few_runs, without_arena
@@ -41,9 +41,7 @@ class Segments:
         self._wanted = [value for value in model.graph.outputs if value.name in outputs]
         self._fixed = {name_of(value): constant(value) for value in self._wanted if is_constant(value)}
         self._position = {
-            name_of(inner): index
-            for index, node in enumerate(self._nodes)
-            for inner in (node, *(inner for body in bodies(node) for inner in body.all_nodes()))
+            name_of(inner): index for index, node in enumerate(self._nodes) for inner in _with_bodies(node)
         }
         own = [0.0] * len(self._nodes)
         for name, index in self._position.items():
@@ -83,7 +81,8 @@ class Segments:
     def _through(self, segments: range, values: list[Outputs]) -> list[Outputs]:
         for index in segments:
             session = self._sessions.get(index) or self._open(self._piece(range(index, index + 1)))
-            if self._stay_open:
+            # A random operator must start from its seed each time, as the reference's did.
+            if self._stay_open and not any(map(_is_random, self._nodes[self._cuts[index] : self._cuts[index + 1]])):
                 self._sessions[index] = session
             values = _each(session, values)
         return values
@@ -109,6 +108,14 @@ class Segments:
         narrowest = sorted(best.values())
         kept = itertools.accumulate(4 * crossing * len(self._feeds) for crossing, _ in narrowest)
         return sorted(position for (_, position), size in zip(narrowest, kept, strict=True) if size <= _KEPT_BYTES)
+
+
+def _is_random(node: ir.Node) -> bool:
+    return any(inner.op_type in RANDOM_OPS for inner in _with_bodies(node))
+
+
+def _with_bodies(node: ir.Node) -> list[ir.Node]:
+    return [node, *(inner for body in bodies(node) for inner in body.all_nodes())]
 
 
 def _each(session: Session | None, values: list[Outputs]) -> list[Outputs]:
