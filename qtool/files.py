@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import re
@@ -20,8 +21,7 @@ logger = logging.getLogger(__name__)
 
 _LFS_POINTER = b"version https://git-lfs"
 _MAX_CAUSE = 120  # characters
-# A few accents suit dozens of code pages equally well, so each further one would make some cp1252 text come out wrong.
-_ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252 cp932 euc-jp cp949"
+_MAX_MESS_RATIO = 1  # the default of 0.2 takes a table full of units and symbols for a wrong guess
 
 
 def cause_of(error: OSError) -> str:
@@ -44,14 +44,24 @@ def refusing(
 
 def encoding_of(sample: bytes, path: Path) -> str:
     """Return the encoding of some whole lines of a text file. Any but Unicode is a guess, and gets a warning."""
-    import chardet
+    if b"\0" not in sample:
+        with suppress(UnicodeDecodeError):
+            sample.decode()
+            return "utf-8"
+    import charset_normalizer
 
-    encoding = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS.split())["encoding"]
-    if encoding is None:
-        raise InputError(path, "is not a text file", "check that it is the right file, and save it as UTF-8")
-    if not encoding.lower().startswith(("utf", "ascii")):
-        logger.warning("%s is not UTF-8, and is read as %s; save it as UTF-8 if that is wrong", path, encoding)
-    return encoding
+    # A few accents suit dozens of code pages equally well, so the commonest encodings are asked about first.
+    likely = ["utf_16", "utf_16_le", "utf_16_be"] if b"\0" in sample else ["utf_16", "cp1252"]
+    guess = functools.partial(charset_normalizer.from_bytes, sample, preemptive_behaviour=False)
+    best = (guess(cp_isolation=likely, threshold=_MAX_MESS_RATIO) or guess()).best()
+    # A stray NUL can make text pass for UTF-16, which then has none of the file's line breaks.
+    lost_lines = best and not best.bom and b"\n" in sample and "\n" not in str(best)
+    if best is None or "\0" in str(best) or lost_lines:
+        fact = "is not a text file, or has a stray NUL byte" if b"\0" in sample else "is not a text file"
+        raise InputError(path, fact, "check that it is the right file, and save it as UTF-8")
+    if not best.encoding.startswith("utf"):
+        logger.warning("%s is not UTF-8, and is read as %s; save it as UTF-8 if that is wrong", path, best.encoding)
+    return best.encoding
 
 
 def read_text(path: Path, limit: int) -> str:
@@ -60,7 +70,7 @@ def read_text(path: Path, limit: int) -> str:
         raw = file.read(limit + 1)
     if len(raw) > limit:
         raise InputError(path, f"is larger than the limit of {limit >> 20} MB", "check that it is the right file")
-    text = raw.decode(encoding_of(raw, path), "replace").removeprefix("\ufeff")
+    text = raw.decode(encoding_of(raw, path)).removeprefix("\ufeff")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

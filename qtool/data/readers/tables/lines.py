@@ -31,8 +31,6 @@ class TextFile:
                 if len(line) == MAX_LINE_CHARACTERS:
                     fact = f"has a line past the limit of {MAX_LINE_CHARACTERS:,} characters"
                     raise InputError(self.path, fact, "put one sample on each line")
-                if "\0" in line:
-                    raise InputError(self.path, "is not a text file, or has a stray NUL byte", "save it again as UTF-8")
                 # Joined files have a byte-order mark at each seam, and DOS programs end a file with Ctrl-Z.
                 yield unicodedata.normalize("NFC", line.lstrip("\ufeff").rstrip("\x1a"))
 
