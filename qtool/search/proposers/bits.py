@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from qtool.config.schema import FLOAT, Choice
+from qtool.plan.node_info import weight_count
 from qtool.search.judge import MARGIN
 from qtool.search.knapsack import Knapsack
 from qtool.search.loop import History, Move, Proposer
@@ -56,6 +57,10 @@ class Bits(Proposer[Recipe]):
         layers = (self._recipes.candidates.info[name].layer for name in setting.group.layers)
         return any(layer and layer.trained for layer in layers)
 
+    def _share_of_weights(self, setting: Setting) -> float:
+        info = self._recipes.candidates.info
+        return weight_count({name: info[name] for name in setting.group.layers}) / weight_count(info)
+
     def _explained(
         self, history: History[Recipe], lowest: list[Setting], rungs: np.ndarray, knapsack: Knapsack
     ) -> Iterator[Setting]:
@@ -69,6 +74,6 @@ class Bits(Proposer[Recipe]):
                 purpose = f"to reach {goal.wording}" if goal and needed[index] else "as that costs little time"
                 reason = f"{'kept in float' if rung.choice.path == FLOAT else 'given more bits'} {purpose}"
                 reason += f": it made about {percent:.0f}% of the noise" if percent >= 1 else ""
-                cost = 100 * rung.time / knapsack.time
+                cost = 100 * (rung.time / knapsack.time if rung.choice.path else self._share_of_weights(setting))
                 why = Choice(reason=reason, noise_percent=round(percent, 1), cost_percent=round(cost, 1))
             yield replace(setting, rung=int(rungs[index]), why=why)
