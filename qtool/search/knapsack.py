@@ -27,6 +27,7 @@ class Knapsack:
         per_noise: np.ndarray,
     ) -> None:
         (self.time, self._size), self._per_noise, self._groups = start, per_noise, np.arange(len(noise))
+        self.tops = np.array([len(own) - 1 for own in noise])
         # A short ladder repeats its top rung, from which there is nothing to gain.
         rungs = [[min(rung, len(own) - 1) for rung in range(max(map(len, noise)))] for own in noise]
         self._noise = np.array([[own[rung] for rung in row] for own, row in zip(noise, rungs, strict=True)])

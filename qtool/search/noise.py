@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -49,7 +49,7 @@ class NoiseMap(Proposer[Recipe]):
             for group in self._groups:
                 # A group whose weights are only stored in 8 bits is a rung above one that computes in them.
                 weight = 1.0 if any(nodes[name].format.own_kernel for name in group.nodes) else RUNG_NOISE
-                runs[weight, self._is_brittle(group)].append(Setting(group))
+                runs[weight, self.is_brittle(group)].append(Setting(group))
             whole = sum(weight * len(run) for (weight, _), run in runs.items())
             noise = self.evaluator.evaluate(best.candidate).noise
             self._noise = {setting: noise * weight / whole for (weight, _), run in runs.items() for setting in run}
@@ -59,11 +59,7 @@ class NoiseMap(Proposer[Recipe]):
     def probe(self, history: History[Recipe]) -> bool:
         """Split the most urgent of the runs whose noise matters, and probe its parts."""
         for trial in self._trials(history):
-            if guessed := [
-                setting for setting in self._sources(history, trial.candidate) if setting not in self._noise
-            ]:
-                self._noise |= {setting: self._probed_or_guessed(setting) for setting in guessed}
-                self._runs.append(guessed)
+            self.add_run(self._sources(history, trial.candidate))
         fitted = self.fitted(history)
         noise = [float(np.max(sum(map(fitted, run)))) for run in self._runs]
         if not (worthwhile := [index for index, amount in enumerate(noise) if self.matters(amount)]):
@@ -74,6 +70,12 @@ class NoiseMap(Proposer[Recipe]):
             self.measure(history, part)
             self._runs += [part] if len(part) > 1 else []
         return True
+
+    def add_run(self, settings: Iterable[Setting]) -> None:
+        """Let those of the settings whose noise is only a guess be probed, if it matters."""
+        known = {setting for run in self._runs for setting in run} | self._noise.keys()
+        if guessed := [setting for setting in settings if setting not in known]:
+            self._runs.append(guessed)
 
     def measure(self, history: History[Recipe], settings: Sequence[Setting]) -> None:
         """Probe these settings together, and give each an even part of the noise."""
@@ -100,7 +102,7 @@ class NoiseMap(Proposer[Recipe]):
 
         for trial in self._trials(history):
             sources, measured = self._sources(history, trial.candidate), self.evaluator.evaluate(trial.candidate).noise
-            suspects = [source for source in sources if self._is_brittle(source.group)]
+            suspects = [source for source in sources if self.is_brittle(source.group)]
             unexplained = np.maximum(measured - 2 * sum(map(noise, sources)), 0)
             fitted |= {source: noise(source) + unexplained / len(suspects) for source in suspects}
             total = sum(map(noise, sources)) + 1e-30 * len(sources)
@@ -123,9 +125,9 @@ class NoiseMap(Proposer[Recipe]):
         """Brittle runs come last. Of runs that each miss the goals alone, the dearest to send to float comes first."""
         tops = [setting.group.ladder[-1] for setting in run]
         price = sum(top.time + SIZE_WEIGHT * top.size for top in tops)
-        return not (noise > 1 and self._is_brittle(run[0].group)), min(noise, 1.0), price
+        return not (noise > 1 and self.is_brittle(run[0].group)), min(noise, 1.0), price
 
-    def _is_brittle(self, group: LayerGroup) -> bool:
+    def is_brittle(self, group: LayerGroup) -> bool:
         """Noise before a rounding does nothing on one feed and ruins the next, so probes tell little about it."""
         return not self._before_roundings.isdisjoint(group.layers or group.nodes)
 

@@ -7,12 +7,13 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 from nets import Net, open_session
-from test_search_fidelity import chain
+from test_search_fidelity import ROWS, chain, fragile, linear
 from written import quantized, sessions_opened
 
 import qtool
 from qtool.graph.shapes import infer_shapes
 from qtool.ops.sizes import Sizes
+from qtool.search.loop import search
 from qtool.search.segments import Segments
 
 UNSMOOTHED = "[layers]\nsmoothing = 0\n"
@@ -20,13 +21,29 @@ UNSMOOTHED = "[layers]\nsmoothing = 0\n"
 
 def test_more_effort_buys_more_trials_and_each_effort_keeps_the_goal():
     net, counts = Net(), []
-    y = chain(net, length=60, weak=55)
+    y = net.input(ROWS)
+    for index in range(80):  # finding each weak layer takes probes of its own
+        y = net.Tanh(linear(net, y) if index % 10 else fragile(net, y, f"weak{index}"))
     for effort in ("quick", "thorough"):
         with sessions_opened() as opened:
             out = quantized(net, y, config=UNSMOOTHED, effort=effort)
-        assert out.summary.passed and out.sqnr > 20 and out.summary.int8_layers > 30
-        counts.append(opened.call_count)
-    assert counts[0] < counts[1]
+        assert out.summary.passed and out.sqnr > 20
+        counts.append((opened.call_count, out.summary.int8_layers))
+    assert counts[0][0] < counts[1][0] and counts[0][1] <= counts[1][1]
+
+
+def test_comparing_outputs_is_charged_to_the_budget():
+    def work(copies):
+        net = Net()
+        y = net.linear(net.input((64, 128)), "layer", 128, 128)
+        with mock.patch("qtool.search.run.search", wraps=search) as searches:
+            quantized(net, net.Expand(y, [copies, 64, 128]), config="default")
+        evaluator = searches.call_args.args[2]
+        return evaluator.work, evaluator.judge.compared_values
+
+    (narrow, few), (wide, many) = work(1), work(100)
+    # Making an output's values costs a fraction of a nanosecond each, and comparing them several.
+    assert many > 50 * few and wide - narrow > 2e-9 * (many - few)
 
 
 def test_the_clock_has_no_say_without_a_time_limit():

@@ -286,3 +286,34 @@ def test_a_saved_config_gives_the_same_bytes_without_a_search(tmp_path, tune):
         assert run("again.onnx", config=tmp_path / "saved.toml") == first
     assert opened.call_count < searching.call_count
     assert tune or run("second.onnx", exclude="layer0") == first
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_where_noise_saturates_only_the_layers_that_cause_it_go_to_float(seed):
+    net = Net(seed)
+    x = durations = net.input(ROWS)
+    for index in range(6):
+        durations = net.Tanh(linear(net, durations, f"durations{index}"))
+    # As in a speech synthesizer, one duration that changes shifts all that follows it.
+    starts = net.CumSum(net.Reshape(net.Ceil(net.Mul(durations, 50.0)), [-1]), np.array(0))
+    voice = net.Add(x, net.Mul(net.Sin(net.Reshape(starts, list(ROWS))), 3.0))
+    voice = net.Add(voice, net.Mul(net.RandomNormalLike(voice, seed=1.0), 0.1))
+    for index in range(12):
+        voice = net.Add(voice, net.Mul(linear(net, voice, f"voice{index}"), 0.3))
+    out = quantized(net, voice, config="default")
+    assert out.summary.passed and out.summary.outputs[0].sqnr_db > 20
+    assert not any(out.decisions[f"durations{index}"].int8 for index in range(6))
+    assert all(out.decisions[f"voice{index}"].int8 for index in range(12))
+
+
+def test_a_large_layer_that_goes_to_float_for_its_noise_keeps_its_weights_in_8_bits():
+    net = Net()
+    out = quantized(net, chain(net), config="default")
+    assert not out.decisions["weak"].int8 and "stored in 8 bits" in out.decisions["weak"].reason
+    assert not out.initializers(np.float32, least_size=WIDTH * WIDTH)
+
+
+def test_the_frontier_runs_from_the_fast_and_noisy_start_to_a_model_that_meets_the_goals():
+    net = Net()
+    frontier = quantized(net, chain(net), config="default").summary.frontier
+    assert frontier[0].excess > 1 >= frontier[-1].excess and frontier[0].time < frontier[-1].time < 1

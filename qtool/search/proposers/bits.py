@@ -27,26 +27,36 @@ class Bits(Proposer[Recipe]):
         self._noise, self._recipes = noise, noise.evaluator.recipes
 
     def probe(self, history: History[Recipe]) -> bool:
-        movable = any(len(group.ladder) > 1 for group in self._noise.groups(history))
-        return movable and self._noise.probe(history)
+        if not any(len(group.ladder) > 1 for group in self._noise.groups(history)):
+            return False
+        # A group may climb past a rung only because that rung's noise was guessed too high.
+        lowest, knapsack = self._knapsack(history)
+        climbs = zip(lowest, knapsack.solve().tolist(), strict=True)
+        self._noise.add_run(replace(setting, rung=rung - 1) for setting, rung in climbs if rung > 1)
+        return self._noise.probe(history)
 
     def propose(self, history: History[Recipe]) -> Iterator[Move[Recipe]]:
-        best, fitted = history.best.candidate, self._noise.fitted(history)
-        if not (lowest := [Setting(now.group, now.method) for now in best.settings_of(self._noise.groups(history))]):
+        if not self._noise.groups(history):
             return
+        lowest, knapsack = self._knapsack(history)
+        # Prices do not quite add up: a group that goes to float may take its neighbours along, at little cost. So the
+        # solution's next steps are offered too, and so is the top of every ladder, in case the estimates are far off.
+        solved = knapsack.solve()
+        for rungs in (solved, *knapsack.next_steps(solved, _NEXT_STEPS), knapsack.tops):
+            settings = self._explained(history, lowest, rungs, knapsack)
+            yield self._noise.move_to(history, history.best.candidate.with_settings(settings))
+
+    def _knapsack(self, history: History[Recipe]) -> tuple[list[Setting], Knapsack]:
+        """Return each group's setting on its lowest rung, and the problem of choosing the rungs."""
+        best, fitted = history.best.candidate, self._noise.fitted(history)
+        lowest = [Setting(now.group, now.method) for now in best.settings_of(self._noise.groups(history))]
         per_noise = self._noise.excess_per_noise(history) * self._caution(history)
         misses = (sum(map(fitted, lowest)) * per_noise).max() > 1
         # Training meant some layers to run in int8, so only a goal can move them.
         heights = [1 if self._is_trained(setting) and not misses else len(setting.group.ladder) for setting in lowest]
         noise = [[fitted(replace(low, rung=n)) for n in range(top)] for low, top in zip(lowest, heights, strict=True)]
         prices = [[(rung.time, rung.size) for rung in setting.group.ladder] for setting in lowest]
-        knapsack = Knapsack(self._recipes.price(best.with_settings(lowest)), prices, noise, per_noise)
-        # Prices do not quite add up: a group that goes to float may take its neighbours along, at little cost. So the
-        # solution's next steps are offered too, and so is the top of every ladder, in case the estimates are far off.
-        solved = knapsack.solve()
-        for rungs in (solved, *knapsack.next_steps(solved, _NEXT_STEPS), np.array(heights) - 1):
-            settings = self._explained(history, lowest, rungs, knapsack)
-            yield self._noise.move_to(history, best.with_settings(settings))
+        return lowest, Knapsack(self._recipes.price(best.with_settings(lowest)), prices, noise, per_noise)
 
     def _caution(self, history: History[Recipe]) -> float:
         """Return how much more than the goals to aim for. It grows with each move that fell short of them."""

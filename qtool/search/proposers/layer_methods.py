@@ -50,7 +50,8 @@ class LayerMethods(Proposer[Recipe]):
         noise = {group: float(fitted(Setting(group)).max()) for group in groups}
         least = NOISY_GROUP * sum(noise.values())
         noisy = [group for group in groups if noise[group] >= least and self._noise.matters(noise[group])]
-        return sorted((g for g in noisy if self._noise.probed_alone(Setting(g))), key=lambda group: -noise[group])
+        known = [g for g in noisy if self._noise.probed_alone(Setting(g)) and not self._noise.is_brittle(g)]
+        return sorted(known, key=lambda group: -noise[group])
 
     def _other_methods(self, history: History[Recipe], group: LayerGroup) -> Iterator[Choice]:
         subject, recipe = self._recipes.subject, Recipe(history.best.candidate.methods)

@@ -26,12 +26,13 @@ class ModelMethods(Proposer[Recipe]):
                 yield Move(Recipe(recipe.methods ^ {name}, recipe.settings), hope)
 
     def _is_due(self, name: str, history: History[Recipe]) -> bool:
-        """Each method gets one trial. The noisiest layers hide what it does for the others, so one that usually helps
-        and was dropped gets another once the noise has halved."""
+        """Return whether to try the switch. Each gets one trial, and some another once the noise has halved."""
         noise_then = [
             min(trial.figures.noise, trial.parent.figures.noise)
             for trial in history.trials
             if trial.parent and name in trial.candidate.methods ^ trial.parent.candidate.methods
         ]
-        was_dropped = METHODS[name].usually_helps and name not in history.best.candidate.methods
-        return not noise_then or (was_dropped and history.best.figures.noise < _HOPED_NOISE * min(noise_then))
+        # The noisiest layers hide both what a method does for the others, and that it takes time for nothing.
+        is_on, method = name in history.best.candidate.methods, METHODS[name]
+        was_hidden = method.takes_time if is_on else method.usually_helps
+        return not noise_then or (was_hidden and history.best.figures.noise < _HOPED_NOISE * min(noise_then))
