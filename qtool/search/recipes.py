@@ -103,7 +103,7 @@ class Recipes:
         if not self._moves_layers:
             return
         if wider := next((n.weight_format.next_rung for n in planned if n.weight_format), None):
-            yield Rung(wider, self._speed.time_added_by_8_bits(group.layers), self._size.added(plan, group.layers, 8))
+            yield Rung(wider, self._speed.time_added_by_bits(group.layers, 8), self._size.added(plan, group.layers, 8))
         storable = any(node.layer and node.layer.worth_storing and node.format.own_kernel for node in planned)
         if storable and stores <= {AUTO, True}:
             yield Rung(_STORED, float_time, self._size.added(plan, group.layers, 8))

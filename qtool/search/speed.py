@@ -51,20 +51,27 @@ class SpeedModel:
         """Return the time of a plan in which `floats` were sent to float."""
         time = self._regions.time(self._switches(floats if self._decides else ())) or 1.0
         layers = [name for name, planned in plan.nodes.items() if planned.layer and planned.format.own_kernel]
-        time += sum(self._layer_time(plan, name) - self._layer_time(self._start, name) for name in layers)
-        return time / self._float_time + (0.0 if self._decides else self._share_of_work(floats))
+        widened = [name for name in layers if plan.nodes[name].format.bits > self._start.nodes[name].format.bits]
+        alike = sorted({*layers} - {*widened})
+        time += sum(self._layer_time(plan, name) - self._layer_time(self._start, name) for name in alike)
+        more_bits = self.time_added_by_bits(widened, 8) + self.time_added_by_bits(floats, 32)
+        return time / self._float_time + more_bits + (0.0 if self._decides else self._share_of_work(floats))
 
     def time_added_by_float(self, groups: Iterable[Collection[str]]) -> Iterator[float]:
         """Yield what it costs to send each group of nodes alone to float."""
         on = self._switches(())
         for nodes in groups:
             lost = max(self._regions.time_lost(on, nodes), 0.0) / self._float_time
-            yield lost if self._decides else self._share_of_work(nodes)
+            yield (lost if self._decides else self._share_of_work(nodes)) + self.time_added_by_bits(nodes, 32)
 
-    def time_added_by_8_bits(self, layers: Iterable[str]) -> float:
-        """Return what it costs to give 8 bits to layers that have fewer."""
-        times = (self._layer_time(self._start, name) * (8 / self._start.nodes[name].format.bits - 1) for name in layers)
-        return max(sum(times), 0.0) / self._float_time
+    def time_added_by_bits(self, nodes: Iterable[str], bits: int) -> float:
+        """Return what it costs to read that many bits a weight in those of the nodes that start with fewer than 8.
+
+        Whoever asks for so few is bound by memory, where the time follows the bytes that are read.
+        """
+        narrow = {name: first for name in nodes if (first := self._start.nodes[name].format.bits) < 8}
+        times = (self._layer_time(self._start, name) * (bits / first - 1) for name, first in narrow.items())
+        return sum(times) / self._float_time
 
     def settle(self, choices: Choices, floats: Mapping[str, Choice]) -> Choices:
         """Return the choices with `floats` in float, each for its reason, and all else that is then faster in float."""
@@ -103,12 +110,9 @@ class SpeedModel:
 
     def _layer_time(self, plan: Plan, name: str) -> float:
         """Return a layer's time in nanoseconds, with the passes that its format and its smoothing add."""
-        info, planned, first = self._candidates.info[name], plan.nodes[name], self._start.nodes[name]
-        if not planned.layer or not planned.weight_format or not first.weight_format:
+        info, planned = self._candidates.info[name], plan.nodes[name]
+        if not planned.layer or not planned.weight_format:
             return 0.0
-        if planned.format.bits > first.format.bits:
-            # Whoever asks for fewer than 8 bits is bound by memory, where the time follows the bytes that are read.
-            return self._layer_time(self._start, name) * planned.format.bits / first.format.bits
         target, sizes, node = self._target, self._sizes, info.node
         time = node_costs(target, node, planned.layer, sizes, planned.weight_format.name)[1]
         per_input = target.passes.quantize if planned.reads else 0.0

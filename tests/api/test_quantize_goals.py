@@ -105,7 +105,7 @@ def test_labels_follow_their_samples(flags):
 def test_merged_calibrations_keep_their_labels_and_all_that_they_held_out():
     files = [word for part in ("_a", "_b") for word in calibrate(part, "--labels", f"labels{part}.npy", batch=8)]
     accuracy = json.loads(quantize("--config", "full", "--max-accuracy-drop", 50, data=files).stdout)["accuracy"]
-    assert (accuracy["reference"], accuracy["count"]) == (100, 2 * 37 * 8)
+    assert (accuracy["reference"], accuracy["count"]) == (100, 2 * 60 * 8)
 
 
 @pytest.mark.parametrize("first", [(), ("--labels", "labels_a.npy")])

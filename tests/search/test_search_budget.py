@@ -23,7 +23,7 @@ def test_more_effort_buys_more_trials_and_each_effort_keeps_the_goal():
     net, counts = Net(), []
     y = net.input(ROWS)
     for index in range(80):  # finding each weak layer takes probes of its own
-        y = net.Tanh(linear(net, y) if index % 10 else fragile(net, y, f"weak{index}"))
+        y = net.Add(y, net.Mul(linear(net, y) if index % 10 else fragile(net, y, f"weak{index}"), 0.2))
     for effort in ("quick", "thorough"):
         with sessions_opened() as opened:
             out = quantized(net, y, config=UNSMOOTHED, effort=effort)
