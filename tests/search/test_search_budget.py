@@ -27,9 +27,9 @@ def test_more_effort_buys_more_trials_and_each_effort_keeps_the_goal():
     for effort in ("quick", "thorough"):
         with sessions_opened() as opened:
             out = quantized(net, y, config=UNSMOOTHED, effort=effort)
-        assert out.summary.passed and out.sqnr > 20
-        counts.append((opened.call_count, out.summary.int8_layers))
-    assert counts[0][0] < counts[1][0] and counts[0][1] <= counts[1][1]
+        assert out.summary.passed and out.sqnr > 20 and out.summary.int8_layers > 60
+        counts.append(opened.call_count)
+    assert counts[0] < counts[1]
 
 
 def test_comparing_outputs_is_charged_to_the_budget():
