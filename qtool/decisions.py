@@ -1,7 +1,5 @@
 """What qtool decided for each node, stored in the written model's metadata so that `inspect` can explain it."""
 
-from __future__ import annotations
-
 import json
 from collections import defaultdict
 from collections.abc import Mapping

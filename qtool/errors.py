@@ -1,7 +1,5 @@
 """The errors that are the user's to fix, as opposed to faults in qtool."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterable
 

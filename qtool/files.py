@@ -1,7 +1,5 @@
 """Reading text as people save it, and writing files so that an earlier one is never lost."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import os

@@ -1,7 +1,5 @@
 """Progress of a run: its stages, and the long loops in them. Silent until the command line installs a display."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar

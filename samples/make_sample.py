@@ -3,8 +3,6 @@
 Needs torch, numpy and onnx, and the data set's four .gz files (Debian: dataset-fashion-mnist).
 """
 
-from __future__ import annotations
-
 import argparse
 import gzip
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Checks a model against the user's limits. A limit that cannot be measured is a usage error, never a pass."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

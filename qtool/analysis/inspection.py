@@ -1,7 +1,5 @@
 """Holds all that was measured on a model. The findings and the node table are drawn from it."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field

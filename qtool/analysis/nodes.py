@@ -1,7 +1,5 @@
 """Builds the node table, and its totals by operator, family and kernel."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Reads scales, ranges and weight codes from a quantized graph, in any of the forms that quantizers write."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

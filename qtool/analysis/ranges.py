@@ -1,7 +1,5 @@
 """Reports on a calibration file: each tensor's range, and whether outliers stretch it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 

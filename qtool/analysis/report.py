@@ -1,7 +1,5 @@
 """Holds what `inspect` finds, as plain data. Field names are its documented JSON keys."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, TypeVar

@@ -1,7 +1,5 @@
 """Warns of data that cannot calibrate a model. Every fidelity check passes on such data, so the user must be told."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 
 import numpy as np

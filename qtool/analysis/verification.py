@@ -1,7 +1,5 @@
 """Runs the last stage of `quantize`: loads the result as a user would, sees which kernels run, and times it."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """Formats numbers and names for a reader."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """`qtool.calibrate`, which the command of that name calls."""
 
-from __future__ import annotations
-
 import logging
 import os
 from dataclasses import dataclass

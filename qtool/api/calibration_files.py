@@ -1,7 +1,5 @@
 """Starting from calibration files in place of data."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Checking the user's goals, and loading the labels and the metric function that they refer to."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from dataclasses import replace

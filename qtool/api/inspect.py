@@ -1,7 +1,5 @@
 """`qtool.inspect`: explain a model or a calibration file, and measure a model against its reference."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """`qtool.measure`, which the command of that name calls."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass
 from pathlib import Path

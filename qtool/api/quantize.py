@@ -1,7 +1,5 @@
 """The verb `quantize`."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Iterable, Sequence

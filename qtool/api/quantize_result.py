@@ -1,7 +1,5 @@
 """What `quantize` gives back. Field names are JSON keys."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """`qtool.record`, which the command of that name calls."""
 
-from __future__ import annotations
-
 import os
 import shlex
 import tempfile

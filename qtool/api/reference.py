@@ -1,7 +1,5 @@
 """Opening the user's model as the reference that `quantize` judges its candidates by."""
 
-from __future__ import annotations
-
 import logging
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Loading a config, with the checks that need to know the formats, rewrites and kinds of output."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path

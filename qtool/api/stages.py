@@ -1,7 +1,5 @@
 """The steps that the verbs have in common."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Handing the result of a search to the analysis that checks it."""
 
-from __future__ import annotations
-
 from qtool.analysis.verification import Verification, verify_model
 from qtool.calibration.statistics import Calibration
 from qtool.graph.query import name_of

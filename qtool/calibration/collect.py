@@ -1,7 +1,5 @@
 """Streaming feeds through a model into statistics."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """Whether what a calibration file holds suits the model, so that a wrong file never passes for a fault later."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Keeping a bounded, even sample of a stream of feeds, whatever its length and order."""
 
-from __future__ import annotations
-
 import bisect
 import hashlib
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """What all commands share: three options, and the meaning of exit codes."""
 
-from __future__ import annotations
-
 import functools
 import math
 import os

@@ -1,7 +1,5 @@
 """--data and the flags of its readers, for every command that takes data."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math

@@ -1,7 +1,5 @@
 """The goals, which `quantize` searches for and `inspect` gates on."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import click

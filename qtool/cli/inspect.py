@@ -1,7 +1,5 @@
 """`qtool inspect`."""
 
-from __future__ import annotations
-
 import sys
 from pathlib import Path
 from typing import Any

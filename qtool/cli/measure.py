@@ -1,7 +1,5 @@
 """`qtool measure`."""
 
-from __future__ import annotations
-
 import dataclasses
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Coping with closed streams, with encodings that lack a character, and with signals."""
 
-from __future__ import annotations
-
 import errno
 import io
 import os

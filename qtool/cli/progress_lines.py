@@ -1,7 +1,5 @@
 """Progress for a log: a line when each stage starts, and another now and then while it lasts."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator

@@ -1,7 +1,5 @@
 """Reading a preset or a user's config file, with everything that it extends."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping

@@ -1,7 +1,5 @@
 """Checking a config's tables against annotated types, and saying in words what a key takes."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Iterator, Mapping

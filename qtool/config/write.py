@@ -1,7 +1,5 @@
 """Writing a run's decisions as a config that gives the same model without a search."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 

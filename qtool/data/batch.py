@@ -1,7 +1,5 @@
 """The third step: choose among a reader's items, and group them into batches."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """The last step: add constants and first states to a batch, and check it against the model's inputs."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 

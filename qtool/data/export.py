@@ -1,7 +1,5 @@
 """The folder of a Hugging Face export: its model, and the tokenizer and preprocessor that lie beside it."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Iterator, Sequence

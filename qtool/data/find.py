@@ -1,7 +1,5 @@
 """The first step: which reader a path is for, and which of a folder's files are the data."""
 
-from __future__ import annotations
-
 import os
 import re
 import unicodedata

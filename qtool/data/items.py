@@ -1,7 +1,5 @@
 """What a reader is, and what it gives back."""
 
-from __future__ import annotations
-
 import bisect
 import itertools
 import logging

@@ -1,7 +1,5 @@
 """Class labels for the samples of some feeds."""
 
-from __future__ import annotations
-
 import os
 import re
 import unicodedata

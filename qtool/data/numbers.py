@@ -1,7 +1,5 @@
 """Numbers as spreadsheets write them: with either decimal mark, and with separators between thousands."""
 
-from __future__ import annotations
-
 import math
 import re
 

@@ -1,7 +1,5 @@
 """How data is to be read. Each field is the command-line flag of the same name; docs/data.md explains them."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field

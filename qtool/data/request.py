@@ -1,7 +1,5 @@
 """What the data is asked for: a model's inputs, and the user's options checked against them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path

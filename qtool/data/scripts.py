@@ -1,7 +1,5 @@
 """Running a user's Python file, for a function that gives data or scores outputs."""
 
-from __future__ import annotations
-
 import inspect
 import os
 import sys

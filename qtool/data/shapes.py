@@ -1,7 +1,5 @@
 """How an array's shape relates to the shape that a model declares."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterable, Sequence

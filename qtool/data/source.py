@@ -1,7 +1,5 @@
 """Opening data: the four steps, in their order."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

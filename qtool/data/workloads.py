@@ -1,7 +1,5 @@
 """The ways to drive a model whose calls depend on each other."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence

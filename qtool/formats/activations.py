@@ -1,7 +1,5 @@
 """The 8-bit form of each activation, and the way back to float."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -3,8 +3,6 @@
 A Scan takes one head at a time, and its queries in blocks, so that the scores stay in the cache between the passes.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A product with 4-bit weights in blocks, as onnxruntime's MatMulNBits. It quantizes its input per block as it runs."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

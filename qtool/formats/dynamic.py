@@ -1,7 +1,5 @@
 """An integer product whose input's range is found at run time, for the whole tensor or for each row."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """A look-up in an int8 table. Rows are converted after it; before it, the whole table would be, on every run."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from qtool.config.schema import Rule

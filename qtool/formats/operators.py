@@ -1,7 +1,5 @@
 """The formats of nodes without weights."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """The numbers that formats write: a range per tensor, codes and scales per weight, a bias per layer."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

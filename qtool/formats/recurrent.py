@@ -1,7 +1,5 @@
 """An LSTM as onnxruntime's DynamicQuantizeLSTM. No other recurrent layer has an int8 kernel."""
 
-from __future__ import annotations
-
 from operator import methodcaller
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The formats that a layer can run in, and which of them a choice asks for."""
 
-from __future__ import annotations
-
 from qtool.config.schema import Choice
 from qtool.formats import blocks, dynamic, lookup, recurrent, static, trained
 from qtool.formats.format import LayerFormat

@@ -1,7 +1,5 @@
 """A layer between DequantizeLinear and QuantizeLinear, with calibrated ranges. The runtime fuses the three."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

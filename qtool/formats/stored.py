@@ -3,8 +3,6 @@
 The runtime folds their Cast and Mul as it loads the model, which it would not do for a DequantizeLinear.
 """
 
-from __future__ import annotations
-
 from functools import partial
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """A layer of a quantization-aware export: static, on the codes and scales that training chose."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import numpy as np

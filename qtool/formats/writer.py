@@ -1,7 +1,5 @@
 """What formats write with: the editor, the activations' codes, and constants that layers share."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Collection
 

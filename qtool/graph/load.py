@@ -1,7 +1,5 @@
 """Reading a model file, and saying what is wrong with one that is not a model."""
 
-from __future__ import annotations
-
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The module classes that a node came from, as far as its exporter recorded them."""
 
-from __future__ import annotations
-
 import ast
 import functools
 

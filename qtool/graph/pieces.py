@@ -1,7 +1,5 @@
 """Cutting a graph into runs of consecutive nodes, each of which is a model of its own."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Collection, Sequence

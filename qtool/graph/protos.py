@@ -1,7 +1,5 @@
 """Edits of a protobuf for what onnx-ir cannot hold: sparse weights, and map types such as a classifier's output."""
 
-from __future__ import annotations
-
 import math
 from pathlib import Path
 from typing import Any

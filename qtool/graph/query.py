@@ -1,7 +1,5 @@
 """Questions about nodes and values. Nothing here changes a model."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar

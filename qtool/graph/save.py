@@ -1,7 +1,5 @@
 """Serializing a model, with its large tensors embedded or in files beside it."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

@@ -1,7 +1,5 @@
 """Inferring element types and shapes. Only the inputs' declarations are trusted: exporters get the others wrong."""
 
-from __future__ import annotations
-
 import onnx
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Sizes that are known only at run time, as sums of other tensors' axes."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field

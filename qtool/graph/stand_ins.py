@@ -1,7 +1,5 @@
 """Substitute nodes for shape inference, where onnx does not know an operator or disagrees with onnxruntime."""
 
-from __future__ import annotations
-
 import itertools
 
 import onnx

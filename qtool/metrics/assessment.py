@@ -1,7 +1,5 @@
 """What a comparison over many feeds comes to, as plain data. Field names are JSON keys."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Outputs that hold the classes which the model has chosen itself."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Outputs from which the user reads a choice: classes, next tokens, or yes and no."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self

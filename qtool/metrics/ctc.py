@@ -1,7 +1,5 @@
 """Frames of a speech or text recognizer. The user reads what is left once repeats and blanks are dropped."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar

@@ -1,7 +1,5 @@
 """A detector's rows of box, score and class, in one output or several. They are matched as a set."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple

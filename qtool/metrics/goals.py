@@ -1,7 +1,5 @@
 """Goals: a limit on one figure of one output. `quantize` searches until they hold, and `inspect` gates on them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The kinds of output, each with its metric and its recognizer, and the choice among an output's readings."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 

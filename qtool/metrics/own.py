@@ -1,7 +1,5 @@
 """The user's own metric: a function of both models' outputs and the feed, for which higher is better."""
 
-from __future__ import annotations
-
 import copy
 import math
 import numbers

@@ -1,7 +1,5 @@
 """The positions of an output that only pad a batch, which nobody reads."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

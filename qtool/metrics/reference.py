@@ -1,7 +1,5 @@
 """The user's own float model, as that which others are compared with."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

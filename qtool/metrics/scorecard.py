@@ -1,7 +1,5 @@
 """All that a model is judged by: a metric for each output, and the goals on them."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Outputs in which every number counts: signals, the parts of joined ones, embeddings and state."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple

@@ -1,7 +1,5 @@
 """Weights as 4-bit codes from -8 to 7, with a scale for each block of a row."""
 
-from __future__ import annotations
-
 import functools
 
 import numpy as np

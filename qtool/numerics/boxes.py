@@ -1,7 +1,5 @@
 """Matching two sets of boxes."""
 
-from __future__ import annotations
-
 import numpy as np
 
 

@@ -1,7 +1,5 @@
 """The cheapest way to split things in two, when each pays for its side and for neighbours on the other side."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from itertools import pairwise

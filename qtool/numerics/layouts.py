@@ -1,7 +1,5 @@
 """A weight tensor as rows: one per output channel, in the order in which the kernel reads it."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

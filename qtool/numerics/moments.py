@@ -1,7 +1,5 @@
 """The second moments of what a layer's rows are multiplied with, which GPTQ needs."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Reading symbols from frames as CTC does, and comparing two such readings."""
 
-from __future__ import annotations
-
 import numpy as np
 
 

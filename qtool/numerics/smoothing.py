@@ -1,7 +1,5 @@
 """SmoothQuant: evening out a tensor's channels, at the expense of the weights that read it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

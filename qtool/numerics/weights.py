@@ -1,7 +1,5 @@
 """Weights as int8 codes with a scale per row, and biases as int32. A row is one output channel."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Following a tensor's channels through the nodes that keep them apart, in both directions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """Finding the layers: the nodes that really have the weights which their row of the rule table names."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -3,8 +3,6 @@
 Kernels go by operator name alone, since their domain only tells the layout of their data.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """A layer is a node with constant weights. Its kind knows how those are laid out and what they multiply."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

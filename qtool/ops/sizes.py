@@ -1,7 +1,5 @@
 """How large each tensor is on real feeds."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field

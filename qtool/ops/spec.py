@@ -1,7 +1,5 @@
 """The roles that an operator can have. What a config does with it is the rule table's business."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import Enum, auto
 

@@ -1,7 +1,5 @@
 """The spec of each operator. Those of layers stand with their kind, in `layers/`."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

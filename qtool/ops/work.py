@@ -1,7 +1,5 @@
 """How many multiply-adds a node does."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from qtool.graph.query import input_at

@@ -1,7 +1,5 @@
 """All that is known of a model's activations: the statistics, and what is measured on the kept feeds when needed."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections import defaultdict

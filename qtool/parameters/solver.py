@@ -1,7 +1,5 @@
 """Working out the numbers that a plan needs."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping

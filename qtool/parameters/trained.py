@@ -1,7 +1,5 @@
 """The ranges that training chose, and where they can serve for a whole observer."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from qtool.config.schema import SHARE

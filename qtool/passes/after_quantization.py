@@ -1,7 +1,5 @@
 """Applying the last rewrites to a copy of a written model."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 import onnx_ir as ir

@@ -3,8 +3,6 @@
 In float32, ceil(21 / 7) is 3 and ceil(21 * (1 / 7)) is 4. No check on data finds every such value.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import onnx_ir as ir

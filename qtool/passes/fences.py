@@ -4,8 +4,6 @@ A fence is a Sum of one input. It changes nothing, and is the one such node that
 looks through.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Defines what a rewrite is, and holds the small matchers and edits that rewrites share."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

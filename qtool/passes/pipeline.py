@@ -1,7 +1,5 @@
 """Applies the float rewrites in order, and leaves out any that changes the model's outputs."""
 
-from __future__ import annotations
-
 import bisect
 import logging
 from collections.abc import Callable, Collection, Iterable, Sequence

@@ -1,7 +1,5 @@
 """A plan in the making: the nodes planned so far, and which tensors they have put in 8 bits."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 

@@ -3,8 +3,6 @@
 A residual stream is such a group. Scaling it evens out its channels at no cost in time, and is exact in float.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Recognising LSTMs and functional wrappers: by descent from a known class, by local function, and by structure."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Planning the nodes with weights, which ask for quantized inputs."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 from qtool.config.schema import (

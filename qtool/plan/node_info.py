@@ -1,7 +1,5 @@
 """What the rule table says of each node, before any choice or range has a say. Found once, used for many plans."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Planning the nodes without weights, which propagate, share or fill if their inputs are quantized."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from qtool.config.schema import (

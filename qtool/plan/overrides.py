@@ -1,7 +1,5 @@
 """Matching a config's overrides and declared classes against a model."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase

@@ -1,7 +1,5 @@
 """Sending each node down its path. The code here knows paths; which operator takes which is in the table."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Mapping
 

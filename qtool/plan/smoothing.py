@@ -1,7 +1,5 @@
 """SmoothQuant: where a tensor's channels can be evened out before it is quantized, and what can scale them for free."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 

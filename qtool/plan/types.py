@@ -1,7 +1,5 @@
 """The plan: plain data that knows nodes and tensors only by name."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Turning what the program's processes staged into one folder of feeds for each model."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import shutil

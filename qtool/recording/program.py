@@ -1,7 +1,5 @@
 """Running the user's program as if qtool were not there: with its streams, its signals and its exit code."""
 
-from __future__ import annotations
-
 import os
 import select
 import signal

@@ -1,7 +1,5 @@
 """Fidelity in words, for `quantize` and `inspect` alike: the answers first, each figure with its interval."""
 
-from __future__ import annotations
-
 from qtool.errors import counted, listed
 from qtool.metrics.assessment import NOTHING, Interval, OutputFidelity, Scores
 from qtool.metrics.goals import GOAL_TYPES, GoalResult

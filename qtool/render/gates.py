@@ -1,7 +1,5 @@
 """Puts a gate's figure, limit and verdict into words."""
 
-from __future__ import annotations
-
 from qtool.analysis.report import Gate
 
 _DIGITS = {"%": 1, "dB": 1, "x": 2, "points": 2}

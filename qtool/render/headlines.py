@@ -1,7 +1,5 @@
 """Puts a report's headline figures into words, for the terminal, Markdown and HTML alike."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import astuple
 from pathlib import Path

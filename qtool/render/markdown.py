@@ -1,7 +1,5 @@
 """Renders a report as GitHub-flavoured Markdown, for a CI job summary."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

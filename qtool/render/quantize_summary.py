@@ -1,7 +1,5 @@
 """What `quantize` prints."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from qtool.analysis.fidelity.comparison import Rate

@@ -1,7 +1,5 @@
 """Builds a report's tables as rows of text, for the terminal, Markdown and HTML alike."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, TypeVar

@@ -1,7 +1,5 @@
 """Renders a report for the terminal. The summary fits 80 columns by 24 lines; findings get what room is left."""
 
-from __future__ import annotations
-
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator

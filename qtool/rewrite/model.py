@@ -1,7 +1,5 @@
 """Applying a plan to a copy of the model."""
 
-from __future__ import annotations
-
 import onnx
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """The CPU's name, and the instruction sets that decide how int8 kernels behave on it."""
 
-from __future__ import annotations
-
 import functools
 import platform
 from pathlib import Path

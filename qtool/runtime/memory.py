@@ -1,7 +1,5 @@
 """Giving freed memory back, so that a large model's sessions do not add up."""
 
-from __future__ import annotations
-
 import ctypes
 import gc
 import platform

@@ -1,7 +1,5 @@
 """Asking the installed onnxruntime what only it knows: its operators, its 8-bit kernels, and the types they give."""
 
-from __future__ import annotations
-
 import functools
 
 import onnx

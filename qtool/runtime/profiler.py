@@ -1,7 +1,5 @@
 """What onnxruntime's profiler saw of each kernel."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path

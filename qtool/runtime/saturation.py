@@ -4,8 +4,6 @@ x86 CPUs without VNNI add two neighbouring products in 16 bits, and clamp the su
 that. Those of a quantization-aware export or of another tool need not, and such a model can be the reference.
 """
 
-from __future__ import annotations
-
 import functools
 from contextlib import suppress
 

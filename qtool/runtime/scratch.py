@@ -4,8 +4,6 @@ A search opens many sessions on models that share most weights. Each large tenso
 folder once, and its file goes when the tensor does.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import os

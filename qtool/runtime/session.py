@@ -1,7 +1,5 @@
 """Running a model on onnxruntime's CPU provider, with the options that a user gets by default."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Timing sessions against each other. They take turns, so that a busy machine slows them all alike."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 

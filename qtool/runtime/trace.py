@@ -4,8 +4,6 @@ onnxruntime shows only a main graph's outputs. So each body is run again as a mo
 that its node was given.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Collection
 from typing import Any

@@ -1,7 +1,5 @@
 """One model with its statistics, from which any set of choices can be planned and built."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Hashable
 

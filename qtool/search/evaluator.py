@@ -1,7 +1,5 @@
 """Measuring recipes on onnxruntime's kernels, and counting the work that this takes."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple

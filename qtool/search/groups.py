@@ -1,7 +1,5 @@
 """The groups of nodes that change their format together."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Comparing a candidate's outputs with those of the user's own model."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Choosing a rung for each group so that the objective is least, on the assumption that prices and noise add up."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

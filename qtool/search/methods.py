@@ -1,7 +1,5 @@
 """The methods that the search can switch on for the whole model. They change only what a config leaves on "auto"."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from functools import partial

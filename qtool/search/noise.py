@@ -4,8 +4,6 @@ A few layers make most of it. So runs of groups are probed together, with all el
 split. A probe's noise is taken as it is and not as a share, since shares mean nothing where noise saturates.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence

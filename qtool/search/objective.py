@@ -1,7 +1,5 @@
 """The one objective by which the search keeps or drops a candidate."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 

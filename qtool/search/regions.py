@@ -1,7 +1,5 @@
 """Which regions of the graph are faster in int8: what the kernels save, against what their borders cost."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """A whole search on a model: the loop, then the verdict on feeds that the loop has not seen."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace

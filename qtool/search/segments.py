@@ -4,8 +4,6 @@ A probe then builds only the segments that it changes, starts from the kept tens
 on sessions that stay open. It neither loads the whole model nor computes what comes before its layers.
 """
 
-from __future__ import annotations
-
 import bisect
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Getting a search ready: what things cost, how much it may spend, and which feeds it uses for what."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 

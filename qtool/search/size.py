@@ -1,7 +1,5 @@
 """The size of the file that a plan gives, as a share of the float model's."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 

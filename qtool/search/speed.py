@@ -1,7 +1,5 @@
 """The time of a candidate on the target, and leaving in float what int8 would slow down."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np

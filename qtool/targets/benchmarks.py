@@ -1,7 +1,5 @@
 """Made-up kernels to time. Each is written as the operator that onnxruntime ends up running."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import partial

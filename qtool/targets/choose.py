@@ -1,7 +1,5 @@
 """The target of a run: the one that the config names, else the environment's, else this CPU's class."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import NamedTuple

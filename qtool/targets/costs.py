@@ -3,8 +3,6 @@
 It does not read the clock, so that a search gives the same model everywhere.
 """
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Telling which shipped class the running CPU is nearest to. Its flags cannot: only a measurement does."""
 
-from __future__ import annotations
-
 import functools
 import math
 import platform

@@ -1,7 +1,5 @@
 """Which of onnxruntime's kernels runs a layer of some shape, and how much of each priced thing it does there."""
 
-from __future__ import annotations
-
 import math
 from typing import Literal, NamedTuple, get_args
 

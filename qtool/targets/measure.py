@@ -1,7 +1,5 @@
 """Measuring this CPU's prices: made-up kernels run under onnxruntime's profiler, and prices are fitted to them."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 import math

@@ -1,7 +1,5 @@
 """The shapes and operators on which a CPU's prices are measured."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A target as plain data: a CPU class's prices, and its runtime's profile. docs/formats.md describes its file."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Estimates kernels' times from a target's prices, for use where none was measured."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """Works out which optimized node each of the model's nodes was fused into."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Opens a model for inspection: its nodes, a default session, and what that session runs."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager

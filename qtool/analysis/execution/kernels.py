@@ -1,7 +1,5 @@
 """Finds the kernel that onnxruntime really runs for each node of a model."""
 
-from __future__ import annotations
-
 import onnx
 import onnx_ir as ir
 

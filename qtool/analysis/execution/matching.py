@@ -4,8 +4,6 @@ The optimizer keeps no record of this. It leaves clues, tried here from the sure
 the name of its output, the name of its weight, and its place after nodes that are already paired.
 """
 
-from __future__ import annotations
-
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator

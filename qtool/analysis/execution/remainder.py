@@ -1,7 +1,5 @@
 """Finds the operators that hold the work and the weights that stay in float, and says why."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Mapping
 

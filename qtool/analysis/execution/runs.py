@@ -1,7 +1,5 @@
 """Describes what onnxruntime runs for a model, as plain data."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Measures latency against the reference, and where the time goes according to onnxruntime's profiler."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import time

@@ -1,7 +1,5 @@
 """Counts each node's multiply-adds, and the share of them that runs on int8 kernels."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math

@@ -1,7 +1,5 @@
 """Lists the first answers that changed, each traced back to its sample in the user's data."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

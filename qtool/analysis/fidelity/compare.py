@@ -1,7 +1,5 @@
 """Runs a model beside its float reference, to measure fidelity, accuracy and speed."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Holds the comparison of a model with its reference, as plain data. Field names are the JSON keys of `inspect`."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from qtool.metrics.assessment import Interval, OutputFidelity, Scores

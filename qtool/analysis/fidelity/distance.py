@@ -1,7 +1,5 @@
 """Measures an output's cosine similarity with the reference's, and its largest absolute error."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 from typing import Any

@@ -4,8 +4,6 @@ Only tensors that exist at run time are shown, so that looking at them undoes no
 kernel writes, and the float results of the other kernels.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import math

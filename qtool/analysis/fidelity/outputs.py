@@ -1,7 +1,5 @@
 """Compares a model's outputs with the reference's, by the scorecard that `quantize` uses."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """This package finds the faults of a quantized model, each with its cause and a remedy. Each file is one check."""
 
-from __future__ import annotations
-
 from qtool.analysis.findings import channels, conversions, float_layers, measured, saturation, scales, unfused, weights
 from qtool.analysis.inspection import Inspection
 from qtool.analysis.report import Finding

@@ -1,7 +1,5 @@
 """Finds weights with one scale for all channels, where the small channels are left only a few codes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Finds time lost to Q and DQ passes: over the whole model, and on int8 islands that save less than they cost."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Finds the heavy layers of a quantized model that were never quantized."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 

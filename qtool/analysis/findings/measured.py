@@ -1,7 +1,5 @@
 """Reports what running the model showed. These are symptoms, so they come after the checks that name causes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from qtool.analysis.fidelity.comparison import Comparison, OutputError

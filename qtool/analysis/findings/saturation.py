@@ -1,7 +1,5 @@
 """Finds weights whose neighbouring products overflow 16 bits on x86 CPUs without VNNI."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

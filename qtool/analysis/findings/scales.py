@@ -1,7 +1,5 @@
 """Finds scales that leave a tensor no usable codes."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterator

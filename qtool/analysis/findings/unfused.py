@@ -1,7 +1,5 @@
 """Finds the QDQ groups that onnxruntime runs in float, and the reason for each."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

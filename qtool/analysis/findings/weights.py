@@ -1,7 +1,5 @@
 """Finds weights that are turned back into float on every run."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

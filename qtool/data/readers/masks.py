@@ -1,7 +1,5 @@
 """Masks that tell a model which places of a sequence are padding. The input's name shows which way round."""
 
-from __future__ import annotations
-
 import re
 
 import numpy as np

@@ -1,7 +1,5 @@
 """--data random: made-up feeds, for speed trials."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 

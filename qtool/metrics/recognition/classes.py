@@ -1,7 +1,5 @@
 """Recognising classes, next tokens and probabilities."""
 
-from __future__ import annotations
-
 import re
 
 import numpy as np

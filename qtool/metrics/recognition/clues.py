@@ -1,7 +1,5 @@
 """What a recognizer is given, and what it returns."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple

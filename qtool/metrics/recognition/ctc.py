@@ -1,7 +1,5 @@
 """Recognising the frames of a speech or text recognizer."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from qtool.metrics.ctc import CTC

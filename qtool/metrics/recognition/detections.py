@@ -1,7 +1,5 @@
 """Recognising a detector's boxes, scores and classes, in one output or several."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from qtool.metrics.detections import BOX_WIDTH, OBJECT_SCORE, Columns, Detections, as_table

@@ -1,7 +1,5 @@
 """Telling logits from measurements by their values alone."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Recognising state, embeddings and plain signals."""
 
-from __future__ import annotations
-
 import re
 
 import numpy as np

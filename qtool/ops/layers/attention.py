@@ -1,7 +1,5 @@
 """Attention on given queries, keys and values. It has no weights: its products are between activations."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Convolutions, with weights of [output channel, input channel of the group, ...], and transposed ones."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import ClassVar

@@ -1,7 +1,5 @@
 """Matrix products. With a constant matrix on the right, a product is a layer."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import ClassVar

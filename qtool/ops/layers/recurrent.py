@@ -1,7 +1,5 @@
 """LSTM, GRU and RNN, with two weights of [direction, gate and unit, input]."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import ClassVar

@@ -1,7 +1,5 @@
 """Embedding tables, with one row for each token."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import ClassVar
 

@@ -1,7 +1,5 @@
 """The parts of an attention layer: the inputs that mask it, and its two products of activations."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 
 import onnx_ir as ir

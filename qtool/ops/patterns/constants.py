@@ -1,7 +1,5 @@
 """What is fixed about a node in advance: the bounds of a clamp, the value of a fill, a quantization of its own."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Which nodes a positive gain per channel passes through, and which can apply one for free."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from qtool.graph.query import attribute, input_at, is_constant, op_of, operand, producer, rank_of, shape_of, sole_reader

@@ -1,7 +1,5 @@
 """What the last nodes before an output say about its meaning."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from enum import Enum, auto

@@ -1,7 +1,5 @@
 """Outputs that are joined from several tensors, such as a detector's boxes and scores."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np

@@ -1,7 +1,5 @@
 """One step of an LSTM that is spelled out in small operators."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from qtool.graph.query import is_constant, op_of, producer, reachable

@@ -1,7 +1,5 @@
 """Where the function that reads a tensor is flat. Codes spent on values out there are wasted."""
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """What is left of a quantization-aware export's own quantization, once the model is in float."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from qtool.graph.query import op_of

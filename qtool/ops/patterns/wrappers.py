@@ -1,7 +1,5 @@
 """What exporters leave of PyTorch's functional wrappers."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 

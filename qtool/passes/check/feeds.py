@@ -1,7 +1,5 @@
 """Chooses the feeds on which the rewrites are checked: one for each shape in the data, as far as that is cheap."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ The kernel adds whatever mask the model computed, so padding, holes and windows 
 grouped heads. A group's queries go in as further tokens of their kv head, so the cache is never repeated.
 """
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Recognizes `softmax(scale * Q K' + mask) V`, and in a decoder its KV cache and its grouped heads."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from itertools import permutations
 

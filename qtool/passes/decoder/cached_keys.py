@@ -3,8 +3,6 @@
 For `Q K'` the runtime repacks all of K at each step. With K on the left it is read once, without repacking.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

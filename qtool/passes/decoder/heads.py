@@ -1,7 +1,5 @@
 """Converts between attention's layouts: tokens [batch, token, heads * size] and heads [batch, head, token, size]."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

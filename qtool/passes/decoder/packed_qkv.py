@@ -1,7 +1,5 @@
 """Merges the three projections before a decoder's fused attention into one, which quantizes its input once."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

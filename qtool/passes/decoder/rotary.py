@@ -4,8 +4,6 @@ The kernel wants a table of all positions. It gets the rows that the model compu
 positions and any scheme of frequencies give what they gave.
 """
 
-from __future__ import annotations
-
 from itertools import permutations
 
 import numpy as np

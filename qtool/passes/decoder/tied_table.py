@@ -1,7 +1,5 @@
 """Ties embeddings: a head whose weight is an embedding table transposed becomes a Gemm that reads the table."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

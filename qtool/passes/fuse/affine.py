@@ -1,7 +1,5 @@
 """Folds BatchNormalization, and Adds and Muls of constants, into the weights of the layer before them."""
 
-from __future__ import annotations
-
 import functools
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Fuses the nodes of a Gelu into one. onnxruntime does so itself, but not after a DequantizeLinear."""
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Fuses `Clip(x + 3, 0, 6) / 6` into a HardSigmoid, which onnxruntime fuses into the convolution before it."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor

@@ -1,7 +1,5 @@
 """Fuses the nodes of a layer normalization into one, which survives a DequantizeLinear and can absorb smoothing."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

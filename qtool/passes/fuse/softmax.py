@@ -1,7 +1,5 @@
 """Removes the Flatten and Reshape that the opset converter puts around a Softmax whose rank it does not know."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor

@@ -3,8 +3,6 @@
 With a mask that kernel takes another path, which is slower than the separate nodes.
 """
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor

@@ -4,8 +4,6 @@ onnxruntime's fast float kernels work on blocks of channels. With a part-filled 
 kernels, and converts the layout there and back. The added channels meet zero weights, and so change nothing.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 

@@ -1,7 +1,5 @@
 """Rewrites recurrent nodes with `layout=1`, which onnxruntime refuses, as the usual layout between Transposes."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor

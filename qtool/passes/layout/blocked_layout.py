@@ -3,8 +3,6 @@
 Such a file runs only on CPUs with the block size that it was saved on. Its channels stay padded to whole blocks.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import numpy as np

@@ -3,8 +3,6 @@
 onnxruntime swaps that axis with the last one and back, element by element. The formula takes a quarter of the time.
 """
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir

@@ -3,8 +3,6 @@
 onnxruntime adds inside the float convolution before it only if it can tell that. With dynamic image sizes it cannot.
 """
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from qtool.graph.query import attribute, op_of, producer, scalar, shape_of

@@ -4,8 +4,6 @@ onnxruntime convolves each item of a batch apart, so with few positions it does 
 the whole batch is one.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Finds a model's attention mask, and makes synthetic feeds that are padded in several patterns."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 

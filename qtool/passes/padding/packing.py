@@ -1,7 +1,5 @@
 """Rewrites the token-wise nodes to work on [1, kept token, feature]."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Collection, Sequence
 

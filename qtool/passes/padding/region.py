@@ -1,7 +1,5 @@
 """Finds the nodes that treat each token alone. Shape inference loses the token axis, so shapes come from runs."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Decides whether a model's padding can be skipped, by running it on synthetic masks."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Adds the nodes that work out, from the mask, which tokens are computed and where each one's result is found."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -4,8 +4,6 @@ onnx's inference loses track at a computed shape, cannot add two axes, and sees 
 onnx-shape-inference takes axes of one name to be one axis, which is wrong for some exports.
 """
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from qtool.graph.query import constant, is_constant, op_of, shape_of

@@ -1,7 +1,5 @@
 """Gives each operator's effect on the integer tensors that hold shapes. A rule returns None if it cannot tell."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import onnx_ir as ir

@@ -3,8 +3,6 @@
 A rule returns None if it cannot tell. It may rely on the first input's shape being known.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

@@ -1,7 +1,5 @@
 """Folds constants: computes ahead whatever does not depend on the inputs' values."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -3,8 +3,6 @@
 onnx-ir's pass has no lower limit on size, so it would also merge biases and gains, which each layer changes for itself.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 

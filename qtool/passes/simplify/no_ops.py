@@ -1,7 +1,5 @@
 """Removes nodes that change nothing."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

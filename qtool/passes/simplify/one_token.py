@@ -3,8 +3,6 @@
 A classifier reads one token of its last block. The block's feed-forward part need not run on the others.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 

@@ -3,8 +3,6 @@
 onnx-ir's pass leaves subgraphs out, and renames a tensor that equals an output. Calibration files go by name.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 
 import onnx_ir as ir

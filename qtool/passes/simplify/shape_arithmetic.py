@@ -3,8 +3,6 @@
 Exporters measure the same batch and lengths again in every block, with several times as many nodes as do the work.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 

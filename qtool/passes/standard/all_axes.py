@@ -3,8 +3,6 @@
 onnxruntime overlooks `axes` when it moves such a node into the channels-last layout of int8 convolutions.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

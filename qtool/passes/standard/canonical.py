@@ -1,7 +1,5 @@
 """Rewrites what exporters write in several ways into the form that the rule table and the kernels know."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

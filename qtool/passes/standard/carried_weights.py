@@ -3,8 +3,6 @@
 tf2onnx passes the weights of a recurrent layer that way, and only a constant can be quantized ahead.
 """
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor, prune

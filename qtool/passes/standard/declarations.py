@@ -3,8 +3,6 @@
 onnxruntime believes a declaration as it optimizes, and so folds a stale one into a wrong constant.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 
 import onnx

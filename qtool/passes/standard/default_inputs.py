@@ -1,7 +1,5 @@
 """Handles initializers that are inputs too. Callers may feed them, so only a layer's weights become constants."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Rewrites an Einsum with a constant operand as a MatMul, between the Transposes and Reshapes that it needs."""
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir

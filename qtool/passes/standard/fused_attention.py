@@ -1,7 +1,5 @@
 """Splits onnxruntime's Attention into a MatMul, which can be quantized, and a MultiHeadAttention."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Splits onnxruntime's EmbedLayerNormalization into look-ups and a normalization, so its tables can be in 8 bits."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -3,8 +3,6 @@
 The runtime fuses them anew as it loads the model, in float or in int8. Fused nodes without weights stay.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

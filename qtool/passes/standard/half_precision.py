@@ -1,7 +1,5 @@
 """Makes a float16 model compute in float32 between its inputs and outputs, as onnxruntime's CPU kernels do anyway."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Gives a model the form that later stages rely on: no functions, unique names, and constants as initializers."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection
 

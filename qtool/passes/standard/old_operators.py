@@ -1,7 +1,5 @@
 """Repairs the operators that onnx's opset converter gets wrong or refuses."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Converts a model to another opset."""
 
-from __future__ import annotations
-
 import onnx
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Applies the steps that every model takes before the rewrites. Unlike those, they cannot be skipped."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass

@@ -5,8 +5,6 @@ Here its weights become the rounded values, and each pair on an activation becom
 is the one rewrite that changes the outputs: it leaves out the rounding of activations, which quantizing puts back.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

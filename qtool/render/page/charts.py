@@ -1,7 +1,5 @@
 """Places the marks of the page's charts, in percent of the area that `templates/charts.html` draws them in."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Fills the page's templates. The page loads nothing, and its content security policy enforces that."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import re

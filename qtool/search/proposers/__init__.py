@@ -1,7 +1,5 @@
 """The sorts of move that the search can make. Each is a file here and a line in `proposers_for`."""
 
-from __future__ import annotations
-
 from qtool.config.schema import Config
 from qtool.search.loop import Proposer
 from qtool.search.noise import NoiseMap

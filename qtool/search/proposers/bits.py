@@ -1,7 +1,5 @@
 """Giving groups of layers more bits or fewer: 4 or 8 bits, float with its weights stored in 8 bits, or all float."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Giving another method to one of the few noisiest groups of layers, so that it need not go to float."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from qtool.config.schema import Choice

@@ -1,7 +1,5 @@
 """Switching one method on or off for the whole model. A layer's own error can mislead, so only a trial can tell."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Files of arrays as data: .npy, .npz, and ONNX test data, which has folders with one input_N.pb for each input."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Iterator, Sequence

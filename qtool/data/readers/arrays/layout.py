@@ -1,7 +1,5 @@
 """Telling from shapes what a set of arrays holds: one sample, one feed, or many of either on the first axis."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Reading .npy and .npz files a slice at a time, so that their size does not matter. Nothing is unpickled."""
 
-from __future__ import annotations
-
 import math
 import warnings
 import zipfile

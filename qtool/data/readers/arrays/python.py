@@ -1,7 +1,5 @@
 """Data from Python: a user's function in a file, or the objects that a caller passes."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import tempfile

@@ -1,7 +1,5 @@
 """Turning sets of named arrays into items, whether they come from files or from Python."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager

@@ -1,7 +1,5 @@
 """What a speech model's preprocessor_config.json asks for: a rate, normalization, or Whisper's log-mel features."""
 
-from __future__ import annotations
-
 import functools
 import os
 from dataclasses import dataclass

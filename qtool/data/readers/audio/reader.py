@@ -1,7 +1,5 @@
 """Sound files as data, whole or in windows, for models that take a waveform or Whisper's log-mel features."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Sound files, read a block at a time and at any sample rate."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Repairing two kinds of WAV file that recorders write and libsndfile misreads."""
 
-from __future__ import annotations
-
 import io
 import struct
 from typing import BinaryIO

@@ -1,7 +1,5 @@
 """Turning an image file into numbers: decoding, geometry, then scaling."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager

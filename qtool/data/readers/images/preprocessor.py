@@ -1,7 +1,5 @@
 """Image preprocessing as Hugging Face's preprocessor_config.json, or timm's config.json, describes it."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

@@ -3,8 +3,6 @@
 A key that starts with an underscore is not a setting of theirs. It stands for something that the class does in code.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 _HALVES = {"image_mean": 0.5, "image_std": 0.5}

@@ -1,7 +1,5 @@
 """Image files as data. Size, layout and channels come from the model."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Tables, whether in delimited text or in Parquet."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Which columns of a table are an index or the labels, and which go to each input of a model."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import re

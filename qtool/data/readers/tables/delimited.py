@@ -1,7 +1,5 @@
 """CSV and TSV files as people save them: the delimiter, any title and the header are told from the content."""
 
-from __future__ import annotations
-
 import csv
 import itertools
 import re

@@ -1,7 +1,5 @@
 """Telling the header of a delimited file from a title above it and the data below it."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Collection, Sequence

@@ -1,7 +1,5 @@
 """Text files of any size, a line at a time, however they were saved."""
 
-from __future__ import annotations
-
 import io
 import itertools
 import unicodedata

@@ -1,7 +1,5 @@
 """Parquet files, read a batch of rows at a time by the optional `pyarrow` package."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager

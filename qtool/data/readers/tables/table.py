@@ -1,7 +1,5 @@
 """Rows and columns, whatever file holds them."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from abc import ABC, abstractmethod

@@ -1,7 +1,5 @@
 """Text as data: tokenized for a transformer, or as it is for a model that takes strings."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import re

@@ -1,7 +1,5 @@
 """The texts in a file: one a line, in JSON Lines, or in a column of a table."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A tokenizer.json, run by the optional `tokenizers` package, whose interface changed at version 1.0."""
 
-from __future__ import annotations
-
 import json
 import os
 from contextlib import AbstractContextManager
