@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qtool.errors import InputError
-from qtool.metrics import goals
+from qtool.metrics import figures
 from qtool.metrics.goals import Goal, GoalResult
 from qtool.metrics.metric import Metric, Tally
 from qtool.metrics.own import OwnMetric
@@ -75,8 +75,8 @@ def assess(scorecard: Scorecard, feeds: Sequence[Tallied], others: Sequence[Tall
     measured = {result.output for result in results}
     return Assessment(
         tuple(_fidelity(metric, of(metric.name)) for metric in scorecard.metrics if metric.has_sqnr),
-        _scores(labelled, of(labelled), 100, goals.accuracy_drop(of(labelled))) if labelled else None,
-        _scores(own, of(own), 1, goals.metric_drop(of(own))) if own else None,
+        _scores(labelled, of(labelled), 100, figures.accuracy_drop(of(labelled))) if labelled else None,
+        _scores(own, of(own), 1, figures.metric_drop(of(own))) if own else None,
         results,
         len(feeds),
         tuple(dict.fromkeys(goal.metric.name for goal in scorecard.goals if goal.metric.name not in measured)),
@@ -99,7 +99,7 @@ def _results(wanted: Sequence[Goal], feeds: Sequence[Tallied], others: Sequence[
 
 
 def _fidelity(metric: Metric, tallies: Sequence[Tally]) -> OutputFidelity:
-    sqnr, agreement, divergence = goals.sqnr(tallies), goals.agreement(tallies), goals.divergence(tallies)
+    sqnr, agreement, divergence = figures.sqnr(tallies), figures.agreement(tallies), figures.divergence(tallies)
     return OutputFidelity(
         metric.name,
         sqnr.value if sqnr else EXACT_DB,

@@ -1,75 +1,18 @@
 """Goals: a limit on one figure of one output. `quantize` searches until they hold, and `inspect` gates on them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from qtool.metrics.metric import Metric, Tally
+from qtool.metrics import figures
+from qtool.metrics.figures import Figure, Tallies
+from qtool.metrics.metric import Metric
 from qtool.metrics.own import OwnMetric
 from qtool.metrics.signal import Embedding
-from qtool.numerics.estimates import Estimate, positive_ratio, ratio, share, trials_to_show
-from qtool.numerics.fidelity import decibels, noise_ratio
+from qtool.numerics.estimates import Estimate, trials_to_show
+from qtool.numerics.fidelity import noise_ratio
 
-Tallies = Sequence[Tally]  # one for each feed
-Figure = Callable[[Tallies], Estimate | None]
-# Most changed answers were wrong before as well, or become right. At least this share is taken to cost accuracy.
-_COSTLY_CHANGES = 0.25
 _NONE = 1e-9  # stands for a limit of nothing at all
-
-
-def sqnr(tallies: Tallies) -> Estimate | None:
-    if not any(tally.signal or tally.noise or tally.zeros for tally in tallies):
-        return None
-    return positive_ratio([t.noise for t in tallies], [t.signal for t in tallies]).mapped(decibels)
-
-
-def agreement(tallies: Tallies) -> Estimate | None:
-    """In percent. The interval is the wider of that between answers and that between feeds."""
-    if not (answers := sum(tally.answers for tally in tallies)):
-        return None
-    changed = [tally.changed for tally in tallies]
-    if any(count % 1 for count in changed):  # similarities, not counts
-        return _unchanged(positive_ratio(changed, [tally.answers for tally in tallies]))
-    found = [share(sum(changed), answers), ratio(changed, [tally.answers for tally in tallies])]
-    ends = [end for estimate in found for end in (estimate.low, estimate.high) if end is not None]
-    return _unchanged(Estimate(found[0].value, min(ends), max(ends)))
-
-
-def expected_agreement(tallies: Tallies) -> Estimate | None:
-    """From how far the scores moved and how many calls are close, which takes far fewer feeds than a count does."""
-    answers = [tally.answers for tally in tallies]
-    return _unchanged(positive_ratio([tally.at_risk for tally in tallies], answers)) if any(answers) else None
-
-
-def _unchanged(changed: Estimate) -> Estimate:
-    return changed.mapped(lambda part: 100 * (1 - min(max(part, 0.0), 1.0)))
-
-
-def divergence(tallies: Tallies) -> Estimate | None:
-    positions = [tally.positions for tally in tallies]
-    return positive_ratio([tally.divergence for tally in tallies], positions) if any(positions) else None
-
-
-def metric_drop(tallies: Tallies) -> Estimate | None:
-    scored = [tally.scored for tally in tallies]
-    return ratio([tally.before - tally.after for tally in tallies], scored) if any(scored) else None
-
-
-def accuracy_drop(tallies: Tallies) -> Estimate | None:
-    """In points. Only a changed answer can cost one, so the uncertainty of their share bounds it from below."""
-    if (drop := metric_drop(tallies)) is None:
-        return None
-    scored = sum(tally.scored for tally in tallies)
-    changed = share(min(sum(tally.changed for tally in tallies), scored), scored)
-    reach = (changed.high or 0) - changed.value
-    return Estimate(drop.value, drop.value - reach, drop.value + reach).mapped(lambda part: 100 * part)
-
-
-def _expected_accuracy_drop(tallies: Tallies) -> Estimate | None:
-    if not any(scored := [tally.scored for tally in tallies]):
-        return None
-    drops = [tally.drop_at_risk for tally in tallies], [_COSTLY_CHANGES * tally.at_risk for tally in tallies]
-    return positive_ratio(max(drops, key=sum), scored).mapped(lambda part: 100 * part)
 
 
 @dataclass(frozen=True)
@@ -93,39 +36,41 @@ class GoalType:
         return self.key.startswith("min")
 
 
-SQNR = GoalType("min_sqnr", "the floor of {:g} dB", "dB", lambda metric: metric.has_sqnr, sqnr, noise_ratio)
+SQNR = GoalType("min_sqnr", "the floor of {:g} dB", "dB", lambda metric: metric.has_sqnr, figures.sqnr, noise_ratio)
 AGREEMENT = GoalType(
     "min_agreement",
     "{:g}% agreement",
     "%",
     lambda metric: bool(metric.answers_are),
-    agreement,
+    figures.agreement,
     lambda percent: 100 - percent,
-    expected_agreement,
+    figures.expected_agreement,
 )
-DIVERGENCE = GoalType("max_kl", "a KL divergence of {:g}", "nats", lambda metric: metric.has_divergence, divergence)
+DIVERGENCE = GoalType(
+    "max_kl", "a KL divergence of {:g}", "nats", lambda metric: metric.has_divergence, figures.divergence
+)
 ACCURACY = GoalType(
     "max_accuracy_drop",
-    "an accuracy drop of {:g} points",
+    "a {:g}-point accuracy drop",
     "points",
     lambda metric: metric.takes_labels,
-    accuracy_drop,
-    expect=_expected_accuracy_drop,
+    figures.accuracy_drop,
+    expect=figures.expected_accuracy_drop,
 )
 OWN = GoalType(
     "max_metric_drop",
     "a metric drop of {:g}",
     "",
     lambda metric: isinstance(metric, OwnMetric),
-    metric_drop,
-    expect=metric_drop,
+    figures.metric_drop,
+    expect=figures.metric_drop,
 )
 GOAL_TYPES = {known.key: known for known in (SQNR, AGREEMENT, DIVERGENCE, ACCURACY, OWN)}
 
 
 @dataclass(frozen=True)
 class GoalResult:
-    """`needed` is how many feeds would settle a verdict that the data leaves in doubt."""
+    """`needed` is how many feeds would settle a verdict whose interval spans the limit."""
 
     name: str
     output: str

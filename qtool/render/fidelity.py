@@ -53,7 +53,7 @@ def miss_of(goal: GoalResult) -> str:
 
 
 def too_little_data(goals: tuple[GoalResult, ...], feeds: int) -> str:
-    """About the verdict that would take the most data to settle; empty if none is in doubt."""
+    """Return a sentence on the verdict that would take the most data to settle, or "" if all are settled."""
     if not (goal := max((goal for goal in goals if goal.needed), key=lambda goal: goal.needed or 0, default=None)):
         return ""
     doubt = f"{counted(feeds, 'feed')} cannot show for sure whether {goal.output} keeps {goal_of(goal)}"

@@ -15,7 +15,7 @@ from qtool.config.schema import Config
 from qtool.errors import InputError
 from qtool.feeds import Feed, Feeds, Outputs, Run
 from qtool.graph.load import ModelFile
-from qtool.metrics import goals
+from qtool.metrics import figures
 from qtool.metrics.assessment import Assessment, assess
 from qtool.metrics.classes import Classes
 from qtool.metrics.detections import Detections
@@ -70,7 +70,7 @@ def compare_outputs(
             **vars(output),
             cosine=distances[output.name].cosine if output.name in distances else None,
             max_error=distances[output.name].largest if output.name in distances else None,
-            compared=bool(output.answers or goals.sqnr([feed[output.name] for feed in tallied])),
+            compared=bool(output.answers or figures.sqnr([feed[output.name] for feed in tallied])),
         )
         for output in found.outputs
     )
