@@ -79,6 +79,10 @@ class Workload:
         """Yield, for each feed, the inputs and outputs of the calls that it leads to."""
         return ([(feed, run(feed))] for feed in feeds)
 
+    def carried(self, feeds: Iterable[Feed]) -> frozenset[str]:
+        """Return the outputs that a later call does read, on these feeds."""
+        return frozenset()
+
     def phase_of(self, feed: Feed) -> tuple[str, int] | None:
         """Return whether a language model's call is a "prompt" or a "step", and how many tokens it takes."""
         return None

@@ -23,7 +23,7 @@ class Scored:
         self.reference = reference
         clues = take_clues(iter(self.calls), lambda call: call.outputs)
         self.card = Scorecard(reference, clues, state or {}, replace(DEFAULT, **settings))
-        self.readings = {name: reading for reading in self.card.readings for name in reading.metric.outputs}
+        self.readings = {name: reading for reading in self.card.readings[::-1] for name in reading.metric.outputs}
         self.kinds = [self.readings[name].metric.kind for name in self.names]
 
     def assess(self, alter=lambda *outputs: outputs):

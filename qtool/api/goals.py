@@ -19,6 +19,7 @@ class GoalOptions(TypedDict, total=False):
     """The keywords that `quantize` and `inspect` share, beside `min_sqnr`."""
 
     min_agreement: float | None
+    min_neighbours: float | None
     max_kl: float | None
     labels: str | os.PathLike[str] | None
     max_accuracy_drop: float | None

@@ -56,6 +56,7 @@ def inspect(
     min_sqnr: float | None = None,
     min_speedup: float | None = None,
     min_agreement: float | None = None,
+    min_neighbours: float | None = None,
     max_kl: float | None = None,
     max_accuracy_drop: float | None = None,
     metric: str | MetricFunction | None = None,
@@ -73,6 +74,7 @@ def inspect(
     path = find_model(Path(model))
     goals = GoalOptions(
         min_agreement=min_agreement,
+        min_neighbours=min_neighbours,
         max_kl=max_kl,
         labels=labels,
         max_accuracy_drop=max_accuracy_drop,

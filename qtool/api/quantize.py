@@ -178,7 +178,7 @@ def _search(
                 feeds,
                 labels,
                 workload,
-                lambda calls: Scorecard(reference, calls, workload.state, settings, own),
+                lambda calls: Scorecard(reference, calls, workload.carried(feeds), settings, own),
             )
         except RuntimeRefusal as error:
             raise (fails_on(data, error) if data else error) from None

@@ -12,13 +12,13 @@ from qtool.config.schema import Config, Profile
 from qtool.config.validation import between, check_table, one_of
 from qtool.formats.registry import LAYER_FORMATS
 from qtool.formats.static import STATIC
-from qtool.metrics.goals import AGREEMENT, DIVERGENCE, SQNR
+from qtool.metrics.goals import AGREEMENT, DIVERGENCE, NEIGHBOURS, SQNR
 from qtool.metrics.kinds import KINDS
 from qtool.passes.pipeline import REWRITE_NAMES, RUNTIME_ONLY
 
 # The settings whose words belong to folders that `config` may not import.
 _Kind = Annotated[str, one_of(*KINDS)]
-_DefaultGoal = Annotated[str, one_of(SQNR.key, AGREEMENT.key, DIVERGENCE.key)]
+_DefaultGoal = Annotated[str, one_of(SQNR.key, AGREEMENT.key, NEIGHBOURS.key, DIVERGENCE.key)]
 _NARROWED = {
     "skip": tuple[Annotated[str, one_of(*REWRITE_NAMES)], ...],
     "output_kinds": Mapping[str, _Kind],

@@ -20,13 +20,15 @@ labels_option = click.option("--labels", metavar="FILE", help="The data's classe
 _FLAGS = (
     click.option("--min-sqnr", type=Number(), metavar="DB", help="Goal: signal-to-noise ratio of every output."),
     click.option("--min-agreement", type=Number(0, 100), metavar="PERCENT", help="Goal: answers that stay the same."),
+    click.option("--min-neighbours", type=Number(0, 100), metavar="PERCENT", help="Goal: embeddings' top ten kept."),
     click.option("--max-kl", type=Number(0), metavar="NATS", help="Goal: mean KL divergence from the float model."),
     labels_option,
     click.option("--max-accuracy-drop", type=Number(0, 100), metavar="POINTS", help="Goal: accuracy lost on --labels."),
     click.option("--metric", metavar="FILE.py:FUNCTION", help="Your own score: function(outputs, reference, feed)."),
     click.option("--max-metric-drop", type=Number(0), metavar="AMOUNT", help="Goal: the fall in its mean."),
     click.option("--output-kind", "output_kinds", multiple=True, metavar="NAME=KIND", callback=_kinds,
-                 help="Read an output as signal, classes, tokens, ctc, probability, embedding, detections or state."),
+                 help="Read an output as signal, classes, tokens, ctc, probability, multi-label, embedding, "
+                      "detections or state."),
 )
 # fmt: on
 

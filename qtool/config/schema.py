@@ -153,6 +153,7 @@ class Config:
     effort: Annotated[str, one_of(*EFFORTS)] = setting("normal", section="search")
     min_sqnr: Decibels | None = setting()
     min_agreement: Percent | None = setting()
+    min_neighbours: Percent | None = setting()
     max_kl: Amount | None = setting()
     max_accuracy_drop: Percent | None = setting()
     max_metric_drop: Amount | None = setting()
@@ -168,7 +169,7 @@ class Config:
     def counts_answers(self) -> bool:
         """Whether a goal is judged by counting answers, which takes many feeds."""
         drops = self.max_accuracy_drop, self.max_metric_drop
-        return any(given is not None for given in (self.min_agreement, self.labels, *drops))
+        return any(given is not None for given in (self.min_agreement, self.min_neighbours, self.labels, *drops))
 
 
 def setting_fields() -> dict[str, dict[str, str]]:

@@ -25,6 +25,10 @@ class Stream(Workload):
             carried = {target: outputs[source] for source, target in self.state.items()}
             yield [(feed, outputs)]
 
+    def carried(self, feeds: Iterable[Feed]) -> frozenset[str]:
+        continuing = next((feed for feed in feeds if not feed.keys() >= {*self.state.values()}), None)
+        return frozenset(of for of, to in self.state.items() if continuing is not None and to not in continuing)
+
 
 class Decoder(Workload):
     """A language model with a cache, which `state` maps from output to input.
@@ -35,19 +39,27 @@ class Decoder(Workload):
 
     def episodes(self, run: Run, feeds: Iterable[Feed]) -> Iterator[list[tuple[Feed, Outputs]]]:
         for feed in feeds:
-            ids = _token_ids(feed)
-            length = 0 if ids is None else ids.shape[1]
-            if not self._is_prompt(feed) or length < _MIN_PROMPT + _STEPS:
+            if not (ends := self._ends_of_calls(feed)):
                 yield [(feed, run(feed))]
                 continue
             episode: list[tuple[Feed, Outputs]] = []
             caches: Feed = {}
-            for start, stop in itertools.pairwise([0, *range(length - _STEPS, length + 1)]):
-                call = {name: _token_slice(name, array, length, start, stop) for name, array in feed.items()} | caches
+            for start, stop in itertools.pairwise([0, *ends]):
+                call = {name: _token_slice(name, array, ends[-1], start, stop) for name, array in feed.items()} | caches
                 episode.append((call, outputs := run(call)))
                 # A step gives back nothing for the encoder's keys and values, which do not change.
                 caches |= {to: outputs[of] for of, to in self.state.items() if not start or "encoder" not in to}
             yield episode
+
+    def carried(self, feeds: Iterable[Feed]) -> frozenset[str]:
+        return frozenset(self.state if any(map(self._ends_of_calls, feeds)) else ())
+
+    def _ends_of_calls(self, feed: Feed) -> range:
+        """Return the token at which each of a text's calls ends, or nothing for a feed that is one call."""
+        ids = _token_ids(feed)
+        if ids is None or not self._is_prompt(feed) or (length := ids.shape[1]) < 2:
+            return range(0)
+        return range(length - (_STEPS if length >= _MIN_PROMPT + _STEPS else 1), length + 1)
 
     def phase_of(self, feed: Feed) -> tuple[str, int] | None:
         ids = _token_ids(feed)

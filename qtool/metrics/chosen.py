@@ -26,9 +26,9 @@ class ChosenClasses(Metric):
     """Classes given as integers or booleans. An SQNR of 20 dB means that 99% are equal."""
 
     kind = Classes.kind
-    default_goals: ClassVar[Mapping[str, float]] = {"min_sqnr": FLOOR_DB}
+    default_goals: ClassVar[Mapping[str, float]] = {"min_sqnr": FLOOR_DB, "min_agreement": 98.0}
     answers_are = "answers"
-    takes_labels = True
+    has_rare_answers = takes_labels = counts_every_number = True
 
     def keep(self, wanted: Call) -> _KeptChoices:
         answers, real = as_array(wanted.outputs[self.name]), wanted.outputs.get(real_key(self.name))

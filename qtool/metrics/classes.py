@@ -1,4 +1,4 @@
-"""Outputs from which the user reads a choice: classes, next tokens, or yes and no."""
+"""Outputs from which the user reads a choice: a class, the next token, or a span."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,14 +9,12 @@ import numpy as np
 from qtool.feeds import Outputs
 from qtool.metrics.metric import NO_ANSWER, Call, Metric, Tally
 from qtool.metrics.padding import real_key
-from qtool.metrics.signal import FLOOR_DB
+from qtool.metrics.signal import LOGITS_FLOOR_DB
 from qtool.numerics import logits as numerics
 from qtool.numerics.fidelity import ErrorMeter, as_array
 
 _SAFE_MARGIN = 30.0  # the margin of an answer that nothing will change
-# Most of a row's logits belong to classes that nobody reads, and a model can keep its answers at 15 dB. The floor is
-# for data without close calls, on which agreement says little.
-_LOGITS_FLOOR_DB = 10.0
+_LONGEST_SPAN = 30  # tokens
 
 
 class KeptScores(NamedTuple):
@@ -40,9 +38,10 @@ class Classes(Metric):
     band: float = 1.0  # the margins within which answers count as close calls
 
     kind = "classes"
-    default_goals: ClassVar[Mapping[str, float]] = {"min_sqnr": _LOGITS_FLOOR_DB, "min_agreement": 98.0}
+    # The floor is for data without close calls, on which agreement says little.
+    default_goals: ClassVar[Mapping[str, float]] = {"min_sqnr": LOGITS_FLOOR_DB, "min_agreement": 98.0}
     answers_are = "answers"
-    has_divergence = takes_labels = True
+    has_divergence = has_rare_answers = takes_labels = True
 
     def rows(self, output: Any, real: np.ndarray | None = None) -> np.ndarray:
         array = as_scores(output)
@@ -74,7 +73,10 @@ class Classes(Metric):
         )
 
     def fitted(self, kept: Sequence[KeptScores]) -> Self:
-        return replace(self, band=numerics.close_call_band(np.concatenate([part.margins for part in kept])))
+        margins, best = (
+            np.concatenate(parts) for parts in zip(*((one.margins, one.best) for one in kept), strict=True)
+        )
+        return replace(self, band=numerics.close_call_band(margins, best))
 
     def compare(self, kept: KeptScores, got: Outputs) -> Tally:
         count = len(kept.best)
@@ -87,7 +89,7 @@ class Classes(Metric):
         valid = np.isfinite(wanted.max(-1, initial=-np.inf))
         if not np.isfinite(peaks[valid]).all():
             return self._with_answers(_unusable(count), kept, np.where(np.isfinite(peaks), best, NO_ANSWER))
-        divergence = float(kept.sample.divergence(wanted, found, best, self.logits(peaks))[valid].sum())
+        divergence, unseen = self._divergence(kept.sample, wanted, rows, peaks)
         if self.probabilities:
             error = ErrorMeter.of(kept.scores, scores)
             loss = ErrorMeter.of(np.sqrt(np.sqrt(np.abs(kept.scores))), np.sqrt(np.sqrt(np.abs(scores))))
@@ -95,19 +97,31 @@ class Classes(Metric):
             error = loss = ErrorMeter.of(*numerics.centred(wanted[valid], found[valid], with_shift=self.offset_counts))
         tally = Tally(
             error.signal,
-            error.noise,
+            error.noise + error.signal * float(np.square(unseen[valid]).sum()) / max(int(valid.sum()), 1),
             loss.noise,
             loss.signal,
             bool(valid.any()),
             positions=int(valid.sum()),
-            divergence=divergence,
+            divergence=float(divergence[valid].sum()),
         )
         close = np.flatnonzero(kept.margins < self.band)
         moves = numerics.margins(found[close], wanted[close].argmax(-1)) - kept.margins[close]
         risks = np.minimum(np.abs(moves), _SAFE_MARGIN) / (2 * self.band)
-        tally.at_risk = float(risks.sum())
+        # An answer that was no close call changes only if something is broken, and then it counts in full.
+        sure = valid & (kept.margins >= self.band)
+        tally.at_risk = max(float(risks.sum()), float(np.count_nonzero(sure & (best != kept.best))))
         tally.drop_at_risk = 0.0 if kept.accuracy_at_risk is None else float(risks @ kept.accuracy_at_risk[close])
         return self._with_answers(tally, kept._replace(best=np.where(valid, kept.best, NO_ANSWER)), best)
+
+    def _divergence(
+        self, sample: numerics.Sample, wanted: np.ndarray, rows: np.ndarray, peaks: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        with np.errstate(all="ignore"):
+            peaks, rest = peaks[:, None], None
+            if sample.ids is not None:
+                chances = rows / peaks if self.probabilities else rows - peaks
+                rest = sample.rest(chances if self.probabilities else np.exp(chances, out=chances))
+            return sample.divergence(wanted, self.logits(sample.take(rows)) - self.logits(peaks), rest)
 
     def _with_answers(self, tally: Tally, kept: KeptScores, best: np.ndarray) -> Tally:
         return tally.count_answers(kept.best, best, kept.labels)
@@ -120,6 +134,7 @@ class Tokens(Classes):
     kind = "tokens"
     default_goals: ClassVar[Mapping[str, float]] = {"max_kl": 0.015}
     answers_are = "tokens"
+    has_rare_answers = False
 
     def compare(self, kept: KeptScores, got: Outputs) -> Tally:
         tally = super().compare(kept, got)
@@ -127,24 +142,49 @@ class Tokens(Classes):
         return tally
 
 
-@dataclass(frozen=True)
-class Probability(Classes):
-    """Each number is the probability of a yes. It is compared as two classes."""
+@dataclass(frozen=True, kw_only=True)
+class Span(Classes):
+    """The best span of a question-answering head. Its outputs are a start and an end, or one that holds both."""
 
-    kind = "probability"
-    default_goals: ClassVar[Mapping[str, float]] = {"min_sqnr": FLOOR_DB, "min_agreement": 98.0}
+    members: tuple[str, ...]
 
-    def rows(self, output: Any, real: np.ndarray | None = None) -> np.ndarray:
-        array = as_scores(output).astype(np.float32, copy=False)
-        yes = (array if real is None else array[real]).ravel()
-        return np.stack([1 - yes, yes], axis=-1)
+    answers_are = "spans"
+    has_sqnr = takes_labels = False
 
-    def compare(self, kept: KeptScores, got: Outputs) -> Tally:
-        tally = super().compare(kept, got)
-        if as_scores(got[self.name]).shape == kept.shape:
-            error = ErrorMeter.of(kept.scores[:, 1], self.rows(got[self.name], kept.real)[:, 1])
-            tally.signal, tally.noise = error.signal, error.noise
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self.members
+
+    def keep(self, wanted: Call) -> Any:
+        real = wanted.outputs.get(real_key(self.name))
+        return real, super().keep(Call({}, self._spans(wanted.outputs, real)))
+
+    def fitted(self, kept: Sequence[Any]) -> Self:
+        return super().fitted([scores for _, scores in kept])
+
+    def compare(self, kept: Any, got: Outputs) -> Tally:
+        tally = super().compare(kept[1], self._spans(got, kept[0]))
+        tally.changes = [(place, _span_in_words(old), _span_in_words(new)) for place, old, new in tally.changes]
         return tally
+
+    def _spans(self, outputs: Outputs, real: np.ndarray | None) -> Outputs:
+        sides = (
+            [outputs[name] for name in self.members]
+            if len(self.members) > 1
+            else np.moveaxis(outputs[self.name], -1, 0)
+        )
+        starts, ends = (np.asarray(side, np.float32) for side in sides)
+        if starts.shape != ends.shape or starts.ndim != 2 or (real is not None and real.shape != starts.shape):
+            return {self.name: np.zeros((0, 0), np.float32)}
+        starts, ends = (side if real is None else np.where(real, side, -np.inf) for side in (starts, ends))
+        return {self.name: numerics.span_scores(starts, ends, _LONGEST_SPAN)}
+
+
+def _span_in_words(answer: str) -> str:
+    if not answer.isdigit():
+        return answer
+    start, length = divmod(int(answer), _LONGEST_SPAN)
+    return f"{start} to {start + length}"
 
 
 def _unusable(rows: int) -> Tally:

@@ -22,7 +22,7 @@ class CTC(Classes):
     # At least 39 in 40 words of five letters then stay as they are.
     default_goals: ClassVar[Mapping[str, float]] = {"min_sqnr": FLOOR_DB, "min_agreement": 99.5}
     answers_are = "symbols"
-    takes_labels = False
+    has_rare_answers = takes_labels = False
 
     def rows(self, output: Any, real: np.ndarray | None = None) -> np.ndarray:
         return super().rows(output.swapaxes(0, 1) if self.time_first else output)
@@ -32,7 +32,7 @@ class CTC(Classes):
         logits = self.logits(kept.scores)
         second = kept.sample.classes(numerics.without(logits, logits.argmax(-1)).argmax(-1))
         matter = flips_matter(self._sequences(kept, kept.best), self._sequences(kept, second), self.blank)
-        return kept._replace(margins=np.where(matter.ravel(), kept.margins, np.inf))
+        return kept._replace(margins=np.where(matter.ravel(), kept.margins, np.nan))
 
     def _with_answers(self, tally: Tally, kept: KeptScores, best: np.ndarray) -> Tally:
         sides = (np.where(kept.best == NO_ANSWER, self.blank, side) for side in (kept.best, best))

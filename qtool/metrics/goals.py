@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from qtool.metrics import figures
+from qtool.metrics import across_feeds, figures
+from qtool.metrics.embedding import Embedding
 from qtool.metrics.figures import Figure, Tallies
 from qtool.metrics.metric import Metric
 from qtool.metrics.own import OwnMetric
-from qtool.metrics.signal import Embedding
 from qtool.numerics.estimates import Estimate, trials_to_show
 from qtool.numerics.fidelity import noise_ratio
 
@@ -65,7 +65,24 @@ OWN = GoalType(
     figures.metric_drop,
     expect=figures.metric_drop,
 )
-GOAL_TYPES = {known.key: known for known in (SQNR, AGREEMENT, DIVERGENCE, ACCURACY, OWN)}
+NEIGHBOURS = replace(
+    AGREEMENT,
+    key="min_neighbours",
+    wording="{:g}% of the nearest neighbours",
+    applies=lambda metric: metric.has_neighbours,
+    measure=across_feeds.neighbour_agreement,
+    expect=across_feeds.expected_neighbour_agreement,
+)
+# These two come with a goal on the agreement, and go by its name.
+NEIGHBOURS_BY_AGREEMENT = replace(NEIGHBOURS, key=AGREEMENT.key)
+RARE_AGREEMENT = replace(
+    AGREEMENT,
+    wording="{:g}% agreement on the rare answers",
+    applies=lambda metric: metric.has_rare_answers,
+    measure=across_feeds.rare_agreement,
+    expect=across_feeds.expected_rare_agreement,
+)
+GOAL_TYPES = {known.key: known for known in (SQNR, AGREEMENT, NEIGHBOURS, DIVERGENCE, ACCURACY, OWN)}
 
 
 @dataclass(frozen=True)
@@ -83,6 +100,9 @@ class GoalResult:
     default: bool
     expected: bool  # the value is an estimate from the scores, not a count
     needed: int | None
+    wording: str = ""
+    reading: str = ""  # which of the output's readings it is on, unless that is the first
+    batching: str = ""  # if the figure is that of the samples "alone" or "in batches", and not as the data gave them
 
 
 @dataclass(frozen=True)
@@ -106,7 +126,8 @@ class Goal:
     def excess(self, figure: float) -> float:
         """How many times the noise power that the goal allows. Changed answers grow with the root of that power."""
         times = self.type.shortfall(figure) / max(self.type.shortfall(self.limit), _NONE * (self.type is not SQNR))
-        return times**2 if self.type.expect and not isinstance(self.metric, Embedding) else times
+        is_cosine = self.type is AGREEMENT and isinstance(self.metric, Embedding)
+        return times**2 if self.type.expect and not is_cosine else times
 
     def smooth(self, tallies: Tallies) -> Estimate | None:
         return (self.type.expect or self.type.measure)(tallies)
@@ -122,7 +143,7 @@ class Goal:
     def result(self, figure: Estimate, tallies: Tallies) -> GoalResult:
         value, low, high = figure.value, figure.low, figure.high
         name, needed = self.type.flag[2:], self._feeds_needed(figure, tallies)
-        verdict = self.holds(value), self.default, self.is_expected, needed
+        verdict = self.holds(value), self.default, self.is_expected, needed, self.wording
         return GoalResult(name, self.metric.name, self.limit, self.type.unit, value, low, high, *verdict)
 
     def _feeds_needed(self, figure: Estimate, tallies: Tallies) -> int | None:

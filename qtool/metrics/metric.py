@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, NamedTuple, Self
@@ -12,7 +13,7 @@ from qtool.errors import InputError
 from qtool.feeds import Feed, Outputs
 
 NO_ANSWER = np.iinfo(np.int64).min  # of a row that holds NaN. Models give -1 as a class of their own
-_SHOWN_CHANGES = 4  # for each call
+_SHOWN_CHANGES, _COMMON_ANSWERS = 4, 8  # for each call
 
 
 class Call(NamedTuple):
@@ -36,6 +37,10 @@ class Tally:
     answers: float = 0.0
     changed: float = 0.0
     at_risk: float = 0.0  # how many answers this much noise changes on average
+    # By the reference's commonest answers: how often it gave each, and how many of those changed.
+    given: Counter[Any] = field(default_factory=Counter)
+    lost: Counter[Any] = field(default_factory=Counter)
+    vectors: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)  # each sample's, from both models
     positions: float = 0.0
     divergence: float = 0.0  # Kullback-Leibler, in nats
     # By labels or by the user's function: how many were scored, and each model's total.
@@ -53,6 +58,7 @@ class Tally:
         counted = wanted != NO_ANSWER
         changed = np.flatnonzero(counted & (wanted != got))
         self.answers, self.changed = int(counted.sum()), len(changed)
+        self.given, self.lost = _commonest(wanted[counted]), _commonest(wanted[changed])
         for place in changed[:_SHOWN_CHANGES]:
             answer = "none" if got[place] == NO_ANSWER else str(got[place])
             self.changes.append((int(place), str(wanted[place]), answer))
@@ -62,19 +68,37 @@ class Tally:
         return self
 
 
+def _commonest(answers: np.ndarray) -> Counter[Any]:
+    values, counts = np.unique(answers, return_counts=True)
+    top = np.argsort(-counts, kind="stable")[:_COMMON_ANSWERS]
+    return Counter(dict(zip(values[top].tolist(), counts[top].tolist(), strict=True)))
+
+
 @dataclass(frozen=True)
 class Metric:
-    """Measures how far one output, `name`, is from the reference's. Each kind of output has a subclass."""
+    """Measures how far one output, `name`, is from the reference's. Each kind of output has a subclass.
+
+    An output can have several metrics. `aspect` says what one looks at, if that is not all of the output as it stands.
+    """
 
     name: str
+    aspect: str = field(default="", kw_only=True)
 
     kind: ClassVar[str]
     default_goals: ClassVar[Mapping[str, float]] = {}
     # What it calls its answers, if it has any; and which other figures it gives.
     answers_are: ClassVar[str] = ""
     has_sqnr: ClassVar[bool] = True
+    has_loss: ClassVar[bool] = True
     has_divergence: ClassVar[bool] = False
+    has_neighbours: ClassVar[bool] = False
+    has_rare_answers: ClassVar[bool] = False
     takes_labels: ClassVar[bool] = False
+    counts_every_number: ClassVar[bool] = False  # as a plain signal does, and to the same floor
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.name, self.kind, self.aspect
 
     @property
     def outputs(self) -> tuple[str, ...]:

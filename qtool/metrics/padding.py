@@ -24,6 +24,7 @@ class Padding:
         inputs = (value for value in graph.inputs if value.shape is None or len(value.shape) == 2)
         self._masks = [name_of(v) for v in inputs if _NAMED.fullmatch(name_of(v)) or masks_attention(graph, v)]
         self._spans = {name_of(value) for value in graph.outputs if scores_tokens(value)}
+        self.evidence: dict[str, str] = {}
         self._run, self._padded = run, dict[str, int]()
 
     def real_positions(self, feed: Feed, outputs: Outputs) -> dict[str, np.ndarray]:

@@ -1,8 +1,7 @@
-"""All that a model is judged by: a metric for each output, and the goals on them."""
+"""All that a model is judged by: the metrics of each output, and the goals on them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,20 +9,36 @@ import numpy as np
 from qtool.config.schema import Config
 from qtool.errors import InputError
 from qtool.feeds import Outputs
-from qtool.metrics.classes import Classes, Probability
-from qtool.metrics.goals import ACCURACY, AGREEMENT, DIVERGENCE, GOAL_TYPES, OWN, Goal, GoalType
-from qtool.metrics.kinds import choose_readings, confirmed, recognize
+from qtool.metrics.classes import Classes
+from qtool.metrics.embedding import KEPT_NEIGHBOURS, Embedding
+from qtool.metrics.goals import (
+    ACCURACY,
+    AGREEMENT,
+    DIVERGENCE,
+    GOAL_TYPES,
+    NEIGHBOURS,
+    NEIGHBOURS_BY_AGREEMENT,
+    OWN,
+    RARE_AGREEMENT,
+    SQNR,
+    Goal,
+    GoalType,
+)
+from qtool.metrics.kinds import read_outputs, recognize
 from qtool.metrics.metric import Call, Metric, Tally
 from qtool.metrics.own import OwnMetric
-from qtool.metrics.recognition.clues import Clues, Evidence
+from qtool.metrics.recognition.clues import Clues, Evidence, Reading
 from qtool.metrics.reference import Reference
-from qtool.metrics.signal import Part, Signal, State
+from qtool.metrics.signal import Signal, State
+from qtool.metrics.yes_no import Probability
 
-Kept = dict[str, Any]  # by metric
-Tallied = dict[str, Tally]
+Kept = dict[Hashable, Any]  # by the key of each metric
+Tallied = dict[Hashable, Tally]
 Item = TypeVar("Item")
 # How many calls of the reference it takes to tell the kinds, and how many may pass while an output stays empty.
 _CLUE_CALLS, _MOST_CLUE_CALLS = 4, 64
+# All changes fall on the rare answers, so by default these may change this many times as often as answers in general.
+_RARE_CHANGES = 2.5
 
 
 def take_clues(items: Iterator[Item], outputs_of: Callable[[Item], Outputs]) -> list[Item]:
@@ -48,80 +63,106 @@ class Scorecard:
     `readings` says how each output is read, and why. `metrics` has the headline first. `defaults` are the goals of the
     kinds, whether or not the config applies them.
 
-    Caches can be far larger than all else, and nobody reads them, so they are compared only `with_caches`.
+    `carried` has the outputs that later calls read. A carried cache can be far larger than all else and has no goal, so
+    it is compared only `with_caches`.
     """
 
     def __init__(
         self,
         reference: Reference,
         calls: Sequence[Call],
-        state: Mapping[str, str],
+        carried: Collection[str],
         config: Config,
         own: OwnMetric | None = None,
         *,
         with_caches: bool = False,
     ) -> None:
-        clues = Clues("", reference.heads, calls, state, reference.caches, reference.score_cutoff)
-        self.readings, stated = choose_readings(clues, config.output_kinds), stated_goals(config)
+        clues, stated = Clues("", reference.endings, calls, carried, reference.cache), stated_goals(config)
         labelled = any(call.labels is not None for call in calls)
-        for needed in (AGREEMENT, DIVERGENCE, ACCURACY):
-            if needed in stated or (needed is ACCURACY and labelled):
-                self._find_answers(needed, clues, config)
-        self.metrics = [reading.metric for reading in self.readings]
-        caches = [m for m in self.metrics if isinstance(m, State) and m.name in reference.caches]
-        carried = [m for m in self.metrics if isinstance(m, State) and m.name in state]
-        self.metrics = [metric for metric in self.metrics if with_caches or metric not in caches]
-        self.metrics += [part for m in self.metrics if type(m) is Signal for part in reference.parts_of(m, calls)]
-        self.judged = [metric for metric in self.metrics if metric not in (*caches, *carried)] or self.metrics
-        self.labelled = next((metric.name for metric in self.metrics if metric.takes_labels), "") if labelled else ""
-        self.metrics += [own] if own else []
-        self.defaults = [
-            Goal(GOAL_TYPES[key], limit, metric, default=True)
-            for metric in self.judged
-            for key, limit in config.kind_goals.get(metric.kind, metric.default_goals).items()
-            if GOAL_TYPES[key].applies(metric)
+        self.padding = reference.padding
+        self.readings = read_outputs(clues, config.output_kinds, reference.joins, {})
+        for needed in (AGREEMENT, DIVERGENCE, ACCURACY, NEIGHBOURS):
+            is_needed = needed in stated or (needed is ACCURACY and labelled)
+            if is_needed and not any(needed.applies(r.metric) and r.metric.has_sqnr for r in self.readings):
+                hint = self._hint(needed, clues, config.output_kinds)
+                self.readings = read_outputs(clues, config.output_kinds, reference.joins, hint)
+        self.judged = [r.metric for r in self.readings if not (isinstance(r.metric, State) and r.left_out)]
+        self.metrics = [
+            r.metric
+            for r in self.readings
+            if with_caches or r.metric.name not in reference.cache.fed_back or r.metric in self.judged
         ]
-        self.goals = [goal for known, limit in stated.items() for goal in self._stated(known, limit, own)]
-        if config.default_goals and OWN not in stated:  # a goal that the user states takes the defaults' place
-            covered = {goal.metric.name for goal in self.goals}
-            self.goals += [goal for goal in self.defaults if goal.metric.name not in covered]
+        self.labelled = next((metric for metric in self.metrics if metric.takes_labels), None) if labelled else None
+        self.metrics += [own] if own else []
+        self.defaults = [goal for metric in self.judged for goal in _default_goals(metric, config)]
+        self.goals = [goal for known, limit in stated.items() for goal in self._stated(known, limit, own, stated)]
+        if config.default_goals and OWN not in stated:
+            self.goals += [goal for goal in self.defaults if not self._is_replaced(goal)]
 
     def keep(self, wanted: Call) -> Kept:
-        unlabelled = wanted._replace(labels=None)
-        return {m.name: m.keep(wanted if m.name == self.labelled else unlabelled) for m in self.metrics}
+        unlabelled, labelled = wanted._replace(labels=None), self.labelled and self.labelled.key
+        return {m.key: m.keep(wanted if m.key == labelled else unlabelled) for m in self.metrics}
 
     def fit(self, kept: Sequence[Kept]) -> None:
-        self.metrics = [metric.fitted([one[metric.name] for one in kept]) for metric in self.metrics]
+        self.metrics = [metric.fitted([one[metric.key] for one in kept]) for metric in self.metrics]
 
     def compare(self, kept: Kept, got: Outputs) -> Tallied:
-        return {metric.name: metric.compare(kept[metric.name], got) for metric in self.metrics}
+        return {metric.key: metric.compare(kept[metric.key], got) for metric in self.metrics}
 
-    def _find_answers(self, needed: GoalType, clues: Clues, config: Config) -> None:
-        """If no output has the answers that a goal needs, read the first one that can hold classes as classes."""
-        metrics = [reading.metric for reading in self.readings]
-        if any(map(needed.applies, metrics)):
-            return
-        first, flag = metrics[0], "--labels" if needed is ACCURACY else needed.flag
-        for index, metric in enumerate(metrics):
-            if type(metric) is Signal and metric.name not in config.output_kinds:
-                for option in recognize(replace(clues, name=metric.name), (Classes.kind, Probability.kind)):
+    def reading_of(self, metric: Metric) -> Reading | None:
+        return next((reading for reading in self.readings if reading.metric.key == metric.key), None)
+
+    def _hint(self, needed: GoalType, clues: Clues, kinds: Mapping[str, str]) -> dict[str, Reading]:
+        """Return a reading with the answers that a goal needs, of the first plain signal that can hold them."""
+        first, flag = self.readings[0].metric, "--labels" if needed is ACCURACY else needed.flag
+        wanted = (Embedding.kind,) if needed is NEIGHBOURS else (Classes.kind, Probability.kind)
+        for metric in (reading.metric for reading in self.readings):
+            if type(metric) is Signal and metric.name not in kinds:
+                for option in recognize(clues.of(metric.name), wanted):
                     if needed.applies(option.metric):
-                        self.readings[index] = confirmed(option, Evidence("user", f"{flag} needs answers"))
-                        return
-        fact = (
-            f"cannot be measured: output '{first.name}' is read as {first.kind}, and holds no classes or probabilities"
-        )
+                        return {metric.name: option._replace(evidence=Evidence("values", f"{flag} needs such answers"))}
+        holds = "vectors" if needed is NEIGHBOURS else "classes or probabilities"
+        fact = f"cannot be measured: output '{first.name}' is read as {first.kind}, and holds no {holds}"
         raise InputError(flag, fact, "use --min-sqnr, or say what an output holds with --output-kind NAME=KIND")
 
-    def _stated(self, known: GoalType, limit: float, own: OwnMetric | None) -> Iterator[Goal]:
+    def _stated(
+        self, known: GoalType, limit: float, own: OwnMetric | None, stated: Collection[GoalType]
+    ) -> Iterator[Goal]:
         metrics: list[Metric] = [m for m in (*self.judged, own) if m and known.applies(m)]
         if known is ACCURACY:
-            metrics = [metric for metric in metrics if metric.name == self.labelled]
+            metrics = [metric for metric in metrics if metric is self.labelled]
         if not metrics:
             raise InputError(known.flag, "applies to no output of this model", "drop it, or set --output-kind")
-        return (
-            Goal(known, limit, metric) for metric in metrics if known.key == "min_sqnr" or not isinstance(metric, Part)
-        )
+        for metric in metrics:
+            yield Goal(known, limit, metric)
+            if known is AGREEMENT and RARE_AGREEMENT.applies(metric):
+                yield Goal(RARE_AGREEMENT, limit, metric)
+            # An embedding's agreement is a cosine, and no int8 model keeps as many neighbours as cosines reach percent.
+            if known is AGREEMENT and NEIGHBOURS.applies(metric) and NEIGHBOURS not in stated:
+                yield Goal(NEIGHBOURS_BY_AGREEMENT, min(limit, KEPT_NEIGHBOURS), metric)
+
+    def _is_replaced(self, default: Goal) -> bool:
+        """Return whether a stated goal takes this one's place.
+
+        It does so for all of an output only where the user must have meant that output, whatever the guesses are.
+        """
+        stated, name = [goal for goal in self.goals if not goal.default], default.metric.name
+        for goal in (goal for goal in stated if goal.metric.name == name):
+            reading = self.reading_of(goal.metric)
+            is_sole = all(other.metric.name == name for other in stated if other.type.key == goal.type.key)
+            is_meant = goal.type is SQNR or is_sole or bool(reading and reading.is_certain)
+            is_of_whole = not default.metric.aspect or goal.type.applies(default.metric) or not default.metric.has_sqnr
+            if goal.type.key == default.type.key or (is_meant and is_of_whole):
+                return True
+        return False
+
+
+def _default_goals(metric: Metric, config: Config) -> Iterator[Goal]:
+    for key, limit in config.kind_goals.get(metric.kind, metric.default_goals).items():
+        if GOAL_TYPES[key].applies(metric):
+            yield Goal(GOAL_TYPES[key], limit, metric, default=True)
+        if key == AGREEMENT.key and RARE_AGREEMENT.applies(metric):
+            yield Goal(RARE_AGREEMENT, max(100 - _RARE_CHANGES * (100 - limit), 0), metric, default=True)
 
 
 def summed(calls: Sequence[Tallied]) -> Tallied:

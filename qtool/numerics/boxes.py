@@ -26,3 +26,13 @@ def best_pairs(distances: np.ndarray, limit: float) -> tuple[np.ndarray, np.ndar
             pairs[rows[index]] = columns[index]
             taken.add(columns[index])
     return np.array(list(pairs), int), np.array(list(pairs.values()), int)
+
+
+def survivors(boxes: np.ndarray, classes: np.ndarray, limit: float) -> np.ndarray:
+    """Return which of the boxes, given best first, non-maximum suppression keeps within each class."""
+    hides = np.triu((overlaps(boxes, boxes) > limit) & (classes[:, None] == classes), 1)
+    kept = np.ones(len(boxes), bool)
+    for index in range(len(boxes)):
+        if kept[index]:
+            kept &= ~hides[index]
+    return kept

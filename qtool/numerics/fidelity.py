@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -97,8 +98,22 @@ def _power(array: np.ndarray) -> float:
     return total if math.isfinite(total) else float(np.square(flat[np.isfinite(flat)], dtype=np.float64).sum())
 
 
-def mask_entries(array: np.ndarray) -> np.ndarray | None:
-    """Return where an output holds a stand-in for infinity, such as -1e4, beside ordinary values, or else None."""
+def folded(array: np.ndarray, width: int) -> np.ndarray:
+    """Return a count sketch of each row: about `width` sums of its entries, each with a fixed random sign.
+
+    Every entry counts, and the difference of two sketches has about the power of that of their rows.
+    """
+    length = array.shape[-1]
+    return np.add.reduceat(array * _signs(length), np.arange(0, length, max(length // width, 1)), -1)
+
+
+@functools.lru_cache(4)
+def _signs(length: int) -> np.ndarray:
+    return np.random.default_rng(0).choice(np.float32([-1, 1]), length)
+
+
+def outsized(array: np.ndarray) -> np.ndarray | None:
+    """Return where an output holds a few values that dwarf the others, as a mask of -1e4 does, or else None."""
     if array.dtype.kind != "f" or not array.size or max(-array.min(), array.max()) < MASK_MAGNITUDE:
         return None
     sizes = np.abs(array, dtype=np.float64)

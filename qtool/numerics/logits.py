@@ -10,6 +10,7 @@ _NEGLIGIBLE_NATS = 50.0  # a class this many nats below the best has no chance, 
 # Of a row longer than `_MAX_WHOLE_ROW`, the likeliest classes are kept, and an even sample of the others.
 _MAX_WHOLE_ROW, _LIKELIEST, _OTHERS = 2048, 64, 192
 _LEAST_PROBABILITY = 1e-30
+_STANDARD_ERRORS, _SUMMING_ERROR = 3, 1e-3  # by which the sample may miss the sum of the classes that it stands for
 # The density of close calls is read off this share of the answers, and off this many at least.
 _CLOSE_SHARE, _MIN_CLOSE = 0.05, 20
 # A confident model has far more margins above this many nats than near zero. Then fewer close calls must do.
@@ -45,19 +46,33 @@ class Sample(NamedTuple):
     def classes(self, places: np.ndarray) -> np.ndarray:
         return places if self.ids is None else self.ids[np.arange(len(places)), places]
 
-    def divergence(self, wanted: np.ndarray, got: np.ndarray, best: np.ndarray, peaks: np.ndarray) -> np.ndarray:
-        """Return each row's KL divergence. `best` and `peaks` are the argmax and the maximum of the whole of `got`."""
+    def rest(self, chances: np.ndarray) -> np.ndarray:
+        """Return each row's sum over all classes but the likeliest, whether sampled or not. It overwrites `chances`."""
+        assert self.ids is not None
+        np.put_along_axis(chances, self.ids[:, :_LIKELIEST], 0, -1)
+        return chances.sum(-1)
+
+    def divergence(self, wanted: np.ndarray, got: np.ndarray, rest: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        """Return each row's KL divergence, and the probability that has moved to classes which the sample lacks.
+
+        `got` has logits less their row's maximum, and `rest` is that of their exponentials if rows are sampled.
+        """
         with np.errstate(all="ignore"):
-            wanted, got = wanted.astype(np.float64), got - peaks[:, None].astype(np.float64)
+            wanted, got = wanted.astype(np.float64), got.astype(np.float64)
             weights = self.weights / self.weights.sum(-1, np.float64, keepdims=True)
             top = wanted.max(-1, keepdims=True)
             log_probabilities = wanted - top + np.log(np.take_along_axis(weights, wanted.argmax(-1)[:, None], -1))
             counted = (weights > _LEAST_PROBABILITY) & (wanted > top - 1e3)
             shifts = np.where(counted, np.maximum(got, -1e3) - log_probabilities, 0)
-            total = (counted * weights * np.exp(shifts)).sum(-1)
-            # A class that had no chance, or that the sample lacks, may have one now.
-            total += (np.exp(got) * ~counted).sum(-1) if self.ids is None else (self.ids != best[:, None]).all(-1)
-            return np.maximum(np.log(total) - (weights * shifts).sum(-1), 0)
+            terms = np.where(counted, weights * np.exp(shifts), np.exp(got))
+            unseen = np.zeros(len(terms))
+            if rest is not None:
+                # The sample's own error cancels in the two sums below, so only what it cannot explain is added.
+                others = (terms * counted)[:, _LIKELIEST:]
+                error = _STANDARD_ERRORS * others.std(-1) * np.sqrt(_OTHERS) + _SUMMING_ERROR * rest
+                terms[:, _LIKELIEST:], unseen = others, np.maximum(rest - others.sum(-1) - error, 0)
+            total = terms.sum(-1) + unseen
+            return np.maximum(np.log(total) - (weights * shifts).sum(-1), 0), unseen / total
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
@@ -100,11 +115,21 @@ def margins(logits: np.ndarray, places: np.ndarray) -> np.ndarray:
         return logits[np.arange(len(places)), places] - without(logits, places).max(-1, initial=-np.inf)
 
 
-def close_call_band(leads: np.ndarray) -> float:
+def close_call_band(leads: np.ndarray, answers: np.ndarray) -> float:
     """Return a width within which margins are about evenly spread. Noise d then flips d / 2 / width of those."""
+    # Where one answer dominates, its margins crowd far from zero, and only as many count as go with the rare answers.
+    rare = len(answers) - np.bincount(answers).max(initial=0)
     leads = np.sort(leads[np.isfinite(leads) & (leads > 0)])
     if not leads.size:
         return 1.0
     middle = len(leads) // 2
     widest = max(_CONFIDENT_MARGIN, leads[middle] / 4, leads[min(_FEWEST_CLOSE, middle)])
-    return float(min(leads[min(max(int(_CLOSE_SHARE * len(leads)), _MIN_CLOSE), middle)], widest))
+    return float(min(leads[min(max(int(_CLOSE_SHARE * min(len(leads), 4 * rare)), _MIN_CLOSE), middle)], widest))
+
+
+def span_scores(starts: np.ndarray, ends: np.ndarray, longest: int) -> np.ndarray:
+    """Return, for each row, the score of every span of up to `longest` tokens, by start and then by length."""
+    padded = np.pad(ends, ((0, 0), (0, longest)), constant_values=-np.inf)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, longest, -1)[:, :-1]
+    with np.errstate(over="ignore"):
+        return (starts[..., None] + windows).reshape(len(starts), starts.shape[1] * longest)

@@ -2,8 +2,8 @@
 
 from qtool.errors import counted, listed
 from qtool.metrics.assessment import NOTHING, Interval, OutputFidelity, Scores
+from qtool.metrics.embedding import Embedding
 from qtool.metrics.goals import GOAL_TYPES, GoalResult
-from qtool.metrics.signal import Embedding
 from qtool.numerics.fidelity import EXACT_DB
 
 

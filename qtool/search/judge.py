@@ -9,7 +9,7 @@ import numpy as np
 
 from qtool.feeds import Feed, Outputs, Run, Workload
 from qtool.metrics.goals import Goal
-from qtool.metrics.metric import Call, Tally
+from qtool.metrics.metric import Call, Metric, Tally
 from qtool.metrics.own import OwnMetric
 from qtool.metrics.reference import Reference
 from qtool.metrics.scorecard import Kept, Scorecard, Tallied, summed, take_clues
@@ -61,15 +61,16 @@ class Judge:
             self._kept.append([self.scorecard.keep(call) for call in episode])
         self.scorecard.fit([kept for episode in self._kept for kept in episode])
         self._goals = self.scorecard.goals or self.scorecard.defaults
-        own = any(isinstance(goal.metric, OwnMetric) for goal in self._goals)
-        # The user's function may look at any output.
-        self._steered = {
-            metric.name: [
-                goal for goal in self._goals if goal.metric.name == metric.name or isinstance(goal.metric, OwnMetric)
-            ]
-            for metric in self.scorecard.judged
-            if own or not self._goals or any(goal.metric.name == metric.name for goal in self._goals)
-        }
+        # The user's function may look at any output. A goal on a metric without a loss goes with the output's first.
+        steering = [metric for metric in self.scorecard.judged if metric.has_loss]
+        first_of = {metric.name: metric for metric in reversed(steering)}
+
+        def bears_on(goal: Goal, metric: Metric) -> bool:
+            own = goal.metric if goal.metric.has_loss else first_of[goal.metric.name]
+            return isinstance(own, OwnMetric) or own.key == metric.key
+
+        steered = {metric.key: [goal for goal in self._goals if bears_on(goal, metric)] for metric in steering}
+        self._steered = {key: goals for key, goals in steered.items() if goals or not self._goals}
         self.comparisons = self.compared_values = 0  # for a budget to count
 
     def tally(self, run: Run, feeds: range) -> Iterator[Tallied]:
@@ -94,16 +95,16 @@ class Judge:
         return Distance(excess * bool(self.scorecard.goals), upper, hardest)
 
     def _compare(self, kept: Kept, got: Outputs) -> Tallied:
-        self.comparisons += len(self.scorecard.metrics)
+        self.comparisons += sum(part is not None for part in kept.values())
         self.compared_values += sum(getattr(got.get(name), "size", 0) for name in self.outputs)
         return self.scorecard.compare(kept, got)
 
     def _excess(self, goal: Goal, feeds: Sequence[Tallied], verdict: Sequence[Tallied]) -> tuple[float, float]:
-        if (smooth := goal.smooth([feed[goal.metric.name] for feed in feeds])) is None:
+        if (smooth := goal.smooth([feed[goal.metric.key] for feed in feeds])) is None:
             return 0.0, 0.0
         expected = goal.excess(smooth.value)
         excess = expected * MARGIN
-        if verdict and not goal.is_expected and (judged := goal.judged([feed[goal.metric.name] for feed in verdict])):
+        if verdict and not goal.is_expected and (judged := goal.judged([feed[goal.metric.key] for feed in verdict])):
             excess = max(excess, goal.excess(judged.value))
         ends = [goal.excess(end) for end in (smooth.low, smooth.high) if end is not None]
         return excess, float(np.clip(max(ends, default=math.inf), expected * MARGIN, expected * MAX_MARGIN))

@@ -26,10 +26,15 @@ class ChangeLog:
         state = self._feeds.workload.state.values()
         leading = (len(array) for name, array in first.feed.items() if name not in state and np.ndim(array))
         batch = next(leading, 1) if first.labels is None else len(first.labels)
+        listed: set[str] = set()  # an output's other readings would list the same changes again
         for metric in self._scorecard.metrics:
-            own = [tallied[metric.name] for tallied in tallies]
+            own = [tallied[metric.key] for tallied in tallies]
+            if metric.name in listed:
+                for tally in own:
+                    tally.changes.clear()
+            listed.add(metric.name)
             by_sample = isinstance(metric, CTC | Detections) or sum(tally.answers for tally in own) == batch
-            labels = first.labels if metric.name == self._scorecard.labelled else None
+            labels = first.labels if metric is self._scorecard.labelled else None
             earlier = 0
             for tally in own:
                 for place, before, after in tally.changes[: max(_KEPT - len(self._changes), 0)]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from qtool.numerics.fidelity import as_array, mask_entries
+from qtool.numerics.fidelity import as_array, outsized
 
 
 @dataclass
@@ -16,15 +16,19 @@ class Distance:
     _products: np.ndarray = field(default_factory=lambda: np.zeros(3))  # wanted by got, and each by itself
     _largest: float = -math.inf
 
-    def add(self, wanted: Any, got: Any) -> None:
+    def add(self, wanted: Any, got: Any, real: np.ndarray | None) -> None:
+        """`real` is false at the entries that are padding."""
         a, b = as_array(wanted), as_array(got)
         if a.dtype.kind != "f":
             return
+        if real is not None and a.shape == b.shape:
+            a, b = a[real], b[real]
         finite = np.isfinite(a)
         if a.shape != b.shape or not np.array_equal(a[~finite], b[~finite], equal_nan=True):
             self._largest = math.inf
             return
-        counted = finite if (masks := mask_entries(a)) is None else finite & ~masks
+        # A large value that is unchanged, such as a mask, would only hide the others.
+        counted = finite if (large := outsized(a)) is None else finite & ~(large & (a == b))
         a, b = a[counted].astype(np.float64), b[counted].astype(np.float64)
         if not np.isfinite(b).all():
             self._largest = math.inf

@@ -15,7 +15,6 @@ from qtool.config.schema import Config
 from qtool.errors import InputError
 from qtool.feeds import Feed, Feeds, Outputs, Run
 from qtool.graph.load import ModelFile
-from qtool.metrics import figures
 from qtool.metrics.assessment import Assessment, assess
 from qtool.metrics.classes import Classes
 from qtool.metrics.detections import Detections
@@ -23,6 +22,7 @@ from qtool.metrics.metric import Call
 from qtool.metrics.own import OwnMetric
 from qtool.metrics.reference import Reference
 from qtool.metrics.scorecard import Scorecard, Tallied, summed, take_clues
+from qtool.metrics.signal import real_entries
 from qtool.numerics.fidelity import as_array
 from qtool.progress import track
 
@@ -45,12 +45,21 @@ def compare_outputs(
     pairs = _episode_pairs(feeds, (reference.run, original.path), (inspected.session.run, inspected.path))
     first = take_clues(pairs, lambda pair: pair[0][0][1])
     clues = [Call(*wanted[0], criteria.labels) for wanted, _ in first]
-    scorecard = Scorecard(reference, clues, feeds.workload.state, criteria.config, criteria.own, with_caches=True)
+    carried = feeds.workload.carried(feeds)
+    scorecard = Scorecard(reference, clues, carried, criteria.config, criteria.own, with_caches=True)
     del clues
     labels, log = _LabelQueue(scorecard, criteria.labels), ChangeLog(scorecard, feeds)
     # Rows that are matched as a set have no distance number by number.
+    as_set = {
+        name
+        for r in scorecard.readings
+        if r.is_certain and isinstance(r.metric, Detections)
+        for name in r.metric.outputs
+    }
     distances = {
-        m.name: Distance() for m in scorecard.metrics if m.name in reference.heads and m.kind != Detections.kind
+        name: Distance()
+        for name, ending in reference.endings.items()
+        if name not in as_set and not (as_set and ending.follows_selection)
     }
     tallied: list[Tallied] = []
     for wanted, got in itertools.chain((first.pop(0) for _ in range(len(first))), pairs):
@@ -59,7 +68,7 @@ def compare_outputs(
         for call, (_, outputs) in zip(calls, got, strict=True):
             tallies.append(scorecard.compare(scorecard.keep(call), outputs))
             for name, distance in distances.items():
-                distance.add(call.outputs[name], outputs[name])
+                distance.add(call.outputs[name], outputs[name], real_entries(call.outputs, name))
         log.add(calls[0], tallies)
         tallied.append(summed(tallies))
     labels.check_all_taken()
@@ -70,7 +79,7 @@ def compare_outputs(
             **vars(output),
             cosine=distances[output.name].cosine if output.name in distances else None,
             max_error=distances[output.name].largest if output.name in distances else None,
-            compared=bool(output.answers or figures.sqnr([feed[output.name] for feed in tallied])),
+            compared=bool(output.answers or any(reading.sqnr_db is not None for reading in output.readings)),
         )
         for output in found.outputs
     )
@@ -95,8 +104,7 @@ class _LabelQueue:
     """Gives each call as many labels as it has answers."""
 
     def __init__(self, scorecard: Scorecard, labels: np.ndarray | None) -> None:
-        self._metric = next((metric for metric in scorecard.metrics if metric.name == scorecard.labelled), None)
-        self._left = labels
+        self._metric, self._left = scorecard.labelled, labels
 
     def take(self, outputs: Outputs) -> np.ndarray | None:
         if self._metric is None or self._left is None:

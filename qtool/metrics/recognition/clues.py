@@ -1,13 +1,14 @@
 """What a recognizer is given, and what it returns."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
+from qtool.feeds import Cache
 from qtool.metrics.metric import Call, Metric
-from qtool.ops.patterns.heads import Head
+from qtool.ops.patterns.heads import Ending, Head
 
 _ROUNDING = 1e-5  # onnxruntime's Sigmoid can end a little outside its range
 
@@ -17,15 +18,21 @@ class Clues:
     """What is known of the output `name`: the nodes that make it, and its values on a few calls."""
 
     name: str
-    heads: Mapping[str, Head]  # of all outputs
+    endings: Mapping[str, Ending]  # of all outputs
     calls: Sequence[Call]
-    state: Mapping[str, str]  # the outputs that are carried into a later call
-    caches: Collection[str]  # the outputs that hold a decoder's keys and values
-    score_cutoff: float = 0.0  # below which a detector returns no row
+    carried: Collection[str] = ()  # the outputs that a later call on this data reads
+    cache: Cache = field(default_factory=Cache)
+
+    def of(self, name: str) -> Self:
+        return replace(self, name=name)
+
+    @property
+    def ending(self) -> Ending:
+        return self.endings[self.name]
 
     @property
     def head(self) -> Head:
-        return self.heads[self.name]
+        return self.ending.head
 
     @property
     def values(self) -> list[Any]:
@@ -39,17 +46,29 @@ class Clues:
 
 
 class Evidence(NamedTuple):
-    """Why an output is read in some way. Evidence from a name or from values is a guess."""
+    """Why an output is read in some way."""
 
     source: Literal["user", "graph", "workload", "name", "values"]
     fact: str
 
+    @property
+    def is_guess(self) -> bool:
+        return self.source in ("name", "values")
+
 
 class Reading(NamedTuple):
-    """One way to read an output. Without `evidence`, the values allow it and nothing suggests it."""
+    """One way to read an output. Without `evidence`, the values allow it and nothing suggests it.
+
+    `left_out` says what it does not compare. Unless the evidence is a guess, no other reading makes up for that.
+    """
 
     metric: Metric
     evidence: Evidence | None = None
+    left_out: str = ""
+
+    @property
+    def is_certain(self) -> bool:
+        return self.evidence is not None and not self.evidence.is_guess
 
 
 def in_unit_range(arrays: list[np.ndarray]) -> bool:

@@ -11,6 +11,7 @@ from qtool.ops.patterns.heads import Head
 
 _MIN_BLANK_SHARE, _MIN_CLASSES = 0.25, 8
 _MIN_MARGIN = 2.0  # nats
+_LEFT_OUT = "the frame at which each symbol comes"
 
 
 def as_ctc(clues: Clues) -> Reading | None:
@@ -21,11 +22,11 @@ def as_ctc(clues: Clues) -> Reading | None:
     blank, time_first = int(wins.argmax()), scores.axis == -1 and _is_time_first(clues)
     metric = CTC(clues.name, scores.axis, scores.probabilities, blank=blank, time_first=time_first)
     if is_per_token(clues.calls[0].feed, clues.floats[0].shape) or len(wins) < _MIN_CLASSES:
-        return Reading(metric)
+        return Reading(metric, None, _LEFT_OUT)
     has_blank = blank in (0, len(wins) - 1) and wins[blank] >= _MIN_BLANK_SHARE * wins.sum()
     if has_blank and np.count_nonzero(wins) > 2 and _holds_classes(clues, metric):
-        return Reading(metric, Evidence("values", f"class {blank} wins many frames, as a blank does"))
-    return Reading(metric)
+        return Reading(metric, Evidence("values", f"class {blank} wins many frames, as a blank does"), _LEFT_OUT)
+    return Reading(metric, None, _LEFT_OUT)
 
 
 def _holds_classes(clues: Clues, metric: CTC) -> bool:

@@ -1,39 +1,108 @@
-"""Recognising a detector's boxes, scores and classes, in one output or several."""
+"""Recognising the rows of box, score and class that a detector has selected, and what goes with each row."""
+
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from qtool.metrics.detections import BOX_WIDTH, OBJECT_SCORE, Columns, Detections, as_table
-from qtool.metrics.recognition.clues import Clues, Evidence, Reading
+from qtool.metrics.detections import OBJECT_SCORE, Detections, MatchedChoices, MatchedProbability, MatchedSignal
+from qtool.metrics.objects import BOX_WIDTH, Layout, SelectedRows, as_table, counts_rows
+from qtool.metrics.recognition.clues import Clues, Evidence, Reading, in_unit_range
 from qtool.ops.patterns.heads import Head
 
 _MAX_COLUMNS = 160  # a row may go on with key points, or a score for each class
-_MIN_UPRIGHT_SHARE = 0.99  # clipping to the image can turn a few boxes inside out
+MIN_UPRIGHT_SHARE = 0.99  # clipping to the image can turn a few boxes inside out
+BACKGROUND = "the order of the rows, and all but the scores of those that are no object"
 
 
-def as_detections(clues: Clues) -> Reading | None:
-    """Read the output as boxes, together with the other outputs that have an entry for each box."""
+def as_selected_rows(clues: Clues) -> Reading | None:
+    """Read the output as boxes, together with the other outputs that have a few numbers for each box."""
     if not clues.floats or clues.floats[0].ndim not in (2, 3) or not _may_hold_boxes(clues.floats):
         return None
     lead = clues.floats[0].ndim - 1
-    siblings = [name for name, head in clues.heads.items() if head == Head.SELECTION and name != clues.name]
-
-    def is_column(name: str) -> bool:
-        pairs = ((np.asarray(call.outputs[name]), call.outputs[clues.name]) for call in clues.calls)
-        return all(a.shape[:lead] == b.shape[:lead] and a.dtype.kind in "biuf" for a, b in pairs)
-
-    members = (clues.name, *filter(is_column, siblings))
-    if any(np.shape(clues.calls[0].outputs[name])[lead + 1 :] == (BOX_WIDTH,) for name in members):
-        return None  # that one has the boxes, and this one a number for each
+    siblings = [name for name, ending in clues.endings.items() if ending.head == Head.SELECTION and name != clues.name]
+    narrow = [name for name in siblings if np.shape(clues.of(name).values[0])[lead:] in ((), (1,), (BOX_WIDTH,))]
+    members = (clues.name, *(name for name in narrow if _has_rows(clues, name, lead)))
+    widths = [np.shape(clues.of(name).values[0])[lead:] for name in members]
+    if widths[0] != (BOX_WIDTH,) and (BOX_WIDTH,) in widths:
+        return None  # that one has the boxes
     tables = [as_table(call.outputs, members, lead) for call in clues.calls]
     if len({table.shape[-1] for table in tables}) > 1:
         return None
-    columns = _find_columns([image for table in tables for image in table], clues.floats[0].shape[-1])
-    others = tuple(name for name in siblings if name not in members and _is_count(clues.calls[0].outputs[name]))
-    if columns is None:
+    if not (found := _find_columns([image for table in tables for image in table], clues.floats[0].shape[-1])):
         return None
-    metric = Detections(clues.name, members, others, lead, columns, clues.score_cutoff)
+    layout = SelectedRows(members, (), lead, *found)
+
+    def is_count(name: str) -> bool:
+        calls = zip(clues.of(name).values, tables, strict=True)
+        return all(
+            np.size(count) == len(table) and counts_rows(count, index, image[:, layout.score])
+            for count, table in calls
+            for index, image in enumerate(table)
+        )
+
+    counts = tuple(name for name in siblings if name not in members and is_count(name))
+    metric = scaled_detections(clues, replace(layout, counts=counts))
     selected = Evidence("graph", "its rows are selected by score, and hold boxes")
-    return Reading(metric, selected if clues.head == Head.SELECTION else None)
+    return Reading(metric, selected if clues.head == Head.SELECTION else None, BACKGROUND)
+
+
+def scaled_detections(clues: Clues, layout: Layout) -> Detections:
+    """Return the metric. If no score makes an object, the best ones do, so that something is compared."""
+    images = (image for call in clues.calls for image in layout.objects(call.outputs, 1))
+    best = max((float(image.all_scores[0]) for image in images if len(image.all_scores)), default=0.0)
+    unit = best / (2 * OBJECT_SCORE) if 0 < best < OBJECT_SCORE else 1.0
+    return Detections(clues.name, layout, max(ending.cutoff for ending in clues.endings.values()), unit)
+
+
+def of_matches(clues: Clues, detections: Detections) -> Iterator[Reading]:
+    """Yield a reading for all that goes with an object and has no part in matching it, such as its mask."""
+    layout, evidence = detections.layout, Evidence("graph", "it has an entry for each object")
+    used: dict[str, set[int]] = {}
+    if isinstance(layout, SelectedRows):
+        start, columns = 0, {*range(layout.box, layout.box + BOX_WIDTH), layout.score, *layout.whole}
+        for name in layout.members:
+            used[name] = {column - start for column in columns}
+            start += as_table(clues.calls[0].outputs, (name,), layout.lead).shape[-1]
+        others = (name for name, ending in clues.endings.items() if ending.follows_selection)
+        used |= {name: set() for name in others if name not in layout.outputs and _has_rows(clues, name, layout.lead)}
+    elif layout.scores == layout.boxes:
+        used[layout.scores] = {*range(BOX_WIDTH), *layout.columns}
+    for name, taken in used.items():
+        arrays = [layout.by_row(value) for value in clues.of(name).values]
+        if arrays[0].ndim == 2 and 0 in taken:
+            continue
+        if arrays[0].dtype.kind != "f":
+            whole = [] if taken else [MatchedChoices(name, detections=detections, aspect="of matched objects")]
+            yield from (Reading(metric, evidence, BACKGROUND) for metric in whole)
+        elif arrays[0].ndim == 2 or (in_unit_range(arrays) and not taken and min(arrays[0].shape[-2:]) > BOX_WIDTH):
+            kind = MatchedSignal if arrays[0].ndim < 4 else MatchedProbability
+            yield Reading(kind(name, detections=detections, aspect="of matched objects"), evidence, BACKGROUND)
+        else:
+            for aspect, places in _by_range(arrays, taken).items():
+                metric = MatchedSignal(name, detections=detections, places=places, aspect=aspect)
+                yield Reading(metric, evidence, BACKGROUND)
+
+
+def _by_range(arrays: list[np.ndarray], taken: set[int]) -> dict[str, tuple[int, ...] | None]:
+    """Return the last axis's free places in two groups, so that coordinates do not hide the scores beside them."""
+    if len({array.shape[-1] for array in arrays}) > 1 or arrays[0].shape[-1] > _MAX_COLUMNS:
+        return {"of matched objects": None}
+    free = [place for place in range(arrays[0].shape[-1]) if place not in taken]
+    scores = tuple(place for place in free if in_unit_range([array[..., place] for array in arrays]))
+    groups = {
+        "of matched objects": tuple(place for place in free if place not in scores),
+        "scores of matched objects": scores,
+    }
+    return {aspect: places for aspect, places in groups.items() if places}
+
+
+def _has_rows(clues: Clues, name: str, lead: int) -> bool:
+    """Return whether the other output has an entry for each row of this one."""
+    pairs = zip(clues.of(name).values, clues.values, strict=True)
+    return all(
+        isinstance(a, np.ndarray) and a.dtype.kind in "biuf" and a.shape[:lead] == b.shape[:lead] for a, b in pairs
+    )
 
 
 def _may_hold_boxes(arrays: list[np.ndarray]) -> bool:
@@ -41,13 +110,8 @@ def _may_hold_boxes(arrays: list[np.ndarray]) -> bool:
     return BOX_WIDTH <= arrays[0].shape[-1] <= _MAX_COLUMNS and any((np.diff(array) > 0).any() for array in arrays)
 
 
-def _is_count(output: object) -> bool:
-    array = np.asarray(output)
-    return array.ndim < 3 and array.size == len(np.atleast_1d(array)) and bool(np.all(array == np.floor(array)))
-
-
-def _find_columns(images: list[np.ndarray], width: int) -> Columns | None:
-    """Return the likeliest box among the first `width` columns, with the likeliest score beside it."""
+def _find_columns(images: list[np.ndarray], width: int) -> tuple[int, int, tuple[int, ...], bool] | None:
+    """Return the likeliest box among the first `width` columns, its score, the whole columns, and if it has corners."""
     images = [image[np.isfinite(image).all(-1)] for image in images]
     if not (rows := np.concatenate(images)).size:
         return None
@@ -60,9 +124,9 @@ def _find_columns(images: list[np.ndarray], width: int) -> Columns | None:
         sure = rows[rows[:, score] >= min(OBJECT_SCORE, rows[:, score].max())]
         for box in (start for start in range(width - BOX_WIDTH + 1) if score not in range(start, start + BOX_WIDTH)):
             starts, ends = sure[:, box : box + 2], sure[:, box + 2 : box + BOX_WIDTH]
-            corners = bool(np.mean(ends >= starts) >= _MIN_UPRIGHT_SHARE)
+            corners = bool(np.mean(ends >= starts) >= MIN_UPRIGHT_SHARE)
             if corners or (ends > 0).all():
                 whole = tuple(int(i) for i in np.flatnonzero(~fractional) if i not in range(box, box + BOX_WIDTH))
                 rank = fractional[box : box + BOX_WIDTH].sum(), falling[score] + corners / 2, -box
-                options[Columns(box, score, whole, corners)] = rank
+                options[box, score, whole, corners] = rank
     return max(options, key=options.__getitem__, default=None)

@@ -1,14 +1,17 @@
 """What the last nodes before an output say about its meaning."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from enum import Enum, auto
+from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
-from qtool.graph.query import bodies, constant, input_at, op_of, reachable, scalar
+from qtool.graph.query import attribute, bodies, constant, input_at, name_of, op_of, producer, reachable, scalar
 from qtool.ops.layers.convolution import CONVOLUTION
 from qtool.ops.layers.recurrent import RECURRENT
+from qtool.ops.patterns.attention import computed_from
 from qtool.ops.spec import Movement
 from qtool.ops.table import spec_of
 
@@ -35,22 +38,42 @@ class Head(Enum):
 _SQUASHING = {"Softmax": Head.SOFTMAX, "LogSoftmax": Head.SOFTMAX, "Sigmoid": Head.SIGMOID}
 
 
-def head_of(output: ir.Value) -> Head:
-    return Head.SELECTION if _selections(output) else _head(output, _MAX_DEPTH)
+class Ending(NamedTuple):
+    """What the graph shows of one output."""
+
+    head: Head = Head.OTHER
+    cutoff: float = 0.0  # the score below which the model itself drops rows
+    follows_selection: bool = False  # it is computed from rows that were picked by score, with or without layers
+    class_axes: tuple[int, ...] = ()  # along which a Softmax or ArgMax in the graph reads it
+    scores_tokens: bool = False
+    vocabulary: int = 0  # the rows of the table that the model's token ids look up
+    is_tied: bool = False  # its last layer's weights are that table
 
 
-def score_cutoff(output: ir.Value) -> float:
-    """Return the score below which the model itself drops rows, or 0 if it has none."""
-    limits = (scalar(input_at(node, 4)) for node in _selections(output))
-    return max((float(limit) for limit in limits if limit is not None and 0 < limit < 1), default=0.0)
+def endings(graph: ir.Graph, skipped: Collection[str] = ()) -> dict[str, Ending]:
+    selecting = (node for node in graph if any(n.op_type in _SELECTING for n in (node, *_inner_nodes(node))))
+    selected, table = computed_from(graph, (value for node in selecting for value in node.outputs)), _token_table(graph)
+
+    def ending(output: ir.Value) -> Ending:
+        selections = _selections(output)
+        limits = (scalar(input_at(node, 4)) for node in selections)
+        readers = (node for node in output.consumers() if op_of(node) in ("Softmax", "LogSoftmax", "ArgMax"))
+        return Ending(
+            Head.SELECTION if selections else _head(output, _MAX_DEPTH),
+            max((float(limit) for limit in limits if limit is not None and 0 < limit < 1), default=0.0),
+            output in selected,
+            tuple(attribute(node, "axis", 0 if node.op_type == "ArgMax" else -1) for node in readers),
+            scores_tokens(output),
+            0 if table is None else len(table),
+            table is not None and _is_tied(_last_weight(output), table),
+        )
+
+    return {name_of(value): Ending() if value.name in skipped else ending(value) for value in graph.outputs}
 
 
 def scores_tokens(output: ir.Value) -> bool:
     """Return whether the last layer has one or two outputs, so that a longer last axis must be the tokens'."""
-    last = next((node for node, _, _ in _defining_nodes(output, _MAX_DEPTH) if op_of(node) not in _SQUASHING), None)
-    spec = last and spec_of(last)
-    weight = constant(last.inputs[spec.weight]) if last and spec and spec.layer else None
-    return weight is not None and min(weight.shape) <= 2
+    return (weight := _last_weight(output)) is not None and min(weight.shape) <= 2
 
 
 def normalizes_itself(value: ir.Value) -> bool:
@@ -58,6 +81,40 @@ def normalizes_itself(value: ir.Value) -> bool:
     readers = [*value.consumers()]
     readers += [later for node in readers if spec_of(node).moves_data for later in node.successors()]
     return any(op_of(node) in ("InstanceNormalization", "GroupNormalization") for node in readers)
+
+
+def _last_weight(output: ir.Value) -> np.ndarray | None:
+    last = next((node for node, _, _ in _defining_nodes(output, _MAX_DEPTH) if op_of(node) not in _SQUASHING), None)
+    return _weight(last.inputs[spec.weight]) if last and (spec := spec_of(last)).layer else None
+
+
+def _weight(value: ir.Value | None) -> np.ndarray | None:
+    """Return the constant behind the value, whichever way it is turned."""
+    while node := producer(value, "Transpose", "Cast", "Identity"):
+        value = node.inputs[0]
+    return constant(value)
+
+
+def _token_table(graph: ir.Graph) -> np.ndarray | None:
+    """Return the longest table that an input looks up directly."""
+
+    def unmoved(value: ir.Value) -> list[ir.Value | None]:
+        node = value.producer()
+        return [node.inputs[0]] if node and (spec_of(node).moves_data or op_of(node) == "Cast") else []
+
+    lookups = (node for node in graph.all_nodes() if op_of(node) == "Gather" and not attribute(node, "axis", 0))
+    direct = (node for node in lookups if any(value in graph.inputs for value in reachable([node.inputs[1]], unmoved)))
+    tables = (table for node in direct if (table := _weight(node.inputs[0])) is not None and table.ndim == 2)
+    return max(tables, key=len, default=None)
+
+
+def _is_tied(weight: np.ndarray | None, table: np.ndarray) -> bool:
+    sides = () if weight is None else (weight, weight.T)
+    return any(side.shape == table.shape and np.array_equal(side[-2:], table[-2:]) for side in sides)
+
+
+def _inner_nodes(node: ir.Node) -> Iterator[ir.Node]:
+    return (inner for body in bodies(node) for inner in body.all_nodes())
 
 
 def _head(output: ir.Value, depth: int) -> Head:
