@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from qtool.analysis.execution.work import Work
 from qtool.analysis.fidelity.comparison import Comparison
 from qtool.analysis.report import Gate, grouped
+from qtool.analysis.wording import scope_of
 from qtool.errors import InputError
-from qtool.metrics.goals import GoalResult
 
 
 def check_limits(min_int8: float | None, min_speedup: float | None) -> None:
@@ -30,14 +30,10 @@ def int8_gate(limit: float, work: Work, int8_percent: float) -> Gate:
 
 def comparison_gates(comparison: Comparison, min_speedup: float | None) -> Iterator[Gate]:
     for name, goals in grouped(comparison.goals, lambda goal: goal.name).items():
-        worst = min(goals, key=_margin)
+        worst = min(goals, key=lambda goal: goal.margin)
         bounds = None if worst.low is None or worst.high is None else (worst.low, worst.high)
-        yield Gate(name, worst.limit, worst.value, worst.unit, worst.passed, worst.output, bounds)
+        yield Gate(name, worst.limit, worst.value, worst.unit, worst.passed, worst.output, bounds, scope_of(worst))
     if min_speedup is not None:
         bounds = comparison.latency.speedup_bounds
         sure = bounds is not None and bounds[0] >= min_speedup
         yield Gate("min-speedup", min_speedup, comparison.speedup, "x", sure, bounds=bounds)
-
-
-def _margin(goal: GoalResult) -> tuple[bool, float]:
-    return goal.passed, goal.value if goal.name.startswith("min") else -goal.value

@@ -44,6 +44,7 @@ class Gate:
     passed: bool
     output: str | None = None
     bounds: tuple[float, float] | None = None
+    scope: str = ""  # the reading, the answers and the batching that the value is of, unless they are the usual ones
 
     @property
     def is_floor(self) -> bool:

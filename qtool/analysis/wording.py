@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from qtool.errors import printable
+from qtool.metrics.goals import GoalResult
 from qtool.numerics.fidelity import EXACT_DB
 
 
@@ -44,3 +45,8 @@ def milliseconds(ms: float) -> str:
 
 def interval(ends: tuple[float, float]) -> str:
     return f"{ends[0] + 0.0:.3g} to {ends[1] + 0.0:.3g}"
+
+
+def scope_of(goal: GoalResult) -> str:
+    """Such as 'as signs, rare answers, in batches'; empty for the first reading of the feeds as given."""
+    return ", ".join(filter(None, [goal.reading and f"as {goal.reading}", goal.among, goal.batching]))

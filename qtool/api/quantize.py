@@ -41,6 +41,7 @@ from qtool.metrics.scorecard import Scorecard, stated_goals
 from qtool.plan.planner import make_plan
 from qtool.progress import stage
 from qtool.render.fidelity import nothing_judged, too_little_data
+from qtool.runtime.saturation import open_without_saturation
 from qtool.runtime.scratch import move_weights_to_disk
 from qtool.runtime.session import RuntimeRefusal
 from qtool.search.budget import Deadline
@@ -69,6 +70,7 @@ def quantize(
     target: PathLike | None = None,
     tune: bool = False,
     skip_padding: bool = False,
+    batch_invariant: bool = False,
     save_config: PathLike | None = None,
     data_options: DataOptions | None = None,
     threads: int = 0,
@@ -88,6 +90,7 @@ def quantize(
         excluded,
         min_sqnr,
         skip_padding=skip_padding or None,
+        batch_invariant=batch_invariant or None,
         effort=effort,
         target=None if target is None else os.fspath(target),
         **as_settings(goals),
@@ -150,6 +153,8 @@ def quantize(
     notes = data_warnings(found, prepared.info) if found.feed_count else []
     if feeds and feeds.count and found.feed_count < feeds.count:
         notes.append(f"the time limit left room for {found.feed_count:,} of the {feeds.count:,} feeds")
+    if outcome.costly_guess:
+        notes.append(outcome.costly_guess)
     if outcome.assessment.unjudged:
         notes.append(nothing_judged(outcome.assessment.unjudged))
     if doubt := too_little_data(outcome.assessment.goals, outcome.assessment.feeds):
@@ -179,6 +184,7 @@ def _search(
                 labels,
                 workload,
                 lambda calls: Scorecard(reference, calls, workload.carried(feeds), settings, own),
+                lambda: open_without_saturation(prepared.floats.reference, threads).run,
             )
         except RuntimeRefusal as error:
             raise (fails_on(data, error) if data else error) from None

@@ -7,7 +7,7 @@ from qtool.analysis.fidelity.comparison import Rate
 from qtool.analysis.verification import Verification
 from qtool.config.schema import Config
 from qtool.graph.load import ModelFile
-from qtool.metrics.assessment import Assessment, OutputFidelity, Scores
+from qtool.metrics.assessment import Assessment, BatchFidelity, OutputFidelity, Scores
 from qtool.metrics.goals import SQNR, GoalResult
 from qtool.search.objective import Figures
 from qtool.search.run import SearchResult
@@ -39,11 +39,14 @@ class QuantizeResult:
     unjudged: tuple[str, ...] = ()
     verdict: str | None = None
     frontier: tuple[Figures, ...] = ()
+    batch_dependent: bool = False
+    batches: tuple[BatchFidelity, ...] = ()
 
     @property
     def assessment(self) -> Assessment:
         scores = self.accuracy, self.metric
-        return Assessment(self.outputs, *scores, self.goals, self.judged_on, self.unjudged, self.verdict)
+        batches = self.batch_dependent, self.batches
+        return Assessment(self.outputs, *scores, self.goals, self.judged_on, self.unjudged, self.verdict, *batches)
 
 
 def result_of(
@@ -73,4 +76,6 @@ def result_of(
         unjudged=found.unjudged,
         verdict=found.verdict,
         frontier=outcome.frontier,
+        batch_dependent=found.batch_dependent,
+        batches=found.batches,
     )

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 @click.option("--calibration", type=FILE, multiple=True, metavar="FILE", help="In place of --data; several merge.")
 @config_option
 @skip_padding_option
+@click.option("--batch-invariant", is_flag=True, help="No sample's answer may depend on the others in its batch.")
 @click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave the nodes whose name fits this glob in float.")
 @goal_options
 @click.option("--effort", type=click.Choice(["quick", "normal", "thorough"]), help="How long to search [normal].")

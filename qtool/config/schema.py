@@ -160,6 +160,7 @@ class Config:
     labels: str | None = setting()
     metric: str | None = setting()
     output_kinds: Mapping[str, str] = setting({})
+    batch_invariant: bool | None = setting()
     default_goals: bool = setting(False)
     kind_goals: Mapping[str, Mapping[str, float]] = setting({}, key="goals")
     target: Annotated[str, Meta(min_length=1, description='"auto", a CPU class or a file')] | None = setting()

@@ -50,12 +50,17 @@ class Activations:
         inputs = [self.codes(value, reader), *self.params_inputs(self._parameters.quant_params[name_of(value)])]
         return self._convert("DequantizeLinear", inputs, f"{value.name}_dq", reader)[0]
 
-    def dynamic(self, value: ir.Value, reader: ir.Node, *, per_row: bool) -> Sequence[ir.Value]:
-        """Return the codes, scale and zero point found at run time. With `per_row`, each row's divisor follows."""
+    def dynamic(self, value: ir.Value, reader: ir.Node, *, per_row: bool, shared: bool) -> Sequence[ir.Value]:
+        """Return the codes, scale and zero point found at run time. With `per_row`, each row's divisor follows.
+
+        Unless `shared`, the divided rows have a fixed range.
+        """
         x = self.smoothed(value, reader)
         if not per_row:
             return self._convert("DynamicQuantizeLinear", [x], f"{value.name}_dynamic", reader, 3)
-        return self._editor.once(("rows", value.name, reader.graph), lambda: _by_rows(self._editor.at(reader), x))
+        return self._editor.once(
+            ("rows", value.name, reader.graph), lambda: _by_rows(self._editor.at(reader), x, shared)
+        )
 
     def restore_outputs(self) -> None:
         """Dequantize the graphs' outputs, and give them back their names."""
@@ -83,10 +88,13 @@ class Activations:
         return editor.once((op, name, reader.graph), lambda: list(editor.node(op, inputs, name, count).outputs))
 
 
-def _by_rows(editor: Editor, x: ir.Value) -> tuple[ir.Value, ...]:
+def _by_rows(editor: Editor, x: ir.Value, shared: bool) -> tuple[ir.Value, ...]:
     """Divide each row by its peak, and return the codes, their scale and zero point, and the peaks."""
     high, low = (editor.reduce(op, x, -1, f"{x.name}_row_end") for op in ("ReduceMax", "ReduceMin"))
     ends = [high, editor.op("Neg", [low], f"{x.name}_row_end"), editor.constant(_LEAST_PEAK, "least_peak")]
     peaks = editor.op("Max", ends, f"{x.name}_row_peaks")
     even = editor.op("Mul", [x, editor.op("Reciprocal", [peaks], f"{x.name}_row_gains")], f"{x.name}_even")
-    return (*editor.node("DynamicQuantizeLinear", [even], f"{x.name}_dynamic", 3).outputs, peaks)
+    if shared:
+        return (*editor.node("DynamicQuantizeLinear", [even], f"{x.name}_dynamic", 3).outputs, peaks)
+    params = editor.constant(np.float32(1 / 127), "row_scale"), editor.constant(np.uint8(128), "row_zero_point")
+    return editor.op("QuantizeLinear", [even, *params], f"{x.name}_codes"), *params, peaks

@@ -22,7 +22,7 @@ _LEAST_PEAK = 1e-20  # for a tensor of zeros
 
 
 class Int8Attention(Format):
-    approximates = True
+    approximates = shares_range = True
     kernel_names = _KERNEL, "DynamicQuantizeMatMul"
 
     def write(self, writer: GraphWriter, node: ir.Node, planned: NodePlan) -> None:

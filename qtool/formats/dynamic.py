@@ -16,7 +16,7 @@ from qtool.ops.spec import OpSpec
 class Dynamic(LayerFormat):
     name = "dynamic"
     description = "its input's range is found at run time"
-    quantizes_input = smooths = True
+    quantizes_input = shares_range = smooths = True
     kernel_names = "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulInteger"
     per_row = False
 
@@ -28,7 +28,9 @@ class Dynamic(LayerFormat):
 
     def write_layer(self, writer: GraphWriter, node: ir.Node, layer: Layer, parameters: LayerParameters) -> None:
         weight, quantized, editor, name = layer.weights[0], parameters.weights[0], writer.editor, name_of(node)
-        x, x_scale, x_zero_point, *row_peaks = writer.activations.dynamic(operand(node, 0), node, per_row=self.per_row)
+        x, x_scale, x_zero_point, *row_peaks = writer.activations.dynamic(
+            operand(node, 0), node, per_row=self.per_row, shared=self.shares_range
+        )
         inputs = [
             x,
             _matrix(writer, weight, quantized.codes),
@@ -58,9 +60,20 @@ def _matrix(writer: GraphWriter, weight: Weight, codes: np.ndarray) -> ir.Value:
 
 
 class PerRow(Dynamic):
+    """Each row is divided by its peak. The rows then share a range, which hardly depends on which rows there are."""
+
     name = "per-row"
     description = "a range for each row of its input is found at run time"
     per_row = True
 
 
-DYNAMIC, PER_ROW = Dynamic(), PerRow()
+class OwnRows(PerRow):
+    """The same with a fixed range from -1 to 1, so that no row depends on another. A row of one sign loses a bit."""
+
+    shares_range = False
+
+    def is_chosen(self, choice: Choice) -> bool:
+        return choice.ranges == "dynamic"
+
+
+DYNAMIC, PER_ROW, OWN_ROWS = Dynamic(), PerRow(), OwnRows()

@@ -26,6 +26,7 @@ class Format:
     own_kernel: ClassVar[bool] = True  # it has an integer kernel of its own, which the speed model prices
     approximates: ClassVar[bool] = False  # it has no weights, and rounds its float inputs itself
     quantizes_input: ClassVar[bool] = False  # it reads floats, and finds their range at run time
+    shares_range: ClassVar[bool] = False  # such a range spans all samples of a batch
     fused: ClassVar[bool] = False  # it runs on the kernels that the rule table names
     kernel_names: ClassVar[tuple[str, ...]] = ()  # otherwise its kernels, if they are not the node's own operator
 

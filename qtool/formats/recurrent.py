@@ -20,7 +20,7 @@ _FLOAT_INPUTS = 8  # the scales and zero points follow these
 class IntegerLSTM(LayerFormat):
     name = "lstm"
     description = "an LSTM has no observer: its kernel finds ranges at run time"
-    fused = is_default = True
+    fused = is_default = shares_range = True
 
     def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
         return spec.integer_op == INTEGER_LSTM

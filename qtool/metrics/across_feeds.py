@@ -59,7 +59,7 @@ def neighbour_tallies(tallies: Tallies) -> list[Tally]:
     places = unlike[:: -(-len(unlike) // _MOST_VECTORS) or 1]
     if not (found := compare_neighbours(wanted[places], got[places])):
         return []
-    sums = (np.bincount(owners[places], part) for part in (np.full(len(places), found.count), *found[1:]))
+    sums = (np.bincount(owners[places], part) for part in (np.full(len(places), found.nearest), *found[1:]))
     return [
         Tally(answers=count, changed=changed, at_risk=at_risk) for count, changed, at_risk in zip(*sums, strict=True)
     ]

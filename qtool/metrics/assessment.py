@@ -1,6 +1,6 @@
 """What a comparison over many feeds comes to, as plain data. Field names are JSON keys."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from qtool.errors import InputError
@@ -69,6 +69,11 @@ class OutputFidelity(Fidelity):
     readings: tuple[ReadingFidelity, ...] = ()
     left_out: tuple[str, ...] = ()
 
+    @property
+    def is_carried(self) -> bool:
+        """Whether it is state that is judged only by its effect on later calls."""
+        return any(reading.source == "workload" for reading in self.readings)
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -82,6 +87,15 @@ class Scores:
 
 
 @dataclass(frozen=True)
+class BatchFidelity:
+    """The figures with the same samples run "alone" or "in batches": the lowest SQNR, and the headline's agreement."""
+
+    batching: str
+    sqnr_db: float
+    agreement: float | None
+
+
+@dataclass(frozen=True)
 class Assessment:
     outputs: tuple[OutputFidelity, ...] = ()  # the headline first
     accuracy: Scores | None = None
@@ -90,7 +104,8 @@ class Assessment:
     feeds: int = 0
     unjudged: tuple[str, ...] = ()  # outputs with goals that had nothing to measure
     verdict: str | None = None
-    carried: tuple[str, ...] = ()  # outputs that are judged only by their effect on later calls
+    batch_dependent: bool = False  # whether a sample's answer depends on the others in its batch
+    batches: tuple[BatchFidelity, ...] = ()
 
     @property
     def passed(self) -> bool:
@@ -119,8 +134,20 @@ def assess(scorecard: Scorecard, feeds: Sequence[Tallied], others: Sequence[Tall
         results,
         len(feeds),
         tuple(dict.fromkeys(goal.metric.name for goal in scorecard.goals if goal.metric.name not in measured)),
-        carried=tuple(r.metric.name for r in scorecard.readings if r.metric not in scorecard.judged),
     )
+
+
+def with_batches(given: Assessment, regrouped: Mapping[str, Assessment]) -> Assessment:
+    """Return the assessment of the feeds as given, with each goal's worst result by any batching."""
+    goals = {goal.subject: goal for goal in given.goals}
+    batches = []
+    for batching, found in regrouped.items():
+        read = [output for output in found.outputs if not output.is_carried]
+        batches.append(BatchFidelity(batching, min(output.sqnr_db for output in read), read[0].agreement))
+        for goal in found.goals:
+            if goal.subject not in goals or goal.margin < goals[goal.subject].margin:
+                goals[goal.subject] = replace(goal, batching=batching)
+    return replace(given, goals=tuple(goals.values()), batches=tuple(batches))
 
 
 def _results(scorecard: Scorecard, feeds: Sequence[Tallied], others: Sequence[Tallied]) -> tuple[GoalResult, ...]:
@@ -151,7 +178,7 @@ def _output(scorecard: Scorecard, readings: Sequence[Reading], tallies: Sequence
     first = {name: getattr(found[0], name) for name in Fidelity.__annotations__}
     first |= {"sqnr_db": EXACT_DB if worst.sqnr_db is None else worst.sqnr_db, "sqnr_interval": worst.sqnr_interval}
     left_out = [f"{r.left_out}, as {r.evidence.fact}" for r in readings if r.evidence and r.is_certain and r.left_out]
-    if why := scorecard.padding.evidence.get(readings[0].metric.outputs[0]):
+    if why := scorecard.padding.get(readings[0].metric.outputs[0]):
         left_out.append(f"padded positions, as {why}")
     return OutputFidelity(
         **first, readings=tuple(found), left_out=tuple(dict.fromkeys(left_out[:1] + left_out[-1:] * bool(why)))
@@ -182,7 +209,7 @@ def _reading(reading: Reading, tallies: Tallies) -> ReadingFidelity:
 
 def _agreement(tallies: Tallies) -> Agreement | None:
     found = figures.agreement(tallies)
-    return found and Agreement(round(sum(tally.answers for tally in tallies)), found.value, _interval(found))
+    return Agreement(round(sum(tally.answers for tally in tallies)), found.value, _interval(found)) if found else None
 
 
 def _scores(name: str, tallies: Tallies, scale: float, drop: Estimate | None) -> Scores | None:

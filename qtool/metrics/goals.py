@@ -26,6 +26,7 @@ class GoalType:
     measure: Figure
     shortfall: Callable[[float], float] = lambda figure: max(figure, 0.0)
     expect: Figure | None = None  # a smooth stand-in, for a figure that moves in steps
+    among: str = ""
 
     @property
     def flag(self) -> str:
@@ -72,6 +73,7 @@ NEIGHBOURS = replace(
     applies=lambda metric: metric.has_neighbours,
     measure=across_feeds.neighbour_agreement,
     expect=across_feeds.expected_neighbour_agreement,
+    among="neighbours",
 )
 # These two come with a goal on the agreement, and go by its name.
 NEIGHBOURS_BY_AGREEMENT = replace(NEIGHBOURS, key=AGREEMENT.key)
@@ -81,6 +83,7 @@ RARE_AGREEMENT = replace(
     applies=lambda metric: metric.has_rare_answers,
     measure=across_feeds.rare_agreement,
     expect=across_feeds.expected_rare_agreement,
+    among="rare answers",
 )
 GOAL_TYPES = {known.key: known for known in (SQNR, AGREEMENT, NEIGHBOURS, DIVERGENCE, ACCURACY, OWN)}
 
@@ -101,8 +104,18 @@ class GoalResult:
     expected: bool  # the value is an estimate from the scores, not a count
     needed: int | None
     wording: str = ""
+    among: str = ""  # the "rare answers" or the "neighbours", if it is not on all answers
     reading: str = ""  # which of the output's readings it is on, unless that is the first
     batching: str = ""  # if the figure is that of the samples "alone" or "in batches", and not as the data gave them
+
+    @property
+    def subject(self) -> tuple[str, str, str]:
+        return self.output, self.reading, self.wording
+
+    @property
+    def margin(self) -> tuple[bool, float]:
+        """Return a key that is least for the worst result."""
+        return self.passed, self.value - self.limit if self.name.startswith("min") else self.limit - self.value
 
 
 @dataclass(frozen=True)
@@ -143,7 +156,7 @@ class Goal:
     def result(self, figure: Estimate, tallies: Tallies) -> GoalResult:
         value, low, high = figure.value, figure.low, figure.high
         name, needed = self.type.flag[2:], self._feeds_needed(figure, tallies)
-        verdict = self.holds(value), self.default, self.is_expected, needed, self.wording
+        verdict = self.holds(value), self.default, self.is_expected, needed, self.wording, self.type.among
         return GoalResult(name, self.metric.name, self.limit, self.type.unit, value, low, high, *verdict)
 
     def _feeds_needed(self, figure: Estimate, tallies: Tallies) -> int | None:

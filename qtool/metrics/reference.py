@@ -18,7 +18,8 @@ class Reference:
     """
 
     def __init__(self, model: ir.Model, threads: int, may_saturate: bool = False) -> None:
-        self.cache = Cache.of(input_specs(model), output_names(model))
+        self.inputs = input_specs(model)
+        self.cache = Cache.of(self.inputs, output_names(model))
         self.endings = endings(model.graph, skipped=self.cache.fed_back)
         self.is_random = any(node.op_type in RANDOM_OPS for graph in top_graphs(model) for node in graph.all_nodes())
         candidates = (value for value in model.graph.outputs if value.name not in self.cache.fed_back)

@@ -79,7 +79,7 @@ class Scorecard:
     ) -> None:
         clues, stated = Clues("", reference.endings, calls, carried, reference.cache), stated_goals(config)
         labelled = any(call.labels is not None for call in calls)
-        self.padding = reference.padding
+        self.padding = reference.padding.evidence  # it fills as the reference runs
         self.readings = read_outputs(clues, config.output_kinds, reference.joins, {})
         for needed in (AGREEMENT, DIVERGENCE, ACCURACY, NEIGHBOURS):
             is_needed = needed in stated or (needed is ACCURACY and labelled)
@@ -111,6 +111,20 @@ class Scorecard:
 
     def reading_of(self, metric: Metric) -> Reading | None:
         return next((reading for reading in self.readings if reading.metric.key == metric.key), None)
+
+    def advice_on(self, metric: Metric) -> str:
+        """Return how the metric's output is read and how the user can settle that, or "" if no guess bears on it."""
+        own = [reading for reading in self.readings if metric.outputs[0] in reading.metric.outputs]
+        guesses = [
+            r
+            for r in own
+            if r.evidence and r.evidence.is_guess and type(r.metric) is not Signal and not r.metric.aspect
+        ]
+        if not guesses or not guesses[0].evidence or any(r.evidence and r.evidence.source == "user" for r in own):
+            return ""
+        name, kinds = guesses[0].metric.name, dict.fromkeys([*(reading.metric.kind for reading in own), Signal.kind])
+        read = f"'{name}' is read as {guesses[0].metric.kind}, since {guesses[0].evidence.fact}"
+        return f"{read}; say what it holds with --output-kind {name}={'|'.join(kinds)}"
 
     def _hint(self, needed: GoalType, clues: Clues, kinds: Mapping[str, str]) -> dict[str, Reading]:
         """Return a reading with the answers that a goal needs, of the first plain signal that can hold them."""

@@ -109,7 +109,7 @@ def folded(array: np.ndarray, width: int) -> np.ndarray:
 
 @functools.lru_cache(4)
 def _signs(length: int) -> np.ndarray:
-    return np.random.default_rng(0).choice(np.float32([-1, 1]), length)
+    return np.random.default_rng(0).choice(np.array([-1, 1], np.float32), length)
 
 
 def outsized(array: np.ndarray) -> np.ndarray | None:

@@ -10,9 +10,9 @@ _ROUNDING = 1e-6  # similarities this close are a tie
 
 
 class Neighbours(NamedTuple):
-    """Of the `count` neighbours of each vector: how many changed, and how many this much noise changes on average."""
+    """Of the `nearest` neighbours of each vector: how many changed, and how many this much noise changes on average."""
 
-    count: int
+    nearest: int
     changed: np.ndarray
     at_risk: np.ndarray
 

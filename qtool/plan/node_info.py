@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.config.schema import FLOAT, OBSERVE, Choices, Config, Rule
+from qtool.formats.dynamic import OWN_ROWS, PER_ROW
 from qtool.formats.format import LayerFormat
 from qtool.formats.registry import LAYER_FORMATS
 from qtool.graph.query import (
@@ -26,6 +27,7 @@ from qtool.numerics.ranges import CodeType
 from qtool.ops.find import find_layer
 from qtool.ops.layer import BIAS, Layer
 from qtool.ops.layers import LAYER_KINDS
+from qtool.ops.layers.attention import ATTENTION
 from qtool.ops.patterns.constants import clamp_bounds, fill_of, is_quantized_already
 from qtool.ops.table import spec_of
 from qtool.plan.families import find_families
@@ -56,6 +58,10 @@ class NodeInfo:
     obstacle: str  # why no choice can put the node on an int8 kernel, if so
     formats: tuple[LayerFormat, ...]  # those that suit its layer, and that the runtime takes
     activation_type: CodeType
+
+    @property
+    def has_row_ranges(self) -> bool:
+        return PER_ROW in self.formats or OWN_ROWS in self.formats
 
 
 def describe_nodes(model: ir.Model, config: Config) -> dict[str, NodeInfo]:
@@ -102,6 +108,13 @@ def _describe(node: ir.Node, config: Config, family: str) -> NodeInfo:
     formats = tuple(form for form in suitable if form.name not in profile.skip_formats)
     if suitable and not formats:
         obstacle = obstacle or f"the target's runtime does not take the format '{suitable[0].name}'"
+    if config.batch_invariant:
+        formats = tuple(OWN_ROWS if form is PER_ROW else form for form in formats)
+        formats = tuple(form for form in formats if not form.shares_range)
+        if (suitable and not formats) or op_of(node) == ATTENTION:
+            obstacle = (
+                obstacle or "its int8 kernel finds one range for a whole batch, which --batch-invariant rules out"
+            )
     operands = activations, tuple(constants), outputs
     return NodeInfo(node, rule, family, layer, *operands, direct, clamp, obstacle, formats, profile.activation_type)
 

@@ -81,6 +81,11 @@ class Plan:
                 )
         return Decisions(config, nodes, rescaled)
 
+    @property
+    def shares_ranges(self) -> bool:
+        """Whether a range is found at run time over all samples of a batch. Nothing else in a plan mixes them."""
+        return any(planned.format.shares_range for planned in self.nodes.values())
+
     def layers(self) -> dict[str, Layer]:
         """Return the layers whose weights are rounded."""
         return {name: planned.layer for name, planned in self.nodes.items() if planned.layer and planned.format.rounds}

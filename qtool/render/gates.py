@@ -18,6 +18,7 @@ def verdict(gate: Gate) -> str:
     if not gate.passed and _is_within(gate.value, gate) and gate.bounds:
         return f"{start} is not surely above {limit}: it may be {gate.bounds[0]:.2f}{gate.unit}"
     where = f" on {gate.output}" if gate.output is not None else ""
+    where += f" ({gate.scope})" if gate.scope else ""
     return f"{start} {'meets' if gate.passed else 'is below' if gate.is_floor else 'is above'} {limit}{where}"
 
 

@@ -39,7 +39,8 @@ def fidelity_facts(report: Report) -> Iterator[Fact]:
         return
     outputs = comparison.read_outputs
     for output in [output for output in outputs if output.agreement is not None][:_SHOWN_OUTPUTS]:
-        yield "Answers", fidelity.answers_of(output) + f" in {shorten(output.name, 20)}" * (len(outputs) > 1)
+        where = f" in {shorten(output.name, 20)}" * (len(outputs) > 1)
+        yield from (("Answers", text + where) for text in fidelity.answer_lines(output))
     if found := comparison.accuracy:
         yield "Accuracy", fidelity.accuracy_of(Scores(*astuple(found)))
     if comparison.metric:
@@ -47,7 +48,9 @@ def fidelity_facts(report: Report) -> Iterator[Fact]:
     if outputs[0].kind == Tokens.kind and outputs[0].kl is not None:
         yield "KL", fidelity.divergence_of(outputs[0])
     for output in [outputs[0], *sorted(outputs[1:], key=lambda output: output.sqnr_db)][:_SHOWN_OUTPUTS]:
-        yield "SQNR", f"{sqnr_of(output)} in {shorten(output.name, 24)}, read as {output.kind}"
+        yield "SQNR", f"{sqnr_of(output)} in {shorten(output.name, 24)}, read as {fidelity.readings_of(output)}"
+    yield from (("Left out", text) for text in fidelity.left_out_lines(comparison.outputs))
+    yield from (("Batches", text) for text in fidelity.batch_lines(comparison.batch_dependent, comparison.batches))
 
 
 def other_facts(report: Report) -> Iterator[Fact]:
@@ -76,6 +79,7 @@ def caveats_of(report: Report) -> Iterator[Fact]:
     yield from (("Float", sentence) for sentence in remainder_sentences(report.left_in_float)[:2])
     if report.comparison and (caveat := fidelity.too_little_data(report.comparison.goals, report.comparison.feeds)):
         yield "Data", caveat
+    yield from (("Guess", advice) for advice in (report.comparison.advice if report.comparison else ()))
 
 
 def sqnr_of(output: OutputError) -> str:

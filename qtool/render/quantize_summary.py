@@ -6,7 +6,7 @@ from qtool.analysis.fidelity.comparison import Rate
 from qtool.errors import counted
 from qtool.metrics.assessment import INDEPENDENT, REUSED, TOO_FEW_FEEDS, Assessment
 from qtool.metrics.classes import Tokens
-from qtool.metrics.signal import State
+from qtool.metrics.goals import NEIGHBOURS
 from qtool.render import fidelity
 
 _SHOWN_OUTPUTS = 6
@@ -25,7 +25,7 @@ def fidelity_lines(found: Assessment) -> Iterator[tuple[str, str]]:
     several = len(found.outputs) > 1
     answering = [output for output in found.outputs if output.agreement is not None][:_SHOWN_OUTPUTS]
     for output in answering:
-        yield "answers", fidelity.answers_of(output) + f"  {output.name}" * several
+        yield from (("answers", text + f"  {output.name}" * several) for text in fidelity.answer_lines(output))
     if found.accuracy:
         yield "accuracy", fidelity.accuracy_of(found.accuracy)
     if found.metric:
@@ -33,13 +33,18 @@ def fidelity_lines(found: Assessment) -> Iterator[tuple[str, str]]:
     for output in answering:
         if output.kind == Tokens.kind or any(goal.name == "max-kl" for goal in found.goals):
             yield from [("KL", fidelity.divergence_of(output) + f"  {output.name}" * several)] * (output.kl is not None)
-    worst_first = sorted(found.outputs, key=lambda output: (output.kind == State.kind, output.sqnr_db))
+    worst_first = sorted(found.outputs, key=lambda output: (output.is_carried, output.sqnr_db))
     for output in worst_first[:_SHOWN_OUTPUTS]:
         figure = "not measured" if output.name in found.unjudged else fidelity.sqnr_of(output)
-        yield "SQNR", f"{figure}  {output.name}, read as {output.kind}"
+        yield "SQNR", f"{figure}  {output.name}, read as {fidelity.readings_of(output)}"
     if len(worst_first) > _SHOWN_OUTPUTS:
         yield "SQNR", f"and {counted(len(worst_first) - _SHOWN_OUTPUTS, 'more output')}"
-    goals = dict.fromkeys(fidelity.goal_of(goal) + " expected" * goal.expected for goal in found.goals)
+    yield from (("left out", text) for text in fidelity.left_out_lines(found.outputs))
+    for text in fidelity.batch_lines(found.batch_dependent, found.batches):
+        yield "batches", f"{text}; --batch-invariant rules that out"
+    # Of the goals on an output's other readings, only the floors are named: they may be the stricter ones.
+    named = (goal for goal in found.goals if not goal.reading or goal.among == NEIGHBOURS.among or goal.unit == "dB")
+    goals = dict.fromkeys(goal.wording + " expected" * goal.expected for goal in named)
     verdict = f"{'meets' if found.passed else 'held to'} {', '.join(goals)}, " if goals else ""
     yield "judged", f"{verdict}on {counted(found.feeds, 'feed')}"
     if found.verdict and (caveat := _VERDICTS[found.verdict]):

@@ -53,6 +53,21 @@ def _comparison_tables(comparison: Comparison) -> Iterator[TextTable]:
         ("Cosine", "number", lambda output: _number(output.cosine, ".5f")),
         ("Largest error", "number", lambda output: _number(output.max_error, ".3g")),
     )
+    readings = [reading for output in comparison.outputs if not output.is_carried for reading in output.readings]
+    yield _table(
+        "Readings",
+        readings,
+        ("Output", "name", lambda reading: reading.name),
+        ("Read as", "word", lambda reading: f"{reading.kind}, {reading.aspect}".rstrip(", ")),
+        (
+            "Answers",
+            "word",
+            lambda reading: "; ".join(filter(None, [fidelity.answers_of(reading), *fidelity.finer_answers(reading)])),
+        ),
+        ("SQNR", "number", lambda reading: "" if reading.sqnr_db is None else fidelity.sqnr_of(reading)),
+        ("From", "word", lambda reading: reading.source),
+        ("Evidence", "prose", lambda reading: reading.evidence),
+    )
     several = len({change.output for change in comparison.changes}) > 1
     yield _table(
         "Answers that changed",

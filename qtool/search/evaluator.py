@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from qtool.config.schema import FLOAT, OBSERVE, Choice
+from qtool.feeds import Run
+from qtool.metrics.batches import AS_GIVEN, IN_BATCHES, worse
 from qtool.metrics.scorecard import Tallied
 from qtool.metrics.signal import FLOOR_DB
 from qtool.numerics.fidelity import noise_ratio
@@ -56,8 +58,10 @@ class RecipeEvaluator:
         self._loading = _PRICES.load_node * len(info) + _PRICES.load_weight * weight_count(info)
         self._float_feed = sum(seconds.values())
         self._running, self.trial_work = 0.0, self._loading
+        # Where samples share a range, a batch of unlike ones is nearly always the worst case, and so it steers.
+        self.batchings: tuple[str, ...] = (IN_BATCHES,)
         self._tallies: dict[Hashable, list[Tallied]] = {}
-        self._evaluations: dict[tuple[Recipe, range], Evaluation] = {}
+        self._evaluations: dict[Recipe, Evaluation] = {}
         self._probes: dict[Hashable, np.ndarray] = {}
         self._units: np.ndarray | None = None
 
@@ -74,16 +78,21 @@ class RecipeEvaluator:
         noise, distance = self.evaluate(recipe)
         return Figures(*self.recipes.price(recipe), float(noise.max(initial=0)), float(distance.excess.max(initial=0)))
 
+    def steer_by(self, roles: FeedRoles, batchings: tuple[str, ...]) -> None:
+        """Steer by other feeds from now on. They may relate the losses to the goals in another way."""
+        self.roles, self.batchings, self._units = roles, batchings, None
+        self._evaluations.clear()
+
     def evaluate(self, recipe: Recipe) -> Evaluation:
-        if (key := (recipe, self.roles.steering)) not in self._evaluations:
+        if recipe not in self._evaluations:
             tallies = self.tallies(recipe)
             loss, distance = self.judge.loss(tallies), self.distance(tallies)
             if self._units is None:
                 # The first trial relates each output's loss to its goals. An output that tells nothing gets the floor.
                 known = (loss > 0) & (distance.upper > 0)
                 self._units = np.where(known, distance.upper / np.where(known, loss, 1), 1 / noise_ratio(FLOOR_DB))
-            self._evaluations[key] = Evaluation(loss * self._units, distance)
-        return self._evaluations[key]
+            self._evaluations[recipe] = Evaluation(loss * self._units, distance)
+        return self._evaluations[recipe]
 
     def distance(self, tallies: list[Tallied]) -> Distance:
         verdict = self.roles.verdict
@@ -92,13 +101,22 @@ class RecipeEvaluator:
     def tallies(self, recipe: Recipe) -> list[Tallied]:
         """Return the comparison on each steering feed."""
         plan = self.recipes.plan(recipe)
-        tallies = self._tallies.setdefault(plan.key(), [])
+        tallies = self._tallies.setdefault((plan.key(), self.batchings_of(plan)), [])
         if missing := range(len(tallies), self.roles.steering.stop):
             before = self._running + self._comparing
-            tallies += self.judge.tally(Session(self._candidates.build(plan), self.threads).run, missing)
-            self._running += self._loading + len(missing) * self._float_feed * self.recipes.price(recipe)[0]
+            tallies += self.tally(Session(self._candidates.build(plan), self.threads).run, plan, missing)
+            runs = len(missing) * len(self.batchings_of(plan))
+            self._running += self._loading + runs * self._float_feed * self.recipes.price(recipe)[0]
             self.trial_work = self._running + self._comparing - before
         return tallies
+
+    def tally(self, run: Run, plan: Plan, feeds: range) -> list[Tallied]:
+        """Return each feed's worst comparison by the batchings that steer this plan."""
+        runs = [self.judge.tally(run, feeds, batching) for batching in self.batchings_of(plan)]
+        return [functools.reduce(worse, tallies) for tallies in zip(*runs, strict=True)]
+
+    def batchings_of(self, plan: Plan) -> tuple[str, ...]:
+        return self.batchings if plan.shares_ranges else (AS_GIVEN,)
 
     def probe(self, recipe: Recipe, nodes: Collection[str]) -> np.ndarray:
         """Return each output's noise when only these nodes round anything, measured on a few feeds."""
@@ -110,8 +128,8 @@ class RecipeEvaluator:
                 changes[name] = _OBSERVED
         plan = self._candidates.plan(self.recipes.choices(recipe).with_nodes(changes))
         if (key := plan.key()) not in self._probes:
-            self._probes[key] = self.judge.loss(self._run_probe(plan)) * self._units
-        return self._probes[key]
+            self._probes[key] = self.judge.loss(self._run_probe(plan))
+        return self._probes[key] * self._units
 
     def end_probing(self) -> None:
         """Let go of the segments, which hold the float model's weights."""
@@ -126,7 +144,7 @@ class RecipeEvaluator:
     def _run_probe(self, plan: Plan) -> list[Tallied]:
         if not self.judge.first_calls_stand_alone:
             self._running += self._loading + self._probed * self._float_feed
-            return list(self.judge.tally(Session(self._candidates.build(plan), self.threads).run, range(self._probed)))
+            return self.judge.tally(Session(self._candidates.build(plan), self.threads).run, range(self._probed))
         parameters, segments = self._candidates.solver.resolve(plan), self._segments
         rounding = (name for name, planned in plan.nodes.items() if planned.format.rounds)
         biases = (layer.bias[0] for layer in plan.layers().values() if layer.bias)

@@ -2,12 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from qtool.data.regroup import Regrouper, may_take_batches, shapes_of
 from qtool.feeds import Feed, Outputs, Run, Workload
+from qtool.metrics.batches import AS_GIVEN, Batches, Sampled
 from qtool.metrics.goals import Goal
 from qtool.metrics.metric import Call, Metric, Tally
 from qtool.metrics.own import OwnMetric
@@ -42,7 +44,9 @@ class Judge:
         labels: Sequence[np.ndarray | None],
         workload: Workload,
         make_scorecard: Callable[[Sequence[Call]], Scorecard],
+        reopen: Callable[[], Run],
     ) -> None:
+        """`reopen` returns a run of the reference, which is too large to hold on to."""
         self._feeds, self._workload = feeds, workload
         # A call's outputs can depend on the calls before it: through a state, or through the random numbers they drew.
         self._in_order = workload.ordered or reference.is_random
@@ -55,11 +59,15 @@ class Judge:
         self.scorecard = make_scorecard([episode[0] for episode in first])
         self.outputs = {name for metric in self.scorecard.metrics for name in metric.outputs}
         self.first_calls: list[Feed] = []  # each feed's, with all its inputs
-        self._kept: list[list[Kept]] = []
-        for episode in itertools.chain((first.pop(0) for _ in range(len(first))), calls):
+        self._sampled: list[Sampled] = []
+        for feed, episode in zip(feeds, itertools.chain((first.pop(0) for _ in range(len(first))), calls), strict=True):
             self.first_calls.append(episode[0].feed)
-            self._kept.append([self.scorecard.keep(call) for call in episode])
-        self.scorecard.fit([kept for episode in self._kept for kept in episode])
+            shapes = shapes_of([call.outputs for call in episode], self.outputs)
+            self._sampled.append(Sampled(feed, [self.scorecard.keep(call) for call in episode], shapes))
+        self.scorecard.fit([kept for one in self._sampled for kept in one.kept])
+        self.takes_batches = may_take_batches(reference.inputs, workload)
+        regrouper = Regrouper(() if reference.is_random else reference.inputs, workload)
+        self._batches, self._groups = Batches(regrouper, self.scorecard, reopen), dict[Hashable, list[list[int]]]()
         self._goals = self.scorecard.goals or self.scorecard.defaults
         # The user's function may look at any output. A goal on a metric without a loss goes with the output's first.
         steering = [metric for metric in self.scorecard.judged if metric.has_loss]
@@ -73,14 +81,25 @@ class Judge:
         self._steered = {key: goals for key, goals in steered.items() if goals or not self._goals}
         self.comparisons = self.compared_values = 0  # for a budget to count
 
-    def tally(self, run: Run, feeds: range) -> Iterator[Tallied]:
-        first = 0 if self._in_order else feeds.start
-        episodes = zip(self._workload.episodes(run, self._feeds[first : feeds.stop]), self._kept[first:], strict=False)
-        for episode, kept in itertools.islice(episodes, feeds.start - first, None):
-            yield summed([self._compare(wanted, got) for wanted, (_, got) in zip(kept, episode, strict=True)])
+    def tally(self, run: Run, feeds: range, batching: str = AS_GIVEN) -> list[Tallied]:
+        """Feeds that cannot be regrouped in this way run as they are given."""
+        found: dict[int, Tallied] = {}
+        for group in self.groups(feeds, batching):
+            episodes = self._batches.run(run, batching, [self._sampled[index] for index in group])
+            found |= {index: self._compare_calls(index, calls) for index, calls in zip(group, episodes, strict=True)}
+        rest = [index for index in range(0 if self._in_order else feeds.start, feeds.stop) if index not in found]
+        for index, episode in zip(rest, self._workload.episodes(run, (self._feeds[i] for i in rest)), strict=True):
+            if index in feeds:
+                found[index] = self._compare_calls(index, [got for _, got in episode])
+        return [found[index] for index in feeds]
+
+    def groups(self, feeds: range, batching: str) -> list[list[int]]:
+        if batching != AS_GIVEN and (feeds, batching) not in self._groups:
+            self._groups[feeds, batching] = self._batches.groups(batching, {i: self._sampled[i] for i in feeds})
+        return self._groups.get((feeds, batching), [])
 
     def tally_first_call(self, index: int, got: Outputs) -> Tallied:
-        return self._compare(self._kept[index][0], got)
+        return self._compare(self._sampled[index].kept[0], got)
 
     def loss(self, feeds: Sequence[Tallied]) -> np.ndarray:
         """Return each steering output's smooth loss. Outlier feeds have less say in it, so that it ranks steadily."""
@@ -93,6 +112,9 @@ class Judge:
         excess, upper = np.reshape(worst, (-1, 2)).T
         hardest = max(self._goals, key=lambda goal: found[id(goal)], default=None)
         return Distance(excess * bool(self.scorecard.goals), upper, hardest)
+
+    def _compare_calls(self, index: int, calls: Sequence[Outputs]) -> Tallied:
+        return summed([self._compare(kept, got) for kept, got in zip(self._sampled[index].kept, calls, strict=True)])
 
     def _compare(self, kept: Kept, got: Outputs) -> Tallied:
         self.comparisons += sum(part is not None for part in kept.values())

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from qtool.config.schema import AUTO, FLOAT, Choice, Choices
-from qtool.formats.dynamic import DYNAMIC, PER_ROW
+from qtool.formats.dynamic import DYNAMIC
 from qtool.formats.static import STATIC
 from qtool.graph.query import name_of, operand
 from qtool.ops.sizes import Sizes
@@ -91,7 +91,7 @@ def _per_row(subject: Subject, choices: Choices) -> Choices:
     # Those rows set the channels' extremes too, so smoothing goes only half way, and only if it is in use.
     options = [SMOOTHED_ROWS, ROWS] if plan.gains else [ROWS]
     for tensor, readers in activations.readers.items():
-        products = [name for name in readers if plan.nodes[name].int8 and PER_ROW in candidates.info[name].formats]
+        products = [name for name in readers if plan.nodes[name].int8 and candidates.info[name].has_row_ranges]
         choice = next((option for option in options if all(subject.allows(name, option) for name in products)), None)
         if products and choice and plan.nodes[products[0]].format in (STATIC, DYNAMIC):
             strength = plan.gains[tensor].strength if tensor in plan.gains else 0.0

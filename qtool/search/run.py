@@ -1,5 +1,6 @@
 """A whole search on a model: the loop, then the verdict on feeds that the loop has not seen."""
 
+import functools
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,8 @@ import onnx_ir as ir
 
 from qtool.config.schema import Choices, Config
 from qtool.feeds import Feed
-from qtool.metrics.assessment import Assessment, assess
+from qtool.metrics.assessment import Assessment, assess, with_batches
+from qtool.metrics.batches import AS_GIVEN, BATCHINGS
 from qtool.metrics.scorecard import Tallied
 from qtool.ops.sizes import Sizes
 from qtool.parameters.activations import ActivationData
@@ -20,6 +22,7 @@ from qtool.progress import stage
 from qtool.runtime.session import RuntimeRefusal, Session
 from qtool.runtime.trace import trace_shapes
 from qtool.search.candidates import Candidates
+from qtool.search.guesses import costly_guess
 from qtool.search.judge import MARGIN
 from qtool.search.loop import History, search
 from qtool.search.methods import plain
@@ -46,6 +49,7 @@ class SearchResult:
     assessment: Assessment = field(default_factory=Assessment)
     at_fault: tuple[str, ...] = ()
     frontier: tuple[Figures, ...] = ()
+    costly_guess: str = ""
 
 
 def without_data(
@@ -57,17 +61,25 @@ def without_data(
 
 
 def search_model(setup: SearchSetup, config: Config) -> SearchResult:
-    evaluator, noise = setup.evaluator, NoiseMap(setup.evaluator)
-    proposers = proposers_for(config, noise) if setup.searches else []
+    evaluator = setup.evaluator
+
+    def searched(start: Recipe) -> tuple[History[Recipe], NoiseMap]:
+        noise = NoiseMap(evaluator)
+        return search(start, proposers_for(config, noise) if setup.searches else [], evaluator, setup.budget), noise
+
     with stage("trying candidates", 0.7):
-        history = search(setup.start, proposers, evaluator, setup.budget)
+        history, noise = searched(setup.start)
     with stage("judging the result", 0.1):
-        result = _judged(history, setup, config)
-        if not result.assessment.passed and not evaluator.roles.overlap and history.best.figures.meets_goals:
-            evaluator.roles = evaluator.roles.reused()
+        result, roles = _judged(history, setup, config), evaluator.roles
+        missed = [goal.batching for goal in result.assessment.goals if not goal.passed]
+        batchings = tuple(dict.fromkeys([*evaluator.batchings, *(missed if result.assessment.batches else ())]))
+        has_more_to_see = not roles.overlap or batchings != evaluator.batchings
+        if missed and setup.searches and history.best.figures.meets_goals and has_more_to_see:
+            evaluator.steer_by(roles if roles.overlap else roles.reused(), batchings)
             del result  # it holds a whole model
-            history = search(history.best.candidate, proposers, evaluator, setup.budget)
+            history, noise = searched(history.best.candidate)
             result = _judged(history, setup, config)
+        result = replace(result, costly_guess=costly_guess(history, evaluator))
         if result.assessment.passed:
             return result
         return replace(result, at_fault=_at_fault(history.best.candidate, noise, setup))
@@ -79,26 +91,32 @@ def _judged(history: History[Recipe], setup: SearchSetup, config: Config) -> Sea
     recipes, judge, roles = evaluator.recipes, evaluator.judge, evaluator.roles
     evaluator.end_probing()
     plan = recipes.plan(recipe)
-    model, steered = _polished(recipes.candidates.build(plan), evaluator.tallies(recipe), setup, config)
-    if roles.overlap:
-        others = [*steered[: roles.verdict.start], *steered[roles.verdict.stop :]]
-        found = assess(judge.scorecard, steered[roles.verdict.start : roles.verdict.stop], others)
-    else:
-        found = assess(judge.scorecard, list(judge.tally(Session(model, evaluator.threads).run, roles.verdict)))
+    model, steered = _polished(recipes.candidates.build(plan), plan, evaluator.tallies(recipe), setup, config)
+    session = functools.cache(lambda: Session(model, evaluator.threads))
+    feeds = roles.steering if roles.overlap else roles.verdict
+
+    def assessed(batching: str) -> Assessment:
+        is_known = roles.overlap and evaluator.batchings_of(plan) == (batching,)
+        tallies = steered if is_known else judge.tally(session().run, feeds, batching)
+        inside = dict(zip(feeds, tallies, strict=True))
+        return assess(judge.scorecard, [inside.pop(index) for index in roles.verdict], list(inside.values()))
+
+    batchings = [batching for batching in BATCHINGS if plan.shares_ranges and judge.groups(feeds, batching)]
+    found = with_batches(assessed(AS_GIVEN), {batching: assessed(batching) for batching in batchings})
+    found = replace(found, verdict=roles.independence, batch_dependent=plan.shares_ranges and judge.takes_batches)
     frontier = tuple(trial.figures for trial in history.frontier)
-    found = replace(found, verdict=roles.independence)
     return SearchResult(recipes.choices(recipe), plan, model, recipes.subject.sizes, found, frontier=frontier)
 
 
 def _polished(
-    model: ir.Model, before: list[Tallied], setup: SearchSetup, config: Config
+    model: ir.Model, plan: Plan, before: list[Tallied], setup: SearchSetup, config: Config
 ) -> tuple[ir.Model, list[Tallied]]:
     """Apply the last float rewrites if they leave the outputs as good as they were. Return the comparison too."""
     if (polished := polish(model, config.skip, setup.target.channel_block)) is None:
         return model, before
     evaluator, judge = setup.evaluator, setup.evaluator.judge
     try:
-        after = list(judge.tally(Session(polished, evaluator.threads).run, evaluator.roles.steering))
+        after = evaluator.tally(Session(polished, evaluator.threads).run, plan, evaluator.roles.steering)
     except RuntimeRefusal:
         after = None
     if after is None or np.any(judge.loss(after) > np.maximum(MARGIN * judge.loss(before), _FLOAT_ROUNDING)):

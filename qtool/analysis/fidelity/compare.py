@@ -63,7 +63,7 @@ def compare(
     _open(reference, threads)  # and let go, so that the float weights are never in two sessions at once
     for graph in top_graphs(reference.model):
         graph.sort()
-    found, outputs, changes = compare_outputs(inspected, reference, feeds, criteria)
+    found, outputs, changes, advice = compare_outputs(inspected, reference, feeds, criteria)
 
     logger.info("Timing both models")
     with running_on(reference.path, feeds):
@@ -94,6 +94,9 @@ def compare(
         goals=found.goals,
         changes=changes,
         rates=rates,
+        batch_dependent=found.batch_dependent,
+        batches=found.batches,
+        advice=advice,
     )
     node_ms = {name: ms for (_, name), (_, ms) in after.items()}
     return comparison, {each: node_ms.get(each.node.name, 0.0) for each in inspected.execution.nodes}

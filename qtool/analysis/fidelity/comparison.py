@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from qtool.metrics.assessment import Interval, OutputFidelity, Scores
+from qtool.metrics.assessment import BatchFidelity, Interval, OutputFidelity, Scores
 from qtool.metrics.goals import GoalResult
-from qtool.metrics.signal import State
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,8 +121,11 @@ class Comparison:
     goals: tuple[GoalResult, ...] = ()
     changes: tuple[ChangedAnswer, ...] = ()
     rates: tuple[Rate, ...] = ()
+    batch_dependent: bool = False
+    batches: tuple[BatchFidelity, ...] = ()
+    advice: tuple[str, ...] = ()  # on the guesses that missed goals rest on
 
     @property
     def read_outputs(self) -> list[OutputError]:
-        """Return the outputs that a user reads. State and caches count only through their effect on these."""
-        return [output for output in self.outputs if output.kind != State.kind] or list(self.outputs)
+        """Return the outputs that a user reads. Carried state counts only through their effect on these."""
+        return [output for output in self.outputs if not output.is_carried] or list(self.outputs)

@@ -11,11 +11,14 @@ from qtool.analysis.execution.inspected import InspectedModel, running_on
 from qtool.analysis.fidelity.changes import ChangeLog
 from qtool.analysis.fidelity.comparison import ChangedAnswer, OutputError
 from qtool.analysis.fidelity.distance import Distance
+from qtool.analysis.fidelity.regrouped import Regrouped
 from qtool.config.schema import Config
+from qtool.data.regroup import shapes_of
 from qtool.errors import InputError
 from qtool.feeds import Feed, Feeds, Outputs, Run
 from qtool.graph.load import ModelFile
 from qtool.metrics.assessment import Assessment, assess
+from qtool.metrics.batches import Sampled
 from qtool.metrics.classes import Classes
 from qtool.metrics.detections import Detections
 from qtool.metrics.metric import Call
@@ -40,11 +43,12 @@ class Criteria:
 
 def compare_outputs(
     inspected: InspectedModel, original: ModelFile, feeds: Feeds, criteria: Criteria
-) -> tuple[Assessment, tuple[OutputError, ...], tuple[ChangedAnswer, ...]]:
+) -> tuple[Assessment, tuple[OutputError, ...], tuple[ChangedAnswer, ...], tuple[str, ...]]:
+    """Also return the advice on each guess that a missed goal rests on."""
     reference = Reference(original.model, inspected.threads)
     pairs = _episode_pairs(feeds, (reference.run, original.path), (inspected.session.run, inspected.path))
-    first = take_clues(pairs, lambda pair: pair[0][0][1])
-    clues = [Call(*wanted[0], criteria.labels) for wanted, _ in first]
+    first = take_clues(pairs, lambda pair: pair[1][0][1])
+    clues = [Call(*wanted[0], criteria.labels) for _, wanted, _ in first]
     carried = feeds.workload.carried(feeds)
     scorecard = Scorecard(reference, clues, carried, criteria.config, criteria.own, with_caches=True)
     del clues
@@ -61,19 +65,21 @@ def compare_outputs(
         for name, ending in reference.endings.items()
         if name not in as_set and not (as_set and ending.follows_selection)
     }
+    regrouped = Regrouped(inspected, reference, scorecard, feeds)
     tallied: list[Tallied] = []
-    for wanted, got in itertools.chain((first.pop(0) for _ in range(len(first))), pairs):
+    for given, wanted, got in itertools.chain((first.pop(0) for _ in range(len(first))), pairs):
         calls = [Call(feed, outputs, labels.take(outputs)) for feed, outputs in wanted]
-        tallies = []
-        for call, (_, outputs) in zip(calls, got, strict=True):
-            tallies.append(scorecard.compare(scorecard.keep(call), outputs))
+        kept, tallies = [scorecard.keep(call) for call in calls], []
+        for call, own, (_, outputs) in zip(calls, kept, got, strict=True):
+            tallies.append(scorecard.compare(own, outputs))
             for name, distance in distances.items():
                 distance.add(call.outputs[name], outputs[name], real_entries(call.outputs, name))
         log.add(calls[0], tallies)
         tallied.append(summed(tallies))
+        regrouped.add(Sampled(given, kept, shapes_of([call.outputs for call in calls], reference.endings)), tallied[-1])
     labels.check_all_taken()
 
-    found = assess(scorecard, tallied)
+    found = regrouped.added_to(assess(scorecard, tallied))
     errors = tuple(
         OutputError(
             **vars(output),
@@ -83,11 +89,13 @@ def compare_outputs(
         )
         for output in found.outputs
     )
-    return found, errors, log.changes()
+    missed = {goal.output for goal in found.goals if not goal.passed}
+    advice = (scorecard.advice_on(metric) for metric in scorecard.judged if metric.name in missed)
+    return found, errors, log.changes(), tuple(dict.fromkeys(filter(None, advice)))
 
 
-def _episode_pairs(feeds: Feeds, *models: tuple[Run, Path]) -> Iterator[tuple[Episode, ...]]:
-    """Yield each model's calls for each feed, reading the data once. Each keeps its own state, so drift is measured."""
+def _episode_pairs(feeds: Feeds, *models: tuple[Run, Path]) -> Iterator[tuple[Feed, Episode, Episode]]:
+    """Yield each feed with both models' calls, reading the data once. Each keeps its own state, so drift shows."""
     current: list[Feed] = []
 
     def stream(run: Run, path: Path) -> Iterator[Episode]:
@@ -97,7 +105,7 @@ def _episode_pairs(feeds: Feeds, *models: tuple[Run, Path]) -> Iterator[tuple[Ep
     streams = [stream(*model) for model in models]
     for feed in track(feeds, "Comparing outputs", feeds.count):
         current[:] = [feed]
-        yield tuple(map(next, streams))
+        yield feed, next(streams[0]), next(streams[1])
 
 
 class _LabelQueue:

@@ -8,10 +8,10 @@ from qtool.analysis.report import Finding, Severity
 from qtool.analysis.wording import in_decibels, milliseconds, shorten
 from qtool.errors import counted
 from qtool.metrics.goals import SQNR
-from qtool.metrics.kinds import METRICS
+from qtool.metrics.kinds import RECOGNIZERS
 
 _UNUSABLE_DB = 10.0
-_POOR_DB = {metric.kind: metric.default_goals.get(SQNR.key, _UNUSABLE_DB) for metric in reversed(METRICS)}
+_POOR_DB = {metric.kind: metric.default_goals.get(SQNR.key, _UNUSABLE_DB) for metric, _ in reversed(RECOGNIZERS)}
 
 
 def find(inspection: Inspection) -> Iterator[Finding]:

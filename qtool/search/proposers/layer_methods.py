@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from qtool.config.schema import Choice
-from qtool.formats.dynamic import PER_ROW
 from qtool.numerics.fidelity import noise_ratio
 from qtool.search.groups import LayerGroup
 from qtool.search.loop import History, Move, Proposer
@@ -62,7 +61,7 @@ class LayerMethods(Proposer[Recipe]):
             SMOOTHED_ROWS,
             *(Choice(smoothing=strength) for strength in (0, 0.5, 0.8) if strength != now.smoothing),
         ]
-        has_rows = all(PER_ROW in subject.candidates.info[name].formats for name in group.layers)
+        has_rows = all(subject.candidates.info[name].has_row_ranges for name in group.layers)
         for option in options if group.layers else ():
             if (has_rows or not option.per_row) and all(subject.allows(name, option) for name in group.layers):
                 yield option
