@@ -100,6 +100,7 @@ class FloatHolder:
     weight_percent: float
     weight_bytes: int
     reason: str
+    nodes_with_reason: int = 0
 
 
 @dataclass(frozen=True)

@@ -2,19 +2,10 @@
 
 import numpy as np
 import pytest
+from detectors import OBJECTS, ROWS, dense_rows, queries, scene
 from nets import Net, floats
 from onnx import TensorProto
 from scoring import scored
-
-OBJECTS, ROWS = 4, 12
-
-
-def scene(rng, objects=OBJECTS, side=1.0):
-    """Rows of corners, score and class. No two boxes overlap."""
-    corners = np.stack([rng.permutation(ROWS), rng.permutation(ROWS)], -1) + rng.uniform(0, 0.1, (ROWS, 2))
-    boxes = side * np.hstack([corners, corners + rng.uniform(0.6, 0.9, (ROWS, 2))]) / ROWS
-    scores = np.where(np.arange(ROWS) < objects, rng.uniform(0.5, 0.9, ROWS), rng.uniform(0, 0.1, ROWS))
-    return np.column_stack([boxes, scores, rng.integers(0, 5, ROWS)])[None]
 
 
 def best_rows(net, side=1.0):
@@ -96,3 +87,38 @@ def test_outputs_without_a_selection_can_be_stated():
     outputs = net.Gather(x, np.int64(4), axis=2), net.Gather(x, [0, 1, 2, 3], axis=2)
     assert scored(net, *outputs).kinds == ["signal"] * 2
     assert scored(net, *outputs, output_kinds=dict.fromkeys(outputs, "detections")).headline().answers == 24
+
+
+HEADS = {
+    "softmax queries": queries,
+    "sigmoid queries": lambda net: queries(net, no_object=False),
+    "joined": lambda net: [dense_rows(net)],
+    "objectness": lambda net: [dense_rows(net, objectness=True)],
+}
+
+
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("stated", [False, True])
+def test_a_head_without_a_selection_is_read_as_objects(head, stated):
+    net = Net()
+    outputs = HEADS[head](net)
+    found = scored(net, *outputs, output_kinds={outputs[0]: "detections"} if stated else {})
+    verdict = found.assess(lambda *ys: tuple(np.flip(y, int(np.argmax(y.shape))) for y in ys))
+    output = verdict.outputs[0]
+    assert (output.kind, output.answers, output.agreement) == ("detections", 6 * OBJECTS, 100)
+    # Only the user's word says that the order of the rows does not matter.
+    assert verdict.passed == bool(output.left_out) == stated
+
+
+def test_a_count_that_is_wrong_loses_the_objects():
+    net = Net()
+    rows = suppressed(net, lambda index: 1 + index % 4)
+    count = net.Cast(net.ReduceSum(net.Sign(net.Gather(rows, np.int64(4), axis=1))), to=TensorProto.INT64)
+    found = scored(net, rows, count)
+    assert found.assess(lambda y, n: (y[::-1], n)).passed and not found.assess(lambda y, n: (y, n - 1)).passed
+
+
+def test_low_scores_are_objects_if_there_are_no_others():
+    net = Net()
+    found = scored(net, net.Mul(best_rows(net), floats([1, 1, 1, 1, 0.1, 1])))
+    assert found.headline().answers >= 24 and not found.assess(lambda y: y * floats([-1, 1, 1, 1, 1, 1])).passed

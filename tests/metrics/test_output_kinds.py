@@ -7,8 +7,6 @@ from onnx import TensorProto
 from scoring import named, scored
 
 import qtool
-from qtool.metrics.kinds import recognize
-from qtool.metrics.recognition.clues import Clues
 
 
 def layer(net, width, lead=(16,)):
@@ -88,14 +86,14 @@ def test_a_reading_has_its_evidence(head, source):
     assert scored(net, y, output_kinds={y: "classes"}).readings[y].evidence.source == "user"
 
 
-def test_an_output_has_several_readings():
+def test_an_output_has_every_reading_that_it_may_have():
     net = Net()
-    y = named(net, net.Softmax(layer(net, 40)), "probs")
-    found = scored(net, y)
-    readings = recognize(Clues(y, found.reference.heads, found.calls, state={}, caches=()))
-    sources = {reading.metric.kind: reading.evidence and reading.evidence.source for reading in readings}
-    assert (sources["classes"], sources["probability"], sources["embedding"]) == ("graph", "name", None)
-    assert "ctc" not in sources
+    x = layer(net, 40)
+    guessed, proven = named(net, x, "logits"), named(net, net.Softmax(net.Neg(x)), "probs")
+    logits, probs = scored(net, guessed, proven).assess().outputs
+    assert [(r.kind, r.aspect) for r in logits.readings] == [("classes", ""), ("signal", ""), ("multi-label", "signs")]
+    assert [(r.kind, r.source) for r in probs.readings] == [("classes", "graph")]
+    assert not logits.left_out
 
 
 def test_the_best_classes_and_their_scores_are_no_detections():
@@ -121,10 +119,13 @@ def test_masks_are_no_signal(fill, way, width):
 def test_an_offset_is_no_signal(offset):
     net = Net()
     x = net.Add(layer(net, 40), offset)
-    noise, guessed, known = net.random(16, 40, spread=0.5), scored(net, x), scored(net, named(net, x, "logits"))
-    assert guessed.headline(lambda y: y + noise).sqnr_db == pytest.approx(6, abs=1)
+    noise, guessed = net.random(16, 40, spread=0.5), [scored(net, x), scored(net, named(net, x, "logits"))]
+    known = [scored(net, x, output_kinds={x: "classes"}), scored(net, x, net.ArgMax(x, axis=1))]
+    assert guessed[0].headline(lambda y: y + noise).sqnr_db == pytest.approx(6, abs=1)
     # If these were measurements after all, a shift would be an error.
-    assert known.assess(lambda y: y + 1).passed and not guessed.assess(lambda y: y + 1).passed
+    assert not any(found.assess(lambda y: y + 1).passed for found in guessed)
+    for verdict in (found.assess(lambda y, *label: (y + 1, *label)) for found in known):
+        assert verdict.passed and "offset" in verdict.outputs[0].left_out[0]
 
 
 @pytest.mark.parametrize("layout", ["channels first", "channels last", "log softmax", "frames"])
@@ -202,7 +203,7 @@ def test_a_stated_kind_must_fit():
 def test_stated_goals_replace_the_defaults_of_the_outputs_that_they_apply_to():
     net = Net()
     x = layer(net, 4)
-    y = net.Softmax(x)
+    y = net.Softmax(net.Neg(x))
     goals = scored(net, y, x, min_agreement=90).assess().goals
     assert [(goal.output, goal.name, goal.limit) for goal in goals] == [(y, "min-agreement", 90), (x, "min-sqnr", 20)]
 
@@ -211,5 +212,5 @@ def test_expected_agreement_is_close_to_the_count():
     net, rng = Net(), np.random.default_rng(0)
     found = scored(net, named(net, layer(net, 20, (2000,)), "logits"))
     verdict = found.assess(lambda y: y + floats(rng.normal(0, 0.02, y.shape)))
-    (goal,) = (goal for goal in verdict.goals if goal.expected)
+    (goal,) = (goal for goal in verdict.goals if goal.expected and not goal.reading)
     assert 100 - goal.value == pytest.approx(100 - verdict.outputs[0].agreement, rel=0.25)

@@ -15,7 +15,9 @@ def exact_divergence(wanted, got):
 
 def divergence(wanted, got):
     sample = logits.Sample.of(wanted)
-    return sample.divergence(sample.take(wanted), sample.take(got), got.argmax(-1), got.max(-1)).mean()
+    got = got - got.max(-1, keepdims=True)
+    rest = None if sample.ids is None else sample.rest(np.exp(got))
+    return sample.divergence(sample.take(wanted), sample.take(got), rest)[0].mean()
 
 
 @pytest.mark.parametrize("noise", [0.02, 0.5])
@@ -37,17 +39,18 @@ def test_a_wide_row_may_be_masked_but_for_a_few_classes(fill):
     assert logits.margins(kept, kept.argmax(-1)) == 1
 
 
-def test_a_class_from_nowhere_that_takes_the_lead_is_seen():
+@pytest.mark.parametrize(("lifted", "logit"), [(1, 15), (1, 7.5), (40, 3)])
+def test_classes_from_nowhere_are_seen_whether_or_not_they_lead(lifted, logit):
     wanted = np.random.default_rng(0).standard_normal((4, 5000), np.float32)
-    wanted[:, 7] = -30
-    got = np.where(np.arange(5000) == 7, 15, wanted)
-    assert divergence(wanted, got) == pytest.approx(exact_divergence(wanted, got), rel=0.01)
+    wanted[:, :lifted], wanted[:, -1] = -30, 8
+    got = np.where(np.arange(5000) < lifted, np.float32(logit), wanted)
+    assert divergence(wanted, got) == pytest.approx(exact_divergence(wanted, got), rel=0.03)
 
 
 def test_sure_answers_do_not_pass_for_close_calls():
     rng = np.random.default_rng(0)
     leads = np.concatenate([rng.uniform(0, 12, 24), rng.normal(12, 2.5, 800)])
-    band = logits.close_call_band(leads)
+    band = logits.close_call_band(leads, np.arange(len(leads)) % 2)
     assert np.count_nonzero(leads < band) / band == pytest.approx(24 / 12, rel=0.5)
 
 

@@ -49,8 +49,9 @@ def float_remainder(
     holders = []
     for op, nodes in grouped((node for node in stored if any(shares([node]))), lambda node: node.op_type).items():
         by_reason = grouped(nodes, lambda node: reasons.get(name_of(node), ""))
-        reason, _ = max(by_reason.items(), key=lambda item: sum(shares(item[1])))
-        holders.append(FloatHolder(op, len(nodes), *shares(nodes), sum(float_bytes[node] for node in nodes), reason))
+        reason, alike = max(by_reason.items(), key=lambda item: sum(shares(item[1])))
+        size = sum(float_bytes[node] for node in nodes)
+        holders.append(FloatHolder(op, len(nodes), *shares(nodes), size, reason, len(alike)))
     holders.sort(key=_largest_share, reverse=True)
     return tuple(found for found in holders if _largest_share(found) >= _NOTABLE_SHARE)
 
@@ -75,7 +76,8 @@ def remainder_sentences(holders: tuple[FloatHolder, ...]) -> list[str]:
         if found.weight_percent >= _NOTABLE_SHARE and found.weight_bytes >= _FEW_BYTES:
             parts.append(f"{percent(found.weight_percent, 100)} of the weights")
         if parts:
-            why = f": {found.reason.rstrip('.')}" if found.reason else ""
+            some = f"; for {found.nodes_with_reason} of them" * (0 < found.nodes_with_reason < found.nodes)
+            why = f"{some}: {found.reason.rstrip('.')}" if found.reason else ""
             verb = "keeps" if found.nodes == 1 else "keep"
             sentences.append(f"{found.nodes:,} {found.op} {verb} {' and '.join(parts)} in float{why}")
     return sentences[:3]
