@@ -1,6 +1,5 @@
 """The last step: add constants and first states to a batch, and check it against the model's inputs."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,8 +9,7 @@ from qtool.data.request import Request
 from qtool.data.shapes import Shape, batch_axis, check_size, fits, show, wrong_shape
 from qtool.errors import InputError
 from qtool.feeds import Feed, InputSpec
-
-_MASK_NAME = re.compile("mask|bias", re.IGNORECASE)
+from qtool.recording.hook.values import is_valid
 
 
 def conform(batch: Batch, request: Request) -> Feed:
@@ -41,27 +39,19 @@ def _cast(array: np.ndarray, spec: InputSpec, places: Sequence[str]) -> np.ndarr
     if takes_text:
         texts = [item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in array.flat]
         return np.array(texts, object).reshape(array.shape)
-    if array.dtype.kind == "f" and not (finite := _is_valid(array, spec)).all():
+    if array.dtype.kind == "f" and not (finite := is_valid(array, spec.name)).all():
         where, value, position = _first_fault(finite, array, spec, places)
         fact = f"'{spec.name}' holds {'NaN' if np.isnan(value) else 'infinity'} at {show(position)}"
         raise InputError(where, fact, "remove the sample or replace the value")
     with np.errstate(all="ignore"):
         result = np.asarray(array, spec.dtype, order="C")
     if result.dtype != array.dtype:
-        kept = result == array if spec.dtype.kind in "biu" else _is_valid(result, spec)
+        kept = result == array if spec.dtype.kind in "biu" else is_valid(result, spec.name)
         if not kept.all():
             where, value, _ = _first_fault(kept, array, spec, places)
             fact = f"'{spec.name}' holds {value}, which the model's {spec.dtype.name} cannot"
             raise InputError(where, fact, "convert the data to the model's type")
     return result
-
-
-def _is_valid(array: np.ndarray, spec: InputSpec) -> np.ndarray:
-    """Mark the finite values, and -inf in an additive mask: one that is named so, or otherwise holds only zeros."""
-    finite = np.isfinite(array)
-    if finite.all() or not (_MASK_NAME.search(spec.name) or (finite.any() and not array[finite].any())):
-        return finite
-    return finite | (array == -np.inf)
 
 
 def _first_fault(

@@ -6,9 +6,10 @@ import signal
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
-from programs import finish, program, recorded, save_model, start, values_in
+from programs import feeds_in, finish, program, recorded, save_model, start, values_in
 
 import qtool
 from qtool.cli import main
@@ -115,6 +116,25 @@ def test_feeds_that_would_spoil_the_folder_are_left_out_and_the_program_sees_its
     """)
     assert values_in() == [1, 2] and len(result.models) == 1
     assert "'x' held NaN or infinity" in str(result.notes) and "'xs' is a seq(tensor(float))" in str(result.notes)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("float", "float32"), ("float16", "float16")])
+def test_record_keeps_exactly_the_values_that_data_takes(kind, dtype):
+    save_model(graph=f"({kind}[n, 3] m, {kind}[n, 3] bias) => ({kind}[n, 3] y) {{ y = Add(m, bias) }}")
+    plain, hidden, lowest = [1, 2, 3], -np.inf, float(np.finfo(dtype).min)
+    good = [([0, 0, hidden], plain), ([0, lowest, hidden], plain), (plain, [-0.5, 1, hidden])]
+    bad = [([0, 1, hidden], plain), (plain, [0, 0, np.inf]), (plain, [0, hidden, np.nan])]
+    recorded(f"""
+        from math import inf, nan
+        session = open_model()
+        for m, bias in {good + bad}:
+            session.run(None, dict(m=np.array([m], "{dtype}"), bias=np.array([bias], "{dtype}")))
+    """)
+    assert [(feed["m"][0].tolist(), feed["bias"][0].tolist()) for feed in feeds_in()] == good
+    qtool.calibrate("model.onnx", data="feeds/model", output="model.calibration", threads=1)
+    for m, bias in bad:
+        with pytest.raises(qtool.InputError, match=r"holds (NaN|infinity)"):
+            qtool.calibrate("model.onnx", data=[{"m": [m], "bias": [bias]}], output="model.calibration", threads=1)
 
 
 def test_a_disk_that_takes_no_more_stops_the_recording_and_not_the_program():

@@ -10,7 +10,7 @@ import numpy as np
 
 from .sampling import MAX_SWITCH_VALUES, VARIES, Candidate, SampleLimits, Traits, choose, digest_of, rank_of
 from .staging import StagedModel, unique_name
-from .tensors import Tensor, arrays_of, check_finite, checksums_of, traits_of
+from .tensors import Tensor, arrays_of, check_values, checksums_of, traits_of
 
 _COUNTED_SINGLY, _COUNTED_EVERY = 1000, 100  # a write for each run would slow a long loop over a tiny model
 
@@ -58,7 +58,7 @@ class Recorder:
         digest = digest_of(checksums)
         if any(digest == kept.digest for kept in self._kept):
             return None
-        check_finite(arrays)
+        check_values(arrays)
         return Pending(Candidate(unique_name(), traits, rank, size, checksums, digest, time.time_ns()), arrays)
 
     def keep(self, pending: Pending) -> None:

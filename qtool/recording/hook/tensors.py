@@ -14,6 +14,7 @@ from typing import Any, Callable, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from .sampling import Traits
+from .values import is_valid
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 _HAS_NUMPY_TYPE = re.compile(r"(?:optional\()?tensor\((float|float16|double|string|bool|u?int(?:8|16|32|64))\)+")
@@ -107,9 +108,11 @@ def arrays_of(tensors: Mapping[str, Tensor], copy: bool) -> dict[str, np.ndarray
     return arrays
 
 
-def check_finite(arrays: Mapping[str, np.ndarray]) -> None:
+def check_values(arrays: Mapping[str, np.ndarray]) -> None:
+    if not arrays:
+        raise Unrecordable("they gave no input at all")
     for name, array in arrays.items():
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
+        if array.dtype.kind == "f" and not is_valid(array, name).all():
             raise Unrecordable(f"its input '{name}' held NaN or infinity, which --data refuses")
 
 
