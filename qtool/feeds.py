@@ -30,6 +30,7 @@ class InputSpec:
     dtype: np.dtype
     shape: tuple[int | str | None, ...] | None
     has_default: bool = False  # a feed may leave it out
+    is_optional: bool = False  # of ONNX's optional type: a feed may leave it out, and the model sees that
 
 
 Run = Callable[[Feed], Outputs]
@@ -108,6 +109,11 @@ class Feeds:
 
     def __iter__(self) -> Iterator[Feed]:
         return self.read()
+
+
+def with_and_without_optional(inputs: tuple[InputSpec, ...]) -> list[tuple[InputSpec, ...]]:
+    """Return the sets of inputs to make feeds up for: all of them, then those that are not optional if that differs."""
+    return list(dict.fromkeys([inputs, tuple(spec for spec in inputs if not spec.is_optional)]))
 
 
 def synthetic_feed_fits(inputs: tuple[InputSpec, ...], length: int) -> bool:

@@ -24,7 +24,8 @@ def _constant(calibration: Calibration) -> Iterator[str]:
     feeds = [
         {n: a for n, a in feed.items() if n not in carried} for feed in (*calibration.samples, *calibration.held_out)
     ]
-    arrays = [[feed[name] for feed in feeds if name in feed and feed[name].size] for name in feeds[0]]
+    names = {name for feed in feeds for name in feed}
+    arrays = [[feed[name] for feed in feeds if name in feed and feed[name].size] for name in names]
     uniform = all((array == same[0].flat[0]).all() for same in arrays for array in same)
     if uniform or (len(feeds) > 1 and len(set(map(content_rank, feeds))) == 1):
         what = "every input holds one value throughout" if uniform else "all feeds are the same"

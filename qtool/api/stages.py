@@ -19,7 +19,7 @@ from qtool.decisions import METADATA_KEY
 from qtool.errors import InputError
 from qtool.feeds import Feed, Feeds, Workload
 from qtool.graph.load import ModelFile, load_model
-from qtool.graph.query import input_specs, is_constant, operand, output_names
+from qtool.graph.query import holds_tensor, input_specs, is_constant, is_optional, operand, output_names
 from qtool.ops.layers.attention import inputs_with_head_sizes
 from qtool.ops.patterns.trained import trained_params
 from qtool.passes.padding.skip import skip_padding
@@ -57,8 +57,9 @@ def load_float_model(path: Path) -> ModelFile:
 
 def open_feeds(source: ModelFile, data: Data, options: DataOptions | None, *also_beside: Path) -> Feeds:
     for value in source.model.graph.inputs:
-        kind = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type
-        if not isinstance(kind, ir.TensorType) and not is_constant(value):
+        if is_optional(value) and not holds_tensor(value):
+            logger.warning("the optional input '%s' is left out, as qtool reads data for tensors only", value.name)
+        elif not holds_tensor(value) and not is_constant(value):
             fact = f"its input '{value.name}' is not a tensor, and qtool reads data for tensors only"
             raise InputError(source.path, fact, "export it with tensor inputs, or use --config dynamic without data")
     if not input_specs(source.model):

@@ -19,7 +19,8 @@ def check_origin(calibration: Calibration, path: Path, source: ModelFile, finger
         fact = f"was made for another model ('{calibration.model_name}' as it was then), not for {source.path}"
         raise InputError(path, fact, "run `qtool calibrate` on this model")
     types = {spec.name: spec.dtype for spec in input_specs(source.model, defaults_too=True)}
-    required, state = {spec.name for spec in input_specs(source.model)}, calibration.workload.state
+    required = {spec.name for spec in input_specs(source.model) if not spec.is_optional}
+    state = calibration.workload.state
     if not (set(state) <= set(output_names(source.model)) and set(state.values()) <= set(types)):
         raise _damaged(path, "its state names no output or input of the model")
     whole, continuing = [*calibration.samples, *calibration.held_out[:1]], calibration.held_out[1:]

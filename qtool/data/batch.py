@@ -96,7 +96,7 @@ def _batch_size(items: Items, request: Request) -> tuple[int, bool]:
         if asked and any(size != asked for size in items.sizes or [1]):
             raise InputError("--batch-size", "the data holds ready feeds of another size", "drop the flag")
         return 1, False
-    batched = (spec for spec in request.wanted if spec.shape and spec.name not in items.unbatched)
+    batched = (spec for spec in request.wanted or request.optional if spec.shape and spec.name not in items.unbatched)
     fixed = next((fixed_size(spec, batch_axis(spec)) for spec in batched), None)
     if asked and fixed and asked != fixed:
         raise InputError("--batch-size", f"the model's batch size is fixed at {fixed}", "drop the flag")
@@ -111,6 +111,11 @@ def _join(group: list[Item], size: int, items: Items, request: Request) -> Feed:
     """Join samples into a batch of `size`, padding short ones and repeating them if there are too few."""
     if size == 1:
         return group[0].arrays
+    for item in group:
+        if differing := item.arrays.keys() ^ group[0].arrays.keys():
+            name = min(differing)
+            fact = f"{'gives' if name in item.arrays else 'leaves out'} '{name}', unlike others in its batch"
+            raise InputError(item.where, fact, "use a batch size of 1, or arrays that hold ready feeds")
     batch = dict(group[0].arrays)
     for name, first in group[0].arrays.items():
         if name in items.unbatched or not first.ndim:

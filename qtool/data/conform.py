@@ -22,7 +22,7 @@ def conform(batch: Batch, request: Request) -> Feed:
             feed[spec.name] = _cast(_constant_input(spec, values, batch.arrays, request), spec, ["--fill"])
         elif spec.name in batch.arrays:
             feed[spec.name] = _cast(batch.arrays[spec.name], spec, batch.places)
-        elif not spec.has_default:
+        elif not spec.has_default and spec not in request.optional:
             feed[spec.name] = _constant_input(spec, (0,), batch.arrays, request).astype(spec.dtype)
     return feed
 
@@ -92,7 +92,7 @@ def _constant_input(spec: InputSpec, values: Sequence[float], arrays: Feed, requ
 
 
 def _batch_size(arrays: Feed, request: Request) -> int:
-    for spec in request.wanted:
+    for spec in request.usable:
         if spec.name in arrays and arrays[spec.name].ndim > batch_axis(spec):
             return int(arrays[spec.name].shape[batch_axis(spec)])
     return 1

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -34,6 +34,7 @@ class Items:
     streams: Sequence[int] = ()  # items in each stream, if there are several
     sizes: Sequence[int] = ()  # samples in each item, if not 1
     sample_files: Sequence[Path] = ()
+    given: Collection[str] = ()  # inputs that some item gives, though the first may not
     found: Sequence[Path] = ()  # files of settings that the reader found beside the model
     check: Callable[[Sequence[int]], None] | None = None  # checks the chosen items cheaply, before the long work
 

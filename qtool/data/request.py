@@ -23,8 +23,27 @@ class Request:
     @property
     def wanted(self) -> tuple[InputSpec, ...]:
         """The inputs that the data must supply."""
+        return tuple(spec for spec in self.in_order if not spec.is_optional)
+
+    @property
+    def optional(self) -> tuple[InputSpec, ...]:
+        return tuple(spec for spec in self.in_order if spec.is_optional)
+
+    @property
+    def usable(self) -> tuple[InputSpec, ...]:
+        """The inputs that a reader fills if it can: the wanted ones, then the optional ones."""
+        return (*self.wanted, *self.optional)
+
+    @property
+    def in_order(self) -> tuple[InputSpec, ...]:
+        """The wanted and the optional inputs, in the model's order."""
         supplied = {*self.options.state.values(), *self.options.fill}
         return tuple(spec for spec in self.inputs if spec.name not in supplied and not spec.has_default)
+
+    def by_position(self) -> list[tuple[InputSpec, ...]]:
+        """Return the inputs that unnamed data may stand for: the wanted ones, with ever more of the optional ones."""
+        left_out = (self.optional[count:] for count in range(not self.wanted, len(self.optional) + 1))
+        return [tuple(spec for spec in self.in_order if spec not in rest) for rest in left_out]
 
     def spec(self, name: str) -> InputSpec:
         return next(spec for spec in self.inputs if spec.name == name)
@@ -56,7 +75,7 @@ def make_request(
             if given.count(name) > 1:
                 raise InputError(flag, f"names the input '{name}' twice", "give each input once")
     request = Request(tuple(_with_shape(spec, options.shape.get(spec.name)) for spec in inputs), options, models)
-    if not request.wanted:
+    if not request.usable:
         raise InputError("--data", "the model has no input left for data to supply", "check --state and --fill")
     return request
 

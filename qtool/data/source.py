@@ -44,9 +44,12 @@ def open_data(
         decoded = items.read(batcher.positions)
         return (conform(batch, request) for batch in batcher.group(decoded))
 
-    next(read())  # most faults show in the first feed
+    first = next(read())  # most faults show in the first feed
     description = batcher.describe() + "".join(f"; found {path} beside the model" for path in items.found)
     log.info("data: %s", description)
+    for spec in request.optional:
+        if spec.name not in (*first, *items.given):
+            log.warning("no feed gives the optional input '%s', so the model is measured only without it", spec.name)
     return Feeds(
         read,
         batcher.count,

@@ -54,7 +54,7 @@ class Decoder(Workload):
         return None if ids is None else ("prompt" if self._is_prompt(feed) else "step", ids.size)
 
     def _is_prompt(self, feed: Feed) -> bool:
-        return not any(feed[name].size for name in self.state.values() if "encoder" not in name)
+        return not any(feed[name].size for name in self.state.values() if name in feed and "encoder" not in name)
 
 
 def _token_ids(feed: Feed) -> np.ndarray | None:

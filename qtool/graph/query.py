@@ -92,6 +92,15 @@ def rank_of(value: ir.Value | None) -> int | None:
     return None if shape is None else len(shape)
 
 
+def is_optional(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.OptionalType)
+
+
+def holds_tensor(value: ir.Value) -> bool:
+    """Return whether the value is a tensor or an optional tensor."""
+    return isinstance(value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type, ir.TensorType)
+
+
 def is_float(value: ir.Value | None) -> bool:
     """Return whether the value is a float32 tensor, the only kind that is quantized."""
     if value is not None and value.const_value is not None:
@@ -194,13 +203,18 @@ def read_by(node: ir.Node) -> list[ir.Value]:
 
 
 def input_specs(model: ir.Model, *, defaults_too: bool = False) -> tuple[InputSpec, ...]:
-    """Return the inputs that a caller must feed. `defaults_too` adds those that a caller may leave out."""
+    """Return the inputs that a caller feeds. `defaults_too` adds those that have a default value.
+
+    An optional input that holds no tensor is not among them, and so is always left out.
+    """
     specs = []
     for value in model.graph.inputs:
+        if is_optional(value) and not holds_tensor(value):
+            continue
         if not is_constant(value) or (defaults_too and model.ir_version >= FEEDABLE_DEFAULTS_IR):
             shape = None if value.shape is None else tuple(_axis(size) for size in value.shape)
             dtype = np.dtype((value.dtype or ir.DataType.FLOAT).numpy())
-            specs.append(InputSpec(name_of(value), dtype, shape, is_constant(value)))
+            specs.append(InputSpec(name_of(value), dtype, shape, is_constant(value), is_optional(value)))
     return tuple(specs)
 
 

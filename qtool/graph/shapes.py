@@ -21,7 +21,7 @@ def skeleton(model: ir.Model) -> onnx.ModelProto:
             if value.type.HasField("tensor_type"):
                 value.type.tensor_type.ClearField("shape")
     for value in proto.graph.input:
-        for axis in value.type.tensor_type.shape.dim:
+        for axis in (*value.type.tensor_type.shape.dim, *value.type.optional_type.elem_type.tensor_type.shape.dim):
             if axis.dim_value < 0 or axis.dim_param == "?":
                 axis.Clear()
     return proto

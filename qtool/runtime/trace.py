@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.feeds import Feed, Outputs, Workload
-from qtool.graph.query import attribute, bodies, captured, constant, defined_in, is_constant, name_of, op_of, read_by
+from qtool.graph.query import attribute, bodies, captured, constant, defined_in, is_constant, is_optional, name_of, op_of, read_by
 from qtool.runtime.saturation import open_without_saturation
 from qtool.runtime.session import Session, without_arena
 
@@ -51,7 +51,7 @@ class Tracer:
         """Run the bodies of an If, Loop or Scan node as the node would, to see the tensors in them."""
 
         def call(body: ir.Graph, arguments: list[Any]) -> list[Any]:
-            outer = {name_of(v): values[name_of(v)] for v in self._captured[body] if not is_constant(v)}
+            outer = {name_of(v): values.get(name_of(v)) for v in self._captured[body] if not is_constant(v)}
             return self._run_graph(body, dict(zip(map(name_of, body.inputs), arguments, strict=True)), outer, visit)
 
         if node.op_type == "If":
@@ -97,7 +97,9 @@ class Tracer:
         ).clone()
         for value in copy.inputs:
             given = feed[name_of(value)]
-            if isinstance(given, np.ndarray):
+            if is_optional(value):
+                value.shape = None
+            elif isinstance(given, np.ndarray):
                 value.type, value.shape = ir.TensorType(ir.DataType.from_numpy(given.dtype)), None
         return copy
 

@@ -12,7 +12,7 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from qtool.analysis.execution.inspected import InspectedModel
 from qtool.errors import InputError
-from qtool.feeds import Cache, Feed, InputSpec, synthetic_feed, synthetic_feed_fits
+from qtool.feeds import Cache, Feed, InputSpec, synthetic_feed, synthetic_feed_fits, with_and_without_optional
 from qtool.graph.query import input_at, shape_of
 from qtool.ops.kernels import is_layer
 from qtool.ops.layers.attention import inputs_with_head_sizes
@@ -80,7 +80,14 @@ def _prompt_and_step(inspected: InspectedModel, specs: tuple[InputSpec, ...]) ->
 
 def _made_up_feeds(inspected: InspectedModel) -> tuple[list[Feed], str]:
     """Return synthetic feeds that the model runs on, and the reason if there are none."""
-    specs = inputs_with_head_sizes(inspected.model)
+    for specs in with_and_without_optional(inputs_with_head_sizes(inspected.model)):
+        feeds, refusal = _made_up_for(inspected, specs)
+        if feeds:
+            break
+    return feeds, refusal
+
+
+def _made_up_for(inspected: InspectedModel, specs: tuple[InputSpec, ...]) -> tuple[list[Feed], str]:
     if Cache.of(specs).inputs and (calls := list(_prompt_and_step(inspected, specs))):
         return calls, ""
     free = any(spec.shape is None or not all(isinstance(size, int) for size in spec.shape[1:]) for spec in specs)

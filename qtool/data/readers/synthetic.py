@@ -22,8 +22,9 @@ _LENGTH = 64
 
 def read_random(request: Request) -> Items:
     log.warning("random data serves speed trials only: ranges and fidelity found on it say nothing about real inputs")
-    shapes = {spec.name: _shape(spec, request) for spec in request.wanted}
-    specs = tuple(replace(spec, shape=shapes[spec.name]) for spec in request.wanted)
+    inputs = [spec for spec in request.usable if spec.shape is not None or not spec.is_optional] or request.usable
+    shapes = {spec.name: _shape(spec, request) for spec in inputs}
+    specs = tuple(replace(spec, shape=shapes[spec.name]) for spec in inputs)
     for spec in specs:
         check_size(shapes[spec.name], 8, spec.name)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from qtool.feeds import Feed, Workload, synthetic_feed, synthetic_feed_fits
+from qtool.feeds import Feed, InputSpec, Workload, synthetic_feed, synthetic_feed_fits, with_and_without_optional
 from qtool.graph.query import initializers, input_specs, is_constant, shape_of
 from qtool.ops.layers.attention import inputs_with_head_sizes
 from qtool.runtime.session import RuntimeRefusal, Session
@@ -53,8 +53,12 @@ def choose_check_feeds(model: ir.Model, feeds: Iterable[Feed], workload: Workloa
 
 
 def made_up_feeds(model: ir.Model, session: Session) -> list[Feed]:
-    """Return one synthetic feed on which the model runs, or none if no tried length works."""
-    specs = inputs_with_head_sizes(model)
+    """Return a synthetic feed on which the model runs, if a tried length works, and one without optional inputs."""
+    choices = with_and_without_optional(inputs_with_head_sizes(model))
+    return [feed for specs in choices for feed in _made_up_feed(specs, session)]
+
+
+def _made_up_feed(specs: tuple[InputSpec, ...], session: Session) -> list[Feed]:
     for length in (32, 224, 1):
         if not synthetic_feed_fits(specs, length):
             continue
@@ -71,7 +75,7 @@ def _can_vary(model: ir.Model) -> bool:
     shapes = [shape_of(value) for value in model.graph.inputs]
     if any(shape is None or None in shape for shape in shapes) or any(map(is_constant, model.graph.inputs)):
         return True
-    return any(_is_control_input(spec.dtype.kind, spec.shape or ()) for spec in input_specs(model))
+    return any(spec.is_optional or _is_control_input(spec.dtype.kind, spec.shape or ()) for spec in input_specs(model))
 
 
 def _is_control_input(kind: str, shape: tuple[int | str | None, ...]) -> bool:
@@ -89,7 +93,7 @@ def _signature(feed: Feed) -> tuple[tuple[str, tuple[int, ...]], ...]:
 
 def _candidate(feed: Feed) -> _Candidate:
     """Describe a feed by what makes rewrites fail: remainders, sizes of 0 and 1, magnitudes, and unequal axes."""
-    traits: set[Hashable] = set()
+    traits: set[Hashable] = {frozenset(feed)}
     # Inputs of one shape, such as a decoder's caches, count once.
     for sizes, name in {sizes: name for name, sizes in reversed(_signature(feed))}.items():
         for axis, size in enumerate(sizes):
@@ -100,12 +104,12 @@ def _candidate(feed: Feed) -> _Candidate:
 
 
 def _most_diverse(candidates: list[_Candidate], count: int, budget: float) -> list[_Candidate]:
-    """Choose the first feed, any that sets another input, the smallest, the largest, then those with new traits."""
-    chosen, names = candidates[:1], set(candidates[0].feed)
+    """Choose the first feed, any that adds or omits an input, the smallest, the largest, then those with new traits."""
+    chosen, varied = candidates[:1], set[str]()
     for candidate in candidates:
-        if not names.issuperset(candidate.feed):
+        if differing := (candidate.feed.keys() ^ candidates[0].feed.keys()) - varied:
             chosen.append(candidate)
-            names.update(candidate.feed)
+            varied |= differing
     chosen = list(dict.fromkeys([*chosen, *(pick(candidates, key=lambda c: c.size) for pick in (min, max))]))
     covered = frozenset().union(*(candidate.traits for candidate in chosen))
     rest, spent = [candidate for candidate in candidates if candidate not in chosen], sum(c.size for c in chosen)

@@ -6,7 +6,7 @@ onnx-shape-inference takes axes of one name to be one axis, which is wrong for s
 
 import onnx_ir as ir
 
-from qtool.graph.query import constant, is_constant, op_of, shape_of
+from qtool.graph.query import constant, is_constant, is_optional, op_of, shape_of
 from qtool.graph.sizes import Size, length_of
 from qtool.passes.shapes.symbolic_contents import CONTENT_RULES, LONGEST_CONTENT
 from qtool.passes.shapes.symbolic_rules import SHAPE_RULES, Operands, Partial
@@ -19,6 +19,8 @@ class SymbolicShapes:
         self._shapes: dict[ir.Value | None, tuple[Size, ...]] = {}
         self._contents: dict[ir.Value | None, Partial] = {}
         for value in graph.inputs:
+            if is_optional(value):
+                continue  # no size can be taken from an input that may be absent
             if value.shape is not None and not is_constant(value) and (static := shape_of(value)) is not None:
                 labels = ["" if isinstance(axis, int) else (axis.value or "").strip("?") for axis in value.shape]
                 sizes = (length_of(value, i, labels[i]) if size is None else size for i, size in enumerate(static))

@@ -15,7 +15,9 @@ from qtool.data.items import Items, log
 from qtool.data.readers.arrays.sets import ArraySet, match_names, read_array_sets
 from qtool.data.request import Request
 from qtool.data.scripts import load_function, running
+from qtool.data.shapes import fits
 from qtool.errors import InputError
+from qtool.feeds import InputSpec
 from qtool.files import refusing
 from qtool.limits import MAX_GENERATED_FEEDS, MAX_UNPACKED_BYTES
 from qtool.progress import track
@@ -84,14 +86,29 @@ def _spooled(feeds: Iterable[Any], source: str, request: Request) -> list[ArrayS
 
 
 def _arrays_of(feed: Any, where: str, request: Request) -> dict[str, np.ndarray]:
+    optional, fewest = {spec.name for spec in request.inputs if spec.is_optional}, request.by_position()[0]
     if isinstance(feed, Mapping):
-        used = {spec.name for spec in request.inputs} & set(feed)
+        given = {key: value for key, value in feed.items() if value is not None or key not in optional}
+        used = {spec.name for spec in request.inputs}
         # What the model does not take may be anything, such as a caption; it is named, but never converted.
-        return {str(key): _array(feed[key], key, where) if key in used else np.empty(0) for key in feed}
-    if isinstance(feed, tuple | list) and feed and hasattr(feed[0], "shape") and feed[0].shape:
+        return {str(key): _array(feed[key], key, where) if key in used else np.empty(0) for key in given}
+    if isinstance(feed, tuple | list) and feed and (getattr(feed[0], "shape", ()) or (optional and feed[0] is None)):
         # A data loader's (inputs, labels): what follows the model's inputs is dropped.
-        return {f"arr_{index}": _array(feed[index], index, where) for index in range(len(feed))[: len(request.wanted)]}
-    return {"arr_0": _array(feed, request.wanted[0].name, where)}
+        for specs in reversed(request.by_position()):
+            if optional and len(specs) <= len(feed) and all(map(_may_fill, feed, specs)):
+                return _arrays_of({spec.name: value for spec, value in zip(specs, feed, strict=False)}, where, request)
+        return {f"arr_{index}": _array(feed[index], index, where) for index in range(len(feed))[: len(fewest)]}
+    return {"arr_0": _array(feed, fewest[0].name, where)}
+
+
+def _may_fill(value: Any, spec: InputSpec) -> bool:
+    """Return whether a value can be meant for the input. Labels in the place of an optional one seldom fit it."""
+    if value is None or not spec.is_optional:
+        return spec.is_optional or value is not None
+    shape = tuple(getattr(value, "shape", ()))
+    if spec.shape is None or fits(shape, spec.shape):
+        return True
+    return fits((1, *shape), spec.shape) and isinstance(spec.shape[-1], int)
 
 
 def _array(value: Any, name: object, where: str) -> np.ndarray:

@@ -50,13 +50,15 @@ def read_array_sets(
     sizes = [] if are_samples else [layout.samples_each for layout in layouts for _ in range(layout.count)]
     total = sum(counts) if are_samples else sum(sizes)
     one_each = all(layout.count * layout.samples_each == 1 for layout in layouts)
+    first_with = {name: layout for layout in reversed(layouts) for name in layout.shapes}
     return Items(
         sum(counts),
         read,
         f"{counted(total, 'sample')} in {counted(len(sets), noun)}",
         are_samples,
-        unbatched=layouts[0].unbatched,
-        streams=_stream_lengths(parts),
+        unbatched=frozenset(name for name, layout in first_with.items() if name in layout.unbatched),
+        given=first_with.keys(),
+        streams=_stream_lengths(parts, request.options.state.values()),
         sizes=sizes,
         sample_files=files if one_each else (),
     )
@@ -101,14 +103,14 @@ def _item(part: _CheckedSet, arrays: Mapping[str, Any], index: int) -> Item:
     return Item(f"{where}, index {index}" if layout.sliced else where, feed)
 
 
-def _stream_lengths(parts: Sequence[_CheckedSet]) -> list[int]:
+def _stream_lengths(parts: Sequence[_CheckedSet], state: Collection[str]) -> list[int]:
     """Return the number of items in each stream.
 
     A stream is a file of many steps or a folder of single steps. A set that gives a state starts a new one.
     """
     lengths = [parts[0].layout.count]
     for previous, part in itertools.pairwise(parts):
-        gives_state = len(part.keys) > len(previous.keys)
+        gives_state = any(name in part.keys and name not in previous.keys for name in state)
         if part.layout.count > 1 or part.array_set.folder != previous.array_set.folder or gives_state:
             lengths.append(0)
         lengths[-1] += part.layout.count
@@ -120,10 +122,10 @@ def match_names(keys: Collection[str], request: Request, where: object) -> dict[
     wanted = [spec.name for spec in request.wanted]
     usable = [spec.name for spec in request.inputs if spec.name in wanted or spec.name not in request.options.fill]
     if set(keys) == {f"arr_{index}" for index in range(len(keys))} and not set(keys) & set(usable):
-        for names in (wanted, usable):
+        for names in (*([spec.name for spec in specs] for specs in request.by_position()), usable):
             if len(names) == len(keys):
                 return {name: f"arr_{index}" for index, name in enumerate(names)}
-        fact = f"holds {len(keys)} unnamed array(s), and the model takes {len(wanted)} ({listed(wanted)})"
+        fact = f"holds {len(keys)} unnamed array(s), and the model takes {len(wanted or usable)} ({listed(wanted or usable)})"
         raise InputError(where, fact, "name them after the inputs, as in np.savez(file, name=array); see also --fill")
     if missing := [name for name in wanted if name not in keys]:
         name, spare = missing[0], [key for key in keys if key not in usable]
@@ -134,4 +136,6 @@ def match_names(keys: Collection[str], request: Request, where: object) -> dict[
             fact += f", and the model has no input {listed(spare)}"
             remedy = f"rename {guess} to '{name}' if that is the one, or add it"
         raise InputError(where, fact, remedy)
+    if not set(keys) & set(usable):
+        raise InputError(where, f"gives none of the optional inputs {listed(usable)}", "name an array after one")
     return {name: name for name in (*wanted, *usable) if name in keys}

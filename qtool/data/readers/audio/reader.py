@@ -74,7 +74,7 @@ def read_audio(root: Path, files: Sequence[Path], request: Request) -> Items:
     found = None if options.preprocessor else find_preprocessor(request.models, "audio")
     settings = options.preprocessor or found
     main = _sound_input(root, request, read_extractor(settings) if settings else Extractor())
-    others = [spec for spec in request.wanted if spec is not main.spec and _side_input(spec, 1, 1, 1) is not None]
+    others = [spec for spec in request.usable if spec is not main.spec and _side_input(spec, 1, 1, 1) is not None]
     request.refuse_unfilled([spec.name for spec in (main.spec, *others)], root, "audio")
     recordings = [open_recording(path) for path in files]
     rate = _rate(recordings, main, options)
@@ -114,7 +114,7 @@ def read_audio(root: Path, files: Sequence[Path], request: Request) -> Items:
 
 def _sound_input(root: Path, request: Request, extractor: Extractor) -> _SoundInput:
     log_mel = extractor.log_mel
-    for spec in request.wanted:
+    for spec in request.usable:
         shape = ((None,) * (3 if log_mel else 2)) if spec.shape is None else spec.shape
         is_mask = spec.name == "attention_mask" or marks_padding(spec.name)
         if (spec.dtype.kind != "f" and spec.dtype != np.int16) or RATE_NAME.fullmatch(spec.name) or is_mask:
@@ -129,7 +129,7 @@ def _sound_input(root: Path, request: Request, extractor: Extractor) -> _SoundIn
             return _SoundInput(spec, "nct", extractor)
     held = f"gives {log_mel.bands} mel bands" if log_mel else "holds waveforms"
     remedy = f"for Whisper's features, pass its file as --preprocessor; for another spectrogram, {CUSTOM_READER}"
-    raise InputError(root, f"{held}, and the model takes {show_inputs(request.wanted)}", remedy)
+    raise InputError(root, f"{held}, and the model takes {show_inputs(request.usable)}", remedy)
 
 
 def _side_input(spec: InputSpec, content: int, length: int, rate: int) -> np.ndarray | None:

@@ -1,5 +1,6 @@
 """Image files as data. Size, layout and channels come from the model."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -26,7 +27,7 @@ _LARGEST_UNRESIZED = 2_100_000  # pixels; a camera's photo at full size would ex
 
 def read_images(root: Path, files: Sequence[Path], request: Request) -> Items:
     spec, options = _image_input(root, request), request.options
-    masks = [other for other in request.wanted if other.name == "pixel_mask" and len(other.shape or ()) == 3]
+    masks = [other for other in request.usable if other.name == "pixel_mask" and len(other.shape or ()) == 3]
     request.refuse_unfilled([spec.name, *(mask.name for mask in masks)], root, "images")
     axes = _axes(spec, options)
     declared = {axis: size for axis, size in zip(axes, spec.shape or (), strict=False) if isinstance(size, int)}
@@ -81,11 +82,11 @@ def _pixel_mask(covered: np.ndarray, spec: InputSpec) -> np.ndarray:
 
 
 def _image_input(root: Path, request: Request) -> InputSpec:
-    for ranks in ((4,), (3, 0)):
-        for spec in request.wanted:
+    for specs, ranks in itertools.product((request.wanted, request.optional), ((4,), (3, 0))):
+        for spec in specs:
             if len(spec.shape or ()) in ranks and spec.shape != () and spec.dtype.kind in "fiu":
                 return spec
-    fact = f"holds images, and the model takes {show_inputs(request.wanted)}"
+    fact = f"holds images, and the model takes {show_inputs(request.usable)}"
     raise InputError(root, fact, f"give other data, or {CUSTOM_READER}")
 
 

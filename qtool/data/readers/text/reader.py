@@ -39,7 +39,7 @@ class _Encoder(NamedTuple):
 
 def read_texts(root: Path, files: Sequence[Path], request: Request) -> Items:
     options = request.options
-    takes_strings = request.wanted[0].dtype.kind == "O"
+    takes_strings = request.usable[0].dtype.kind == "O"
     found = None if options.tokenizer or takes_strings else find_tokenizer(request.models)
     if not ((tokenizer := options.tokenizer or found) or takes_strings):
         raise InputError(root, "is read as text, which needs a tokenizer", "pass --tokenizer tokenizer.json")
@@ -68,19 +68,26 @@ def _role(spec: InputSpec) -> str:
     return next((role for role, pattern in _ROLES.items() if re.search(pattern, spec.name, re.IGNORECASE)), "ids")
 
 
+def _goes_with_ids(spec: InputSpec) -> bool:
+    """Return whether text fills the input. An optional one that only has such a name, as a head mask, is left out."""
+    if spec.is_optional and _role(spec) != "length":
+        return _role(spec) != "ids" and len(spec.shape or ()) <= 2 and not re.search("head|cross|encoder_", spec.name)
+    return _role(spec) != "ids"
+
+
 def _as_tokens(location: str | os.PathLike[str], root: Path, request: Request) -> _Encoder:
     """Return an encoder of token ids, with the mask and the other inputs that go with them."""
-    candidates = (spec for spec in request.wanted if _role(spec) == "ids" and spec.dtype.kind in "iu")
+    candidates = (spec for spec in request.usable if _role(spec) == "ids" and spec.dtype.kind in "iu")
     main = next((spec for spec in candidates if spec.shape is None or len(spec.shape) in (1, 2)), None)
     if main is None:
-        fact = f"the model takes no token ids, only {show_inputs(request.wanted)}"
+        fact = f"the model takes no token ids, only {show_inputs(request.usable)}"
         raise InputError("--tokenizer", fact, "drop the flag")
     fixed, asked = fixed_size(main, 0 if batch_axis(main) else -1), request.options.max_length
     if fixed and asked and asked > fixed:
         raise InputError("--max-length", f"the model takes exactly {fixed} tokens", "give at most that")
     check_size([fixed or 1], 8, main.name)
     tokenizer = Tokenizer(location, asked or fixed)
-    inputs = [spec for spec in request.wanted if spec is main or _role(spec) != "ids"]
+    inputs = [spec for spec in request.usable if spec is main or _goes_with_ids(spec)]
     request.refuse_unfilled([spec.name for spec in inputs], root, "text")
     for spec in inputs:
         warn_if_ambiguous(spec)
@@ -99,7 +106,7 @@ def _as_tokens(location: str | os.PathLike[str], root: Path, request: Request) -
         for spec in inputs:
             if (role := _role(spec)) == "length":
                 feed[spec.name] = np.full([1] * len(spec.shape or ()), len(ids))
-            elif role != "cache":  # `conform` adds an empty one
+            elif role != "cache":  # `conform` adds an empty one, unless it is optional
                 row = mask_row(spec, len(ids), len(ids) + gap) if role == "mask" else np.array(rows[role], np.int64)
                 feed[spec.name] = row if len(spec.shape or ()) == 1 else np.expand_dims(row, batch_axis(spec))
         return feed
@@ -111,7 +118,7 @@ def _as_tokens(location: str | os.PathLike[str], root: Path, request: Request) -
 
 
 def _as_strings(root: Path, request: Request) -> _Encoder:
-    main = request.wanted[0]
+    main = request.usable[0]
     request.refuse_unfilled([main.name], root, "text")
     shape = [1] * (1 if main.shape is None else len(main.shape))
 
@@ -122,8 +129,8 @@ def _as_strings(root: Path, request: Request) -> _Encoder:
 
 
 def _is_text(path: Path, request: Request) -> bool:
-    wanted = request.wanted
-    takes_tokens = any(spec.name in ("input_ids", "attention_mask") for spec in wanted)
+    wanted = request.by_position()[0]
+    takes_tokens = any(spec.name in ("input_ids", "attention_mask") for spec in request.usable)
     takes_strings = len(wanted) == 1 and wanted[0].dtype.kind == "O"
     return bool(request.options.tokenizer) or takes_tokens or takes_strings or path.suffix.lower() in JSON_SUFFIXES
 
