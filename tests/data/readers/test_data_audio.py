@@ -57,11 +57,29 @@ def test_resampling_keeps_the_tone_and_drops_what_would_alias(tmp_path, rate):
     assert_allclose(WHOLE.values(path, "--sample-rate", 16000, "--window", 100).ravel(), values[0], atol=1e-6)
 
 
-@pytest.mark.parametrize("length", [0, 0x7FFFF000, 0xFFFFFFFF])
+@pytest.mark.parametrize(
+    "length", [0, 0x7FFF0000, 0x7FFFEFFC, 0x7FFFF000, 0x7FFFFFFF, 0x80000000, 0xFFFFFFDB, 0xFFFFFFFF]
+)
 def test_a_recorder_may_leave_the_length_unwritten(tmp_path, length):
     path = wav(tmp_path / "a.wav", [0.5, -0.25])
     write(path, path.read_bytes().replace(b"data\x08\0\0\0", b"data" + struct.pack("<I", length)))
     assert WHOLE.values(path).tolist() == [[0.5, -0.25]]
+    write(path, path.read_bytes() + b"LIST\x10\0\0\0INFOINAM\4\0\0\0abc\0")  # as GStreamer ends a stream
+    assert WHOLE.values(path).tolist() == [[0.5, -0.25]]
+
+
+@pytest.mark.parametrize("length", [12, 1 << 30, 3 << 30])
+def test_any_other_length_that_the_file_lacks_means_that_it_was_cut(tmp_path, length):
+    path = wav(tmp_path / "a.wav", [0.5, -0.25])
+    write(path, path.read_bytes().replace(b"data\x08\0\0\0", b"data" + struct.pack("<I", length)))
+    assert f"is cut short: it has 8 of {length:,} bytes" in WHOLE.refusal(path)
+
+
+def test_rf64_from_a_pipe_is_read_and_a_cut_one_is_named(tmp_path):
+    soundfile.write(path := tmp_path / "a.wav", [0.5, -0.25, 0.125], 16000, "FLOAT", format="RF64")
+    whole = path.read_bytes()
+    assert WHOLE.values(write(path, whole[:20] + bytes(24) + whole[44:])).tolist() == [[0.5, -0.25, 0.125]]
+    assert "is cut short: it has 8 of 12 bytes" in WHOLE.refusal(write(path, whole[:-4]))
 
 
 @pytest.mark.parametrize("hop", [30_000, 150_000])

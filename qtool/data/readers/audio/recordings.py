@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from qtool.data.readers.audio.wav_repair import repaired_wav
+from qtool.data.readers.audio.wav_repair import is_placeholder, repaired_wav, rf64_lengths
 from qtool.data.shapes import check_size
 from qtool.errors import InputError
 from qtool.files import opened
@@ -19,7 +19,6 @@ RATES = range(100, 1_000_001)
 
 _BLOCK_FRAMES = 1 << 16
 _MOST_FRAMES_IN_A_BYTE = 10_000  # above what any format makes of silence
-_UNKNOWN_LENGTHS = (0x7FFFFFFF, 0x7FFFF000, 0xFFFFFFFF)  # as written by programs that record to a pipe
 _REPLACE = "remove or replace it"
 
 
@@ -63,11 +62,11 @@ class Recording:
 
 
 def open_recording(path: Path) -> Recording:
-    with _sound_file(path) as file:
+    with _sound_file(path) as file, opened(path) as stored:
         sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
-        if sizes and int(sizes[1]) not in _UNKNOWN_LENGTHS:
-            fact = f"is cut short: it has {int(sizes[2]):,} of {int(sizes[1]):,} bytes"
-            raise InputError(path, fact, "copy it again")
+        declared, held = rf64_lengths(stored) or (map(int, sizes.groups()) if sizes else (0, 0))
+        if held < declared and not is_placeholder(declared):
+            raise InputError(path, f"is cut short: it has {held:,} of {declared:,} bytes", "copy it again")
         if file.samplerate not in RATES:
             raise InputError(path, f"is a broken sound file, at {file.samplerate} Hz", _REPLACE)
         if not file.frames:
