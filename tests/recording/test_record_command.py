@@ -137,6 +137,17 @@ def test_record_keeps_exactly_the_values_that_data_takes(kind, dtype):
             qtool.calibrate("model.onnx", data=[{"m": [m], "bias": [bias]}], output="model.calibration", threads=1)
 
 
+def test_feeds_with_and_without_an_optional_input_are_recorded_and_read():
+    save_model(graph="(float[n, 4] x, optional(float[n, 4]) hint) => (bool y) { y = OptionalHasElement(hint) }")
+    recorded("""
+        session = open_model()
+        for feed in ({"x": x(1)}, {"x": x(2), "hint": None}, {"x": x(3), "hint": x(4)}):
+            session.run(None, feed)
+    """)
+    assert [list(feed) for feed in feeds_in()] == [["x"], ["x"], ["x", "hint"]]
+    assert qtool.calibrate("model.onnx", "feeds/model", "model.calibration", threads=1).feeds == 3
+
+
 def test_a_disk_that_takes_no_more_stops_the_recording_and_not_the_program():
     result = recorded("""
         import resource

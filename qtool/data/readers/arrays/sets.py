@@ -125,7 +125,8 @@ def match_names(keys: Collection[str], request: Request, where: object) -> dict[
         for names in (*([spec.name for spec in specs] for specs in request.by_position()), usable):
             if len(names) == len(keys):
                 return {name: f"arr_{index}" for index, name in enumerate(names)}
-        fact = f"holds {len(keys)} unnamed array(s), and the model takes {len(wanted or usable)} ({listed(wanted or usable)})"
+        taken = wanted or usable
+        fact = f"holds {len(keys)} unnamed array(s), and the model takes {len(taken)} ({listed(taken)})"
         raise InputError(where, fact, "name them after the inputs, as in np.savez(file, name=array); see also --fill")
     if missing := [name for name in wanted if name not in keys]:
         name, spare = missing[0], [key for key in keys if key not in usable]

@@ -43,7 +43,7 @@ class DelimitedTable(Table):
         header, start, is_ambiguous = find_start(sample, full_width, self.numeric, known_names, options)
         self._first_line = sample[start].number if start < len(sample) else sample[-1].number + 1
         self.ambiguous_header = sample[start] if is_ambiguous else None
-        self.header = self._repeated_header = header.cells if header else None
+        self.header = self._repeated_header = list(header.cells) if header else None
         if header and lacks_row_names(header, sample[start:], full_width):
             self.header = ["", *header.cells]
             if not options.decimal and self._may_be_one_column(sample[start:]):

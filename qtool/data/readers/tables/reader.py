@@ -16,9 +16,9 @@ from qtool.data.readers.tables.columns import LABEL_NAMES, assign_columns, is_un
 from qtool.data.readers.tables.lines import at_positions
 from qtool.data.readers.tables.table import Row
 from qtool.data.request import Request
-from qtool.data.shapes import batch_axis, show
+from qtool.data.shapes import batch_axis, fits, show
 from qtool.errors import InputError, counted, listed
-from qtool.feeds import InputSpec
+from qtool.feeds import Feed, InputSpec
 
 
 class _TableFile:
@@ -26,32 +26,40 @@ class _TableFile:
 
     def __init__(self, path: Path, request: Request) -> None:
         options = request.options
-        names = [*options.columns, *(spec.name for spec in request.wanted), *LABEL_NAMES]
+        names = [*options.columns, *(spec.name for spec in request.usable), *LABEL_NAMES]
         self.table = open_table(path, names, options)
         if row := self.table.ambiguous_header:
             fact = f"{listed(row.cells, '')} could be a header or a sample"
             raise InputError(self.table.where(row), fact, "pass --header yes or --header no, with --columns if need be")
-        if not self.table.numeric and all(spec.dtype.kind != "O" for spec in request.wanted):
+        if not (self.table.numeric or self.table.vectors) and all(spec.dtype.kind != "O" for spec in request.usable):
             raise InputError(path, "has no rows of numbers", "check the file; text needs --tokenizer")
-        self.inputs = request.wanted
         self.columns = assign_columns(self.table, request)
+        self.inputs = [spec for spec in request.usable if spec.name in self.columns]
+        self.table.include([column for columns in self.columns.values() for column in columns])
         self.rows = sum(1 for _ in self.table)
         self.decimal = options.decimal or self._detect_decimal()
 
     def align_with(self, first: _TableFile) -> None:
         """Take the columns that the first file gave, wherever this file has them."""
         for name, columns in first.columns.items() if self.table.header and first.table.header else ():
-            names = [first.table.name_of(column) for column in columns]
-            if names != [self.table.name_of(column) for column in self.columns[name]]:
-                self.columns[name] = self.table.named(*names)
-                if len(set(self.columns[name])) != len(columns):
+            names = first.names_of(columns)
+            if name in self.columns and names != self.names_of(self.columns[name]):
+                whole = first.table.vector_of(columns)
+                self.columns[name] = self.table.columns_for(whole.name) if whole else self.table.named(*names)
+                self.table.include(self.columns[name])
+                if not self.columns[name] or not (whole or len(set(self.columns[name])) == len(columns)):
                     fact = f"lacks some columns of {first.table.path.name} ({', '.join(names[:12])})"
                     raise InputError(self.table.path, fact, "give every file the same header")
 
+    def names_of(self, columns: Sequence[int]) -> list[str]:
+        vector = self.table.vector_of(columns)
+        return [vector.name] if vector else [self.table.name_of(column) for column in columns]
+
     def _detect_decimal(self) -> str:
-        numeric = [column for spec in self.inputs if spec.dtype.kind != "O" for column in self.columns[spec.name]]
+        chosen = (self.columns[spec.name] for spec in self.inputs if spec.dtype.kind != "O")
+        numeric = [column for columns in chosen if not self.table.vector_of(columns) for column in columns]
         ambiguous = None
-        for row in self.table:
+        for row in self.table if numeric else ():
             for cell in (row.cells[column] for column in numeric):
                 point, comma = parse_number(cell, "point"), parse_number(cell, "comma")
                 if (point is None) != (comma is None):
@@ -62,7 +70,27 @@ class _TableFile:
             raise InputError(*ambiguous, "pass --decimal point or --decimal comma")
         return "point"
 
-    def values(self, rows: Sequence[Row], spec: InputSpec) -> np.ndarray:
+    def sample(self, rows: Sequence[Row]) -> Feed:
+        """Return the inputs that these rows give. Empty cells leave an optional input out."""
+        given = [spec for spec in self.inputs if not (spec.is_optional and self._is_empty(rows, spec))]
+        return {spec.name: _shaped(self._values(rows, spec), spec) for spec in given or self.inputs}
+
+    def _is_empty(self, rows: Sequence[Row], spec: InputSpec) -> bool:
+        if vector := self.table.vector_of(columns := self.columns[spec.name]):
+            return all(self.table.array(row, vector) is None for row in rows)
+        return not any(row.cells[column] for row in rows for column in columns)
+
+    def _values(self, rows: Sequence[Row], spec: InputSpec) -> np.ndarray:
+        """Return an array whose first axis is the rows."""
+        if vector := self.table.vector_of(self.columns[spec.name]):
+            arrays: list[np.ndarray] = []
+            for row in rows:
+                array = self.table.array(row, vector)
+                if array is None or not array.size or (arrays and array.shape != arrays[0].shape):
+                    where = f"{self.table.where(row)}, column '{vector.name}'"
+                    raise InputError(where, "is empty, or has lists of unequal lengths", "fill it, or remove the row")
+                arrays.append(array)
+            return np.array(arrays)
         if spec.dtype.kind == "O":
             return np.array([[row.cells[column] for column in self.columns[spec.name]] for row in rows], object)
         return np.array([[self._number(row, column) for column in self.columns[spec.name]] for row in rows])
@@ -81,10 +109,10 @@ class _TableFile:
 
 def read_tables(root: Path, files: Sequence[Path], request: Request) -> Items:
     tables = [_TableFile(path, request) for path in files]
-    first, main = tables[0], request.wanted[0]
+    first, main = tables[0], tables[0].inputs[0]
     for file in tables[1:]:
         file.align_with(first)
-    window = _window(main, len(first.columns[main.name]), request)
+    window = _window(first, request)
     hop = request.options.hop or window
     counts = [max(0, (file.rows - window) // hop + 1) for file in tables]
     if not any(counts):
@@ -101,21 +129,23 @@ def read_tables(root: Path, files: Sequence[Path], request: Request) -> Items:
 
     def read(positions: Sequence[int]) -> Iterator[Item]:
         for file, rows in at_positions(windows(), positions):
-            arrays = {spec.name: _shaped(file.values(rows, spec), spec) for spec in request.wanted}
-            yield Item(file.table.where(rows[0]), arrays)
+            yield Item(file.table.where(rows[0]), file.sample(rows))
 
-    names = [first.table.name_of(column) for columns in first.columns.values() for column in columns]
+    names = [name for columns in first.columns.values() for name in first.names_of(columns)]
     shown = ", ".join(names if len(names) <= 8 else [*names[:4], "...", names[-1]])
     description = f"{counted(sum(file.rows for file in tables), 'row')}: columns {shown}"
     description += f"; windows of {window} rows every {hop}" * (window > 1)
     description += "; decimal comma" * (first.decimal == "comma")
-    return Items(sum(counts), read, description, are_samples=not is_unbatched_vector(main), streams=counts)
+    given = {name for file in tables for name in file.columns}
+    return Items(sum(counts), read, description, are_samples=not is_unbatched_vector(main), streams=counts, given=given)
 
 
-def _window(spec: InputSpec, width: int, request: Request) -> int:
+def _window(file: _TableFile, request: Request) -> int:
     """Return the rows in a sample: one, or the steps of a sequence model whose last axis is the columns."""
-    options, axes = request.options, sample_axes(spec)
-    if len(request.wanted) > 1 or len(axes) != 2 or axes[1] not in (width, None):
+    spec = file.inputs[0]
+    options, axes, columns = request.options, sample_axes(spec), file.columns[spec.name]
+    is_tensor = (vector := file.table.vector_of(columns)) is not None and len(vector.shape) > 1
+    if len(file.inputs) > 1 or is_tensor or len(axes) != 2 or axes[1] not in (len(columns), None):
         if options.window or options.hop:
             fact = f"needs one input of [batch, steps, columns], and '{spec.name}' is {show(spec.shape)}"
             raise InputError("--window" if options.window else "--hop", fact, "drop the flag")
@@ -131,7 +161,16 @@ def _window(spec: InputSpec, width: int, request: Request) -> int:
 def _shaped(values: np.ndarray, spec: InputSpec) -> np.ndarray:
     axes = sample_axes(spec)
     shape = [size or 1 for size in axes]
-    if len(axes) == 2 and axes[1] in (values.shape[1], None):
+    if values.ndim > 2:
+        # A tensor's axes may be flattened or lack those of size 1, but a reshape must never stand in for a transpose.
+        own = [size for size in values.shape if size != 1]
+        if (
+            spec.shape is None
+            or fits(values.shape[1:], axes)
+            or [size for size in shape if size != 1] not in (own, [values.size])
+        ):
+            shape = list(values.shape[1:])
+    elif len(axes) == 2 and axes[1] in (values.shape[1], None):
         shape = list(values.shape)
     elif math.prod(shape) != values.size:
         shape = [values.size]
