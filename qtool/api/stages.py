@@ -29,6 +29,7 @@ from qtool.plan.overrides import user_choices
 from qtool.plan.planner import make_plan
 from qtool.progress import track
 from qtool.runtime.scratch import move_weights_to_disk
+from qtool.runtime.session import RuntimeRefusal, Session, unoptimized
 from qtool.search.budget import Deadline
 
 logger = logging.getLogger(__name__)
@@ -65,8 +66,26 @@ def open_feeds(source: ModelFile, data: Data, options: DataOptions | None, *also
     if not input_specs(source.model):
         raise InputError(source.path, "has no inputs to give the data to", "export it with its inputs")
     inputs = inputs_with_head_sizes(source.model, defaults_too=True)
-    feeds = open_data(data, inputs, output_names(source.model), options or DataOptions(), (source.path, *also_beside))
+    beside, accepts = (source.path, *also_beside), _Acceptance(source.path)
+    feeds = open_data(data, inputs, output_names(source.model), options or DataOptions(), beside, accepts)
+    accepts.session = None
     return replace(feeds, workload=workload_for(source, feeds.state), class_count=_class_count(source.model))
+
+
+@dataclass
+class _Acceptance:
+    """Says whether a model runs on a feed. It is loaded only if a reader asks."""
+
+    path: Path
+    session: Session | None = None
+
+    def __call__(self, feed: Feed) -> bool:
+        try:
+            self.session = self.session or Session(self.path, 1, unoptimized)
+            self.session.run(feed)
+        except RuntimeRefusal:
+            return False
+        return True
 
 
 def _class_count(model: ir.Model) -> int | None:

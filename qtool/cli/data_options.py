@@ -95,7 +95,7 @@ _FLAGS = (
     _choice("--layout", LAYOUTS, "Images: the order of axes [told from the model]."),
     click.option("--bgr", is_flag=True, help="Images: give the channels as blue, green, red."),
     click.option("--tokenizer", type=FILE, metavar="FILE", help="Text: a tokenizer.json [beside the model]."),
-    _count("--max-length", "Text: cut each text to N tokens [the model's, the tokenizer's, or 512]."),
+    _count("--max-length", "Text: cut each text to N tokens [the model's, its export's, or 512]."),
     _parsed("--columns", "A,B,...", _names, "age,height", "Text, tables: the columns to use, by name or number."),
     _choice("--header", YES_OR_NO, "Text, tables: whether the first row names the columns [told from the file]."),
     _choice("--decimal", DECIMAL_MARKS, "Tables: the decimal mark [told from the file]."),

@@ -69,6 +69,16 @@ class Batcher:
         return [*order, *itertools.islice(itertools.cycle(order[self._repeats - self._size :]), self._repeats)]
 
 
+def batch_of(sample: Feed, request: Request) -> Batch:
+    """Return the smallest batch that the model takes, filled with one sample."""
+    arrays = {}
+    for name, array in sample.items():
+        axis = batch_axis(spec := request.spec(name))
+        size = fixed_size(spec, axis) or 1
+        arrays[name] = array.repeat(size, axis) if array.ndim and array.shape[axis] == 1 else array
+    return Batch(["a trial"], arrays, starts_stream=True)
+
+
 def _evenly(total: int, count: int) -> Sequence[int]:
     """Return `count` positions that are spread evenly over `total`."""
     return range(total) if count >= total else [(2 * index + 1) * total // (2 * count) for index in range(count)]

@@ -68,6 +68,17 @@ def find_tokenizer(models: Sequence[Path]) -> Path | None:
     return next(_beside(models, "tokenizer.json"), None)
 
 
+def settings_beside(files: Sequence[Path], name: str) -> Settings:
+    """Return the content of the first file of this name beside the given ones, or no content if there is none."""
+    path = next(_beside(files, name), None)
+    try:
+        return read_settings(path, name) if path else Settings(Path(name), {})
+    except InputError:
+        if name != "config.json":  # a file of so common a name may be anything
+            raise
+        return Settings(Path(name), {})
+
+
 def find_preprocessor(models: Sequence[Path], kind: str) -> Path | None:
     for name, keys in _PREPROCESSORS[kind].items():
         for path in _beside(models, name):

@@ -1,13 +1,13 @@
 """What the data is asked for: a model's inputs, and the user's options checked against them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qtool.data.options import DataOptions
 from qtool.data.shapes import fits, show, show_inputs
 from qtool.errors import InputError, nearest
-from qtool.feeds import InputSpec
+from qtool.feeds import Feed, InputSpec
 
 CUSTOM_READER = "write a reader and pass --data FILE.py:FUNCTION"
 
@@ -19,6 +19,7 @@ class Request:
     inputs: tuple[InputSpec, ...]
     options: DataOptions
     models: Sequence[Path] = ()  # the files beside which a tokenizer or a preprocessor may lie
+    runs: Callable[[Feed], bool] = lambda sample: True  # whether the model runs on a sample that a reader made
 
     @property
     def wanted(self) -> tuple[InputSpec, ...]:

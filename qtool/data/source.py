@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from qtool.data.batch import Batcher
+from qtool.data.batch import Batcher, batch_of
 from qtool.data.conform import conform
 from qtool.data.find import find_data
 from qtool.data.items import Items, log
@@ -27,13 +28,20 @@ _FUNCTION = re.compile(r"(.+\.py)(?::+([^/\\]*))?", re.IGNORECASE | re.DOTALL)
 
 
 def open_data(
-    data: Data, inputs: tuple[InputSpec, ...], outputs: Sequence[str], options: DataOptions, models: Sequence[Path] = ()
+    data: Data,
+    inputs: tuple[InputSpec, ...],
+    outputs: Sequence[str],
+    options: DataOptions,
+    models: Sequence[Path] = (),
+    accepts: Callable[[Feed], bool] = lambda feed: True,
 ) -> Feeds:
     """Return the feeds for a model with these inputs and outputs. Faults that are cheap to find are raised now.
 
     A tokenizer or a preprocessor that the data needs, and the options do not give, is looked for beside `models`.
+    `accepts` says whether the model runs on a feed, by which a reader can find a limit that the model does not declare.
     """
-    request = make_request(inputs, outputs, options, models)
+    plain = make_request(inputs, outputs, options, models)
+    request = replace(plain, runs=lambda sample: accepts(conform(batch_of(sample, plain), plain)))
     source = os.fspath(data) if isinstance(data, str | os.PathLike) else "data"
     items, files = _decode(data, source, request)
     batcher = Batcher(items, request, source)

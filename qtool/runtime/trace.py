@@ -12,7 +12,18 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.feeds import Feed, Outputs, Workload
-from qtool.graph.query import attribute, bodies, captured, constant, defined_in, is_constant, is_optional, name_of, op_of, read_by
+from qtool.graph.query import (
+    attribute,
+    bodies,
+    captured,
+    constant,
+    defined_in,
+    is_constant,
+    is_optional,
+    name_of,
+    op_of,
+    read_by,
+)
 from qtool.runtime.saturation import open_without_saturation
 from qtool.runtime.session import Session, without_arena
 

@@ -1,8 +1,9 @@
 import json
 import sys
 
+import onnx
 import pytest
-from data_support import Model, write, write_tokenizer
+from data_support import Model, ramp, write, write_tokenizer
 
 BERT = Model("int64[batch,length] input_ids", "int64[batch,length] attention_mask")
 
@@ -73,6 +74,60 @@ def test_pairs_get_segments_and_a_decoder_an_empty_cache(tmp_path, tokenizer):
 def test_the_limit_in_the_tokenizers_config_counts(tmp_path, tokenizer, limit, length):
     write(tmp_path / "tokenizer_config.json", json.dumps({"model_max_length": limit}))
     assert ids(BERT.open(write(tmp_path / "a.txt", "good " * 600), *tokenizer)) == [[1, *[3] * (length - 2), 2]]
+
+
+def with_stale_settings(path):
+    stale = {
+        "truncation": {"direction": "Right", "max_length": 5, "strategy": "LongestFirst", "stride": 0},
+        "padding": {
+            "strategy": {"Fixed": 5},
+            "direction": "Right",
+            "pad_id": 9,
+            "pad_type_id": 0,
+            "pad_token": "[PAD]",
+        },
+    }
+    write(path, json.dumps(json.loads(path.read_text()) | stale))
+
+
+SENTENCE = {"sentence_bert_config.json": {"max_seq_length": 20}}
+TRANSFORMERS = {"tokenizer_config.json": {"model_max_length": 30, "max_length": 5}}
+
+
+@pytest.mark.parametrize(
+    ("files", "flags", "length", "origin"),
+    [
+        ({}, (), 5, "the truncation saved in tokenizer.json"),
+        (TRANSFORMERS, (), 30, "model_max_length in tokenizer_config.json"),
+        (TRANSFORMERS | SENTENCE, (), 20, "max_seq_length in sentence_bert_config.json"),
+        (TRANSFORMERS | SENTENCE, ("--max-length", 40), 40, "--max-length"),
+        (TRANSFORMERS | {"config.json": {"n_positions": 24}}, (), 24, "n_positions in config.json"),
+        (TRANSFORMERS | {"config.json": {"max_position_embeddings": -1}}, (), 30, "model_max_length"),
+        (TRANSFORMERS | {"config.json": ["of another program"]}, (), 30, "model_max_length"),
+        ({"tokenizer_config.json": {"model_max_length": 1e30}}, (), 512, "qtool's default"),
+    ],
+)
+def test_texts_are_cut_as_the_users_library_would_and_qtool_says_so(tmp_path, files, flags, length, origin):
+    path = write_tokenizer(tmp_path / "onnx")
+    with_stale_settings(path)
+    for name, content in files.items():
+        write(tmp_path / name, json.dumps(content))
+    feeds = BERT.open(write(tmp_path / "a.txt", "bad\n" + "good " * 600), "--tokenizer", path, *flags)
+    assert ids(feeds) == [[1, 4, 2], [1, *[3] * (length - 2), 2]]
+    assert f"1 of 2 texts cut to {length} tokens ({origin}" in " ".join(BERT.messages.split())
+    BERT.open(write(tmp_path / "a.txt", "bad film good"), "--tokenizer", path, *flags)
+    assert "cut to" not in BERT.messages
+
+
+@pytest.mark.parametrize("batch", ["batch", "2"])
+def test_texts_are_cut_to_the_positions_that_the_model_has(tmp_path, tokenizer, batch):
+    model = Model(f"int64[{batch},n] input_ids", f"int64[{batch},n] position_ids")
+    model.proto.graph.initializer.append(onnx.numpy_helper.from_array(ramp(21), "table"))
+    model.proto.graph.node.append(onnx.helper.make_node("Gather", ["table", "position_ids"], ["y"]))
+    model.proto.graph.output.append(onnx.helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, [None, None]))
+    result = model.calibrate(write(tmp_path / "a.txt", "bad\n" + "good " * 50), *tokenizer)
+    assert result.exit_code == 0
+    assert "1 of 2 texts cut to 21 tokens (the most that the model runs on)" in " ".join(model.messages.split())
 
 
 @pytest.mark.parametrize(("kind", "padding"), [("bool", True), ("int64", 1), ("float", -float("inf"))])

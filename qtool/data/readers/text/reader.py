@@ -3,17 +3,18 @@
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from qtool.data.export import find_tokenizer
-from qtool.data.items import Item, Items, Reader
+from qtool.data.items import Item, Items, Reader, log
 from qtool.data.readers.masks import mask_at_padding, mask_row, warn_if_ambiguous
-from qtool.data.readers.tables import TABLE_SUFFIXES, TEXT_SUFFIXES
+from qtool.data.readers.tables import PARQUET_SUFFIXES, TABLE_SUFFIXES, TEXT_SUFFIXES, open_table
 from qtool.data.readers.tables.lines import at_positions
+from qtool.data.readers.text.length import Limit, limit_of_model
 from qtool.data.readers.text.sentences import JSON_SUFFIXES, Sentence, Sentences
 from qtool.data.readers.text.tokenizer import Tokenizer
 from qtool.data.request import Request
@@ -35,6 +36,7 @@ class _Encoder(NamedTuple):
     description: str
     are_samples: bool
     padding: Mapping[str, float]
+    check: Callable[[Iterable[Sentence]], None] = lambda sentences: None
 
 
 def read_texts(root: Path, files: Sequence[Path], request: Request) -> Items:
@@ -47,8 +49,11 @@ def read_texts(root: Path, files: Sequence[Path], request: Request) -> Items:
     sources = [Sentences(path, options) for path in files]
     counts = [sum(1 for _ in source) for source in sources]
 
+    def chosen(positions: Sequence[int]) -> Iterator[Sentence]:
+        return at_positions(itertools.chain.from_iterable(sources), positions)
+
     def read(positions: Sequence[int]) -> Iterator[Item]:
-        for sentence in at_positions(itertools.chain.from_iterable(sources), positions):
+        for sentence in chosen(positions):
             yield Item(sentence.where, encoder.encode(sentence))
 
     fields = f" in {' and '.join(map(repr, sources[0].fields))}" if sources[0].fields else ""
@@ -61,6 +66,7 @@ def read_texts(root: Path, files: Sequence[Path], request: Request) -> Items:
         streams=counts,
         sample_files=files if set(counts) == {1} else (),
         found=[found] if found else (),
+        check=lambda positions: encoder.check(chosen(positions)),
     )
 
 
@@ -86,7 +92,8 @@ def _as_tokens(location: str | os.PathLike[str], root: Path, request: Request) -
     if fixed and asked and asked > fixed:
         raise InputError("--max-length", f"the model takes exactly {fixed} tokens", "give at most that")
     check_size([fixed or 1], 8, main.name)
-    tokenizer = Tokenizer(location, asked or fixed)
+    given = Limit(asked, "--max-length") if asked else Limit(fixed, "the model's fixed length") if fixed else None
+    tokenizer = Tokenizer(location, given, request.models)
     inputs = [spec for spec in request.usable if spec is main or _goes_with_ids(spec)]
     request.refuse_unfilled([spec.name for spec in inputs], root, "text")
     for spec in inputs:
@@ -96,6 +103,9 @@ def _as_tokens(location: str | os.PathLike[str], root: Path, request: Request) -
         ids, segments = tokenizer.encode(sentence.texts, sentence.where)
         if not ids:
             raise InputError(sentence.where, "gives no tokens", "remove it, or check --tokenizer")
+        return arrays(ids, segments)
+
+    def arrays(ids: list[int], segments: list[int]) -> Feed:
         gap = (fixed or len(ids)) - len(ids)
         rows = {
             "ids": ids + [tokenizer.pad_id] * gap,
@@ -111,10 +121,33 @@ def _as_tokens(location: str | os.PathLike[str], root: Path, request: Request) -
                 feed[spec.name] = row if len(spec.shape or ()) == 1 else np.expand_dims(row, batch_axis(spec))
         return feed
 
-    description = f"{tokenizer.path.name}, at most {tokenizer.max_length} tokens"
+    def check(sentences: Iterable[Sentence]) -> None:
+        """Lower the limit to what the model runs on, and say how many texts it cuts."""
+        lengths, longest = [], list[int]()
+        for sentence in sentences:
+            ids, _ = tokenizer.encode_whole(sentence.texts, sentence.where)
+            lengths.append(len(ids))
+            longest = max(longest, ids, key=len)
+
+        def runs(length: int) -> bool:
+            # Only the first and the last token, so that one which the model lacks is not taken for a limit.
+            return request.runs(arrays(longest[:1] * (length - 1) + longest[-1:], [0] * length))
+
+        if not given:
+            tokenizer.limit = limit_of_model(runs, min(len(longest), tokenizer.limit.tokens)) or tokenizer.limit
+        most, origin = tokenizer.limit
+        if cut := sum(length > most for length in lengths):
+            fact = f"{cut:,} of {counted(len(lengths), 'text')} cut to {most} tokens ({origin})"
+            fact += f"; the longest has {len(longest):,}"
+            if asked:
+                log.info("data: %s", fact)
+            else:
+                log.warning("%s%s", fact, "" if fixed else ". If your program cuts elsewhere, pass --max-length")
+
+    description = f"{tokenizer.path.name}, at most {tokenizer.limit.tokens} tokens"
     description += f", padded to {fixed}" if fixed else ""
     padding = {spec.name: tokenizer.pad_id if spec is main else mask_at_padding(spec) for spec in inputs}
-    return _Encoder(encode, description, main.shape is None or len(main.shape) > 1, padding)
+    return _Encoder(encode, description, main.shape is None or len(main.shape) > 1, padding, check)
 
 
 def _as_strings(root: Path, request: Request) -> _Encoder:
@@ -128,7 +161,21 @@ def _as_strings(root: Path, request: Request) -> _Encoder:
     return _Encoder(encode, "as strings", bool(shape), {})
 
 
+def _is_tokenized(path: Path, request: Request) -> bool:
+    """Return whether a Parquet file holds token ids, and either has no text or no tokenizer to make them from."""
+    options = request.options
+    if options.tokenizer or path.suffix.lower() not in PARQUET_SUFFIXES:
+        return False
+    table = open_table(path, (), options)
+    if options.columns:
+        return options.columns[0] in table.vectors
+    has_text = any(column not in table.numeric for column in table.columns)
+    return "input_ids" in table.vectors and not (has_text and find_tokenizer(request.models))
+
+
 def _is_text(path: Path, request: Request) -> bool:
+    if _is_tokenized(path, request):
+        return False
     wanted = request.by_position()[0]
     takes_tokens = any(spec.name in ("input_ids", "attention_mask") for spec in request.usable)
     takes_strings = len(wanted) == 1 and wanted[0].dtype.kind == "O"
