@@ -9,8 +9,8 @@ from qtool.metrics.figures import Figure, Tallies
 from qtool.metrics.metric import Metric
 from qtool.metrics.own import OwnMetric
 from qtool.metrics.signal import Embedding
-from qtool.numerics.estimates import Estimate, trials_to_show
-from qtool.numerics.fidelity import noise_ratio
+from qtool.numerics.estimates import Estimate, draws_to_settle, trials_to_show
+from qtool.numerics.fidelity import EXACT_DB, noise_ratio
 
 _NONE = 1e-9  # stands for a limit of nothing at all
 
@@ -127,14 +127,13 @@ class Goal:
 
     def _feeds_needed(self, figure: Estimate, tallies: Tallies) -> int | None:
         if figure.low is None or figure.high is None:
-            return None if not self.excess(figure.value) else max(8, 2 * len(tallies))
+            exact = self.type.shortfall(figure.value) <= noise_ratio(EXACT_DB)
+            return None if exact else max(8, 2 * len(tallies))
         if self.holds(figure.low) == self.holds(figure.high):
             return None
-        # The interval narrows with the root of the data. A figure on the limit could take any amount.
-        reach = figure.high - figure.value if figure.value < self.limit else figure.value - figure.low
-        needed = len(tallies) * min((reach / max(abs(figure.value - self.limit), _NONE)) ** 2, 100)
+        needed = draws_to_settle(self.limit, len(tallies), lambda times: self.judged([*tallies] * times))
         if self.type is AGREEMENT and not self.default and 0 < self.limit < 100:
             per_feed = sum(tally.answers for tally in tallies) / len(tallies)
             needed = max(needed, trials_to_show(1 - self.limit / 100) / per_feed)
-        step = 10 ** max(int(math.log10(needed)) - 1, 0)
+        step = 10 ** max(int(math.log10(max(needed, 1))) - 1, 0)
         return max(math.ceil(needed / step) * step, len(tallies) + 1)
