@@ -16,8 +16,8 @@ from qtool.data.readers.arrays.files import ARRAYS
 from qtool.data.readers.arrays.python import read_function, read_objects
 from qtool.data.readers.synthetic import RANDOM_OPTIONS, read_random
 from qtool.data.request import Request, make_request
-from qtool.errors import InputError
-from qtool.feeds import Feed, Feeds, InputSpec
+from qtool.errors import InputError, listed
+from qtool.feeds import Cache, Feed, Feeds, InputSpec
 
 Data: TypeAlias = (
     str | os.PathLike[str] | Mapping[str, Any] | Iterable[Mapping[str, Any]] | Callable[[], Iterable[Mapping[str, Any]]]
@@ -55,9 +55,10 @@ def open_data(
     first = next(read())  # most faults show in the first feed
     description = batcher.describe() + "".join(f"; found {path} beside the model" for path in items.found)
     log.info("data: %s", description)
-    for spec in request.optional:
-        if spec.name not in (*first, *items.given):
-            log.warning("no feed gives the optional input '%s', so the model is measured only without it", spec.name)
+    given = {*first, *items.given, *Cache.of(inputs, outputs).fed_back.values()}
+    if absent := [spec.name for spec in request.optional if spec.name not in given]:
+        names = f"input {listed(absent)}" if len(absent) == 1 else f"inputs {listed(absent)}"
+        log.warning("no feed gives the optional %s, so calls that do are neither calibrated nor judged", names)
     return Feeds(
         read,
         batcher.count,

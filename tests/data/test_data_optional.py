@@ -9,6 +9,7 @@ from PIL import Image
 
 from qtool.data.options import DataOptions
 from qtool.data.source import open_data
+from qtool.data.workloads import workload_of
 
 HINT = "optional(float[batch,1]) hint"
 HINTED = Model("float[batch,2] x", HINT)
@@ -99,3 +100,17 @@ def test_images_sound_and_text_fill_the_optional_inputs_that_they_know(tmp_path)
 
 def test_random_data_gives_it():
     assert {feed["hint"].shape for feed in HINTED.open("random")} == {(1, 1)}
+
+
+def test_a_decoder_starts_without_an_optional_cache_and_then_gets_its_own():
+    model = Model(
+        "int64[batch,n] input_ids", "int64[batch,all] attention_mask", "optional(float[batch,past,4]) past_key"
+    )
+    workload, text = workload_of({}, model.inputs, ["present_key"]), np.ones((1, 9), np.int64)
+    calls = workload.calls(lambda feed: {"present_key": ramp(1, 7, 4)}, [{"input_ids": text, "attention_mask": text}])
+    assert [("past_key" in feed, workload.phase_of(feed)) for feed, _ in calls] == [
+        (False, ("prompt", 7)),
+        *[(True, ("step", 1))] * 2,
+    ]
+    feed = next(iter(model.open("random", "--max-length", 5)))
+    assert [array.shape[1] for array in feed.values()] == [5, 10, 5]

@@ -11,7 +11,7 @@ from qtool.data.readers.masks import marks_padding
 from qtool.data.request import Request
 from qtool.data.shapes import batch_axis, check_size, show
 from qtool.errors import listed
-from qtool.feeds import InputSpec, synthetic_feed
+from qtool.feeds import Cache, InputSpec, synthetic_feed
 
 RANDOM_OPTIONS = ("image_size", "max_length")
 
@@ -46,9 +46,16 @@ def _shape(spec: InputSpec, request: Request) -> tuple[int, ...]:
     if len(declared) == 4 and "past" not in spec.name and "mask" not in spec.name:
         size = options.image_size or (_IMAGE_SIDE, _IMAGE_SIDE)
         defaults = [1, *size, 3] if declared[3] in (1, 3, 4) else [1, 3, *size]
+    if declared and "mask" in spec.name and "encoder" not in spec.name:
+        defaults[-1] += _cached_tokens(request)  # a decoder's mask covers them too
     if declared:
         defaults[batch_axis(spec)] = options.batch_size or 1
     return tuple(size if isinstance(size, int) else default for size, default in zip(declared, defaults, strict=True))
+
+
+def _cached_tokens(request: Request) -> int:
+    caches = Cache.of(request.usable).inputs
+    return (request.options.max_length or _LENGTH) * any("encoder" not in name for name in caches)
 
 
 def _plausible(name: str, array: np.ndarray, seed: int) -> np.ndarray:
