@@ -1,6 +1,9 @@
 """The positions of an output that only pad a batch, which nobody reads."""
 
+import functools
+import math
 import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,14 +14,76 @@ from qtool.graph.query import name_of
 from qtool.numerics.ranges import MASK_MAGNITUDE
 from qtool.ops.patterns.attention import masks_attention
 from qtool.ops.patterns.heads import scores_tokens
+from qtool.ops.patterns.tokens.bounds import ZERO, Bounds
+from qtool.ops.patterns.tokens.outputs import MaskedAxis, masked_outputs
+from qtool.ops.patterns.tokens.walk import ONE_AT_PADDING, ZERO_AT_PADDING, Coding
 from qtool.runtime.session import RuntimeRefusal
 
-# For models in which the graph does not show the mask: recurrent ones, and those with attention inside a branch.
+_ADDITIVE = Coding(Bounds(-math.inf, -MASK_MAGNITUDE), ZERO)
 _NAMED = re.compile(r"(.*_)?(attention|attn|input|padding|src)_mask", re.IGNORECASE)
+
+Found = Iterator[tuple[str, np.ndarray, str]]  # an output, its real positions, and the evidence
 
 
 class Padding:
-    """Finds the padded positions of outputs. `run` serves to test which of a mask's two values marks padding."""
+    """Finds the padded positions of outputs: those that the graph proves, and with `skip_padding` the likely ones too.
+
+    `evidence` says, for each output from which positions have been left out so far, on what grounds.
+    """
+
+    def __init__(self, graph: ir.Graph, run: Run, *, skip_padding: bool = False) -> None:
+        self.evidence: dict[str, str] = {}
+        self._inputs = list(graph.inputs)
+        self._masked = functools.cache(functools.partial(masked_outputs, graph))
+        self._finders: list[Callable[[Feed, Outputs], Found]] = [self._proved]
+        if skip_padding:
+            self._finders.append(_LikelyPadding(graph, run))
+
+    def real_positions(self, feed: Feed, outputs: Outputs) -> dict[str, np.ndarray]:
+        """Return, for each output with padding, a [batch, position] array that is true at real tokens."""
+        arrays = {name: out for name, out in outputs.items() if isinstance(out, np.ndarray) and out.ndim >= 2}
+        found: dict[str, np.ndarray] = {}
+        for find in self._finders:
+            for name, real, evidence in find(feed, {name: out for name, out in arrays.items() if name not in found}):
+                found[name] = real | found.get(name, False)
+                if not found[name].all():
+                    self.evidence.setdefault(name, evidence)
+        return {name: real for name, real in found.items() if not real.all()}
+
+    def _proved(self, feed: Feed, outputs: Outputs) -> Found:
+        unfed = frozenset(value for value in self._inputs if value.name not in feed)
+        for value in self._inputs if outputs else ():
+            for coding, given in _codings(feed.get(name_of(value))):
+                for name, axis in self._masked(value, coding, unfed).items():
+                    if name in outputs and (real := _aligned(given, axis, outputs[name].shape)) is not None:
+                        yield name, real, axis.evidence
+
+
+def _codings(given: Any) -> list[tuple[Coding | None, np.ndarray]]:
+    """Return each way in which an array could mark some padding, with its real positions or its rows' lengths."""
+    if isinstance(given, np.ndarray) and given.ndim == 1 and given.dtype.kind in "iu":
+        return [(None, given)]
+    if (flags := _flags(given)) is None:
+        return []
+    return [(_ADDITIVE, flags)] if given.min() < 0 else [(ZERO_AT_PADDING, flags), (ONE_AT_PADDING, ~flags)]
+
+
+def _aligned(given: np.ndarray, axis: MaskedAxis, shape: tuple[int, ...]) -> np.ndarray | None:
+    """Return the real positions of an output of this shape, from those of the mask or from the lengths."""
+    batch, length = shape[:2]
+    if given.ndim == 1:
+        real = np.arange(length) < given[:, None]
+    elif axis.by_length:
+        real = given | (np.arange(given.shape[1]) < given.sum(axis=1, keepdims=True))
+    else:
+        real = given
+    if len(real) not in (1, batch) or real.shape[1] < length or (axis.appended and given.ndim == 1):
+        return None
+    return np.broadcast_to(real[:, real.shape[1] - length :] if axis.appended else real[:, :length], (batch, length))
+
+
+class _LikelyPadding:
+    """Finds padding by names and shapes, on the user's word. A run shows which value marks it."""
 
     def __init__(self, graph: ir.Graph, run: Run) -> None:
         inputs = (value for value in graph.inputs if value.shape is None or len(value.shape) == 2)
@@ -26,9 +91,7 @@ class Padding:
         self._spans = {name_of(value) for value in graph.outputs if scores_tokens(value)}
         self._run, self._padded = run, dict[str, int]()
 
-    def real_positions(self, feed: Feed, outputs: Outputs) -> dict[str, np.ndarray]:
-        """Return, for each output with padding, a [batch, position] array that is true at real tokens."""
-        found: dict[str, np.ndarray] = {}
+    def __call__(self, feed: Feed, outputs: Outputs) -> Found:
         for mask in self._masks:
             if (flags := _flags(feed.get(mask))) is None:
                 continue
@@ -36,12 +99,9 @@ class Padding:
             if covered and mask not in self._padded:
                 self._padded[mask] = self._value_at_padding(mask, feed, flags, covered)
             for name, output in covered.items():
-                found.setdefault(name, _last(flags, output) != self._padded[mask])
-        return {name: real for name, real in found.items() if not real.all()}
+                yield name, _last(flags, output) != self._padded[mask], f"--skip-padding, with '{mask}' as the mask"
 
-    def _covers(self, mask: str, feed: Feed, name: str, output: Any) -> bool:
-        if not isinstance(output, np.ndarray) or output.ndim < 2:
-            return False
+    def _covers(self, mask: str, feed: Feed, name: str, output: np.ndarray) -> bool:
         if output.ndim == 2 and output.dtype.kind == "f" and not (name in self._spans and output.shape[1] > 2):
             return False  # classes or features, even if there happen to be as many as tokens
         if _is_encoder_mask(mask, feed) and not name.startswith("encoder"):

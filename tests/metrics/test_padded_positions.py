@@ -1,14 +1,19 @@
-"""Padded positions are left out, whatever the mask is called and whichever value marks them."""
+"""Padded positions are left out where the graph shows a mask, whatever it is called and whichever value marks them."""
 
+import decoders
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
-from encoders import Encoder
-from nets import WIDTH, Net
-from scoring import Scored, named, scored
+from encoders import BOOL, FLOAT, Encoder
+from nets import WIDTH, Net, open_session
+from scoring import Scored, named
 from written import untimed
 
 import qtool
+from qtool.metrics.padding import Padding
+
+REAL = [[0, 0, 1, 1, 1], [1, 1, 0, 1, 0]]
 
 
 def with_mask_named(name, model, feeds):
@@ -61,12 +66,120 @@ def test_classes_and_features_are_no_tokens_though_they_are_as_many(head):
     assert found.headline(lambda y: np.where(real, y, 50)).agreement == 0
 
 
+def left_out(model, feed, **options):
+    """The real positions of each output that has padding, and the evidence."""
+    session = open_session(model)
+
+    def run(given):
+        return dict(zip((output.name for output in session.get_outputs()), session.run(None, given), strict=True))
+
+    padding = Padding(ir.from_proto(model).graph, run, **options)
+    found = padding.real_positions(feed, run(feed))
+    assert padding.evidence.keys() == found.keys()
+    return {name: real.astype(int).tolist() for name, real in found.items()}, padding.evidence
+
+
 @pytest.mark.parametrize(
-    ("name", "ids", "counts"), [("mask", "ids", 4), ("attention_mask", "ids", 2), ("attention_mask", "decoder_ids", 4)]
+    ("name", "ids", "likely"),
+    [("mask", "ids", False), ("attention_mask", "ids", True), ("attention_mask", "decoder_ids", False)],
 )
-def test_without_an_attention_only_the_usual_names_mark_padding(name, ids, counts):
+def test_a_name_marks_padding_only_on_the_users_word(name, ids, likely):
     net = Net()
-    net.input((1, 4), name, dtype=np.int64, draw=lambda *_: [[1, 1, 0, 0]])
-    net.input((1, 4), ids, dtype=np.int64, draw=lambda *_: [[0, 1, 2, 3]])
-    y = net.Softmax(net.linear(net.Gather(net.random(4, WIDTH), ids)))
-    assert scored(net, y, count=1).headline().answers == counts
+    net.input((1, 4), name, dtype=np.int64)
+    net.input((1, 4), ids, dtype=np.int64)
+    model = net.model(named(net, net.Softmax(net.linear(net.Gather(net.random(4, WIDTH), ids))), "y"))
+    feed = {name: np.array([[1, 1, 0, 0]]), ids: np.array([[0, 1, 2, 3]])}
+    assert left_out(model, feed) == ({}, {})
+    found, evidence = left_out(model, feed, skip_padding=True)
+    assert found == ({"y": [[1, 1, 0, 0]]} if likely else {}) and all("--skip-padding" in e for e in evidence.values())
+
+
+@pytest.mark.parametrize("shape", [("batch", "token"), (2, 5), (None, None)])
+@pytest.mark.parametrize("masking", ["additive", "finite", "guarded", "square", "inverted"])
+def test_the_graph_shows_the_mask_and_its_polarity(masking, shape):
+    net = Encoder(masking, shape, dtype=bool)
+    found, evidence = left_out(net.model(named(net, net.hidden(), "y")), net.feed(REAL))
+    assert found == {"y": REAL} and evidence == {"y": "'mask' masks every attention"}
+
+
+@pytest.mark.parametrize("masking", ["leaky", "none", "scaled", "queries", "first_only"])
+def test_an_input_that_does_not_hide_keys_from_every_attention_is_no_mask(masking):
+    net, masks = Encoder(masking), iter([Encoder._mask_additive, Encoder._mask_none])
+    net._mask_scaled = lambda scores: net.Softmax(net.Mul(scores, net._keys(FLOAT)))
+    net._mask_queries = lambda scores: net.Softmax(net.Where(net._keys(BOOL, (1, 3)), scores, -1e9))
+    net._mask_first_only = lambda scores: next(masks)(net, scores)
+    model, (feed,) = with_mask_named("attention_mask", net.model(net.hidden()), [net.feed(REAL)])
+    assert left_out(model, feed) == ({}, {})
+
+
+def test_an_additive_mask_marks_padding():
+    net = Encoder("given", dtype=np.float32)
+    net._mask_given = lambda scores: net.Softmax(net.Add(scores, net._keys(FLOAT)))
+    feed = net.feed(REAL) | {"mask": np.where(REAL, 0, -np.inf).astype(np.float32)}
+    assert left_out(net.model(named(net, net.hidden(), "y")), feed)[0] == {"y": REAL}
+
+
+def test_an_axis_that_is_merely_as_long_is_not_the_masks():
+    net, real = Encoder(shape=(WIDTH, WIDTH)), np.tril(np.ones((WIDTH, WIDTH), int))
+    x = net.hidden(1)
+    outputs = {
+        "tokens": net.Relu(x),
+        "features": net.Transpose(x, perm=[0, 2, 1]),
+        "swapped": net.Transpose(x, perm=[1, 0, 2]),
+        "reversed": net.Slice(x, [-1], [-99], [1], [-1]),
+        "forecast": net.Transpose(net.linear(net.Transpose(x, perm=[0, 2, 1])), perm=[0, 2, 1]),
+    }
+    model = net.model(*(named(net, value, name) for name, value in outputs.items()))
+    assert list(left_out(model, net.feed(real))[0]) == ["tokens"]
+
+
+def test_the_mask_of_a_cross_attention_is_not_that_of_the_queries():
+    net = Encoder()
+    memory = net.hidden(1)
+    queries = net.input(("batch", "token", WIDTH), "queries")
+    scores = net.Unsqueeze(net.MatMul(queries, net.Transpose(memory, perm=[0, 2, 1])), [1])
+    answer = net.MatMul(net.Squeeze(net._mask_additive(scores), [1]), memory)
+    model = net.model(named(net, answer, "answer"), named(net, net.Relu(memory), "memory"))
+    assert left_out(model, net.feed(REAL) | {"queries": net.random(2, 5, WIDTH)})[0] == {"memory": REAL}
+
+
+def test_attention_inside_branches_counts():
+    net = Encoder()
+    net.input((), "deep", dtype=bool)
+    x = net.Gather(net.random(30, WIDTH), "ids")
+    bodies = {f"{way}_branch": net.body(lambda way=way: (net.attention(x, way),)) for way in ("then", "else")}
+    model = net.model(named(net, net.If("deep", **bodies), "y"))
+    assert left_out(model, net.feed(REAL) | {"deep": np.array(True)})[0] == {"y": REAL}
+
+
+@pytest.mark.parametrize("build", [decoders.llama, decoders.gpt2])
+def test_a_decoders_new_tokens_are_the_last_of_its_mask(build):
+    model, mask = build(), np.array([[0, 0, 0, 1, 1], [1, 1, 1, 1, 0]])
+    found, _ = left_out(model, decoders.feed_for(model, new=3, past=2, batch=2, attention_mask=mask))
+    assert found == {"logits": [[0, 1, 1], [1, 1, 0]]}
+
+
+def test_a_grouped_attention_hides_only_what_follows_the_real_tokens():
+    model, mask = decoders.genai(), np.array([[1, 0, 1, 0, 0]])
+    assert left_out(model, decoders.feed_for(model, new=5, attention_mask=mask))[0] == {"logits": [[1, 1, 1, 0, 0]]}
+
+
+@pytest.mark.parametrize("given", ["flags", "lengths"])
+def test_a_fused_attention_shows_its_mask(given):
+    net, real = Encoder(), [[1, 1, 0, 0, 0], [1, 1, 1, 1, 0]]
+    mask = net.Cast("mask" if given == "flags" else net.ReduceSum("mask", [1], keepdims=0), to=6)
+    weights = net.matrix(WIDTH, 3 * WIDTH), net.random(3 * WIDTH)
+    x = net.Attention(net.Gather(net.random(30, WIDTH), "ids"), *weights, mask, num_heads=2, domain="com.microsoft")
+    assert left_out(net.model(named(net, x, "y")), net.feed(real))[0] == {"y": real}
+
+
+@pytest.mark.parametrize("lengths", ["counted", "given", None])
+def test_a_recurrent_layers_lengths_mark_padding(lengths):
+    net, real = Encoder(), [[1, 1, 0, 0, 0], [1, 1, 1, 1, 0]]
+    net.input(("batch",), "given", dtype=np.int32)
+    x = net.Transpose(net.Gather(net.random(30, WIDTH), "ids"), perm=[1, 0, 2])
+    counts = net.Cast(net.ReduceSum("mask", [1], keepdims=0), to=6) if lengths == "counted" else lengths
+    y = net.GRU(x, net.random(1, 12, WIDTH), net.random(1, 12, 4), None, counts, hidden_size=4)
+    model = net.model(named(net, net.Transpose(net.Squeeze(y, [1]), perm=[1, 0, 2]), "y"))
+    found, evidence = left_out(model, net.feed(real) | {"given": np.int32([2, 4])})
+    assert found == ({"y": real} if lengths else {}) and all("recurrent layer" in e for e in evidence.values())
