@@ -11,6 +11,8 @@ FLOAT, BOOL = 1, 9
 class Encoder(Net):
     """`masking` names one of the methods that start with `_mask_`. Feeds are padded on the right."""
 
+    open_sizes = (-1, -1)  # the number of heads and their joint width, as Reshape gets them
+
     def __init__(self, masking="additive", shape=("batch", "token"), *, ids_shape=None, dtype=np.int64, opset=17):
         super().__init__(opset=opset)
         self.masking, self.dtype = masking, dtype
@@ -48,14 +50,14 @@ class Encoder(Net):
 
     def attention(self, x, name):
         size = self.Slice(self.Shape(x), [0], [2])
-        split = self.Concat(size, [-1, WIDTH // HEADS], axis=0)
+        split = self.Concat(size, [self.open_sizes[0], WIDTH // HEADS], axis=0)
         q, k, v = (
             self.Transpose(self.Reshape(part, split), perm=order)
             for part, order in zip(self.project(x, name), ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]), strict=True)
         )
         weights = getattr(self, f"_mask_{self.masking}")(self.Mul(self.MatMul(q, k, name=f"{name}_scores"), 0.35))
         heads = self.Transpose(self.MatMul(weights, v, name=f"{name}_mix"), perm=[0, 2, 1, 3])
-        return self.linear(self.Reshape(heads, self.Concat(size, [-1], axis=0)), f"{name}_out")
+        return self.linear(self.Reshape(heads, self.Concat(size, [self.open_sizes[1]], axis=0)), f"{name}_out")
 
     def _keys(self, to, axes=(1, 2)):
         return self.Unsqueeze(self.Cast("mask", to=to), list(axes))

@@ -117,7 +117,7 @@ def prepare_model(
     skipped = {*config.skip} - {FOLD_SCALARS.name} | {*skip}
     floats = prepare(source, feeds and in_time(feeds), skipped, threads, feeds.workload if feeds else Workload())
     if config.skip_padding or PADDING not in config.skip:
-        floats = skip_padding(floats, floats.feeds, asked=config.skip_padding, threads=threads)
+        floats = skip_padding(floats, floats.feeds, asked=config.skip_padding, threads=threads, data=feeds or ())
     model = floats.model if FOLD_SCALARS.name in config.skip else floats.folded
     move_weights_to_disk(model)  # those that the rewrites made
     info = describe_nodes(model, config)

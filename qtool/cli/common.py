@@ -28,7 +28,7 @@ config_option = click.option(
     "--config", default="default", metavar="NAME|FILE", help="default, full, portable, dynamic, int4, or a TOML file."
 )
 skip_padding_option = click.option(
-    "--skip-padding", is_flag=True, help="Skip padded tokens even if an output then holds zeros at their positions."
+    "--skip-padding", is_flag=True, help="Skip padded tokens even without a proof, or if an output is then 0 there."
 )
 
 

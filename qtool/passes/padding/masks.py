@@ -7,24 +7,14 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.feeds import Feed, InputSpec
-from qtool.graph.query import (
-    attribute,
-    constant,
-    input_at,
-    input_specs,
-    is_constant,
-    is_float,
-    name_of,
-    op_of,
-    rank_of,
-    scalar,
-)
+from qtool.graph.query import input_specs, is_float, name_of, op_of
 from qtool.ops.patterns.attention import masks_attention
 
 # Which positions of a made-up row are real, by the row's length. Two lengths tell the token axis from the others.
+_HALVES = (lambda at: at <= at[-1] // 2, lambda at: at > at[-1] // 2)
 _PATTERNS = {
     7: (lambda at: at % 2 == 0, lambda at: at % 2 == 1, lambda at: at == at[-1]),
-    11: (lambda at: at <= at[-1] // 2, lambda at: at > at[-1] // 2),
+    11: _HALVES,
 }
 
 
@@ -37,7 +27,7 @@ class Mask:
 
     name: str
     padded: int
-    picked: tuple[int, ...]
+    picked: tuple[int, ...] = ()
 
     def input_of(self, graph: ir.Graph) -> ir.Value:
         return next(value for value in graph.inputs if value.name == self.name)
@@ -47,14 +37,11 @@ class Mask:
 
 
 def possible_masks(model: ir.Model, feed: Feed) -> Iterator[Mask]:
-    """Yield each input that may be the mask. A boolean comes twice, since PyTorch's encoder marks padding as true."""
+    """Yield each input that may be the mask, once with 0 and once with 1 as the mark of padding."""
     for value in model.graph.inputs:
         given = feed.get(name_of(value))
-        fits = given is not None and given.ndim == 2 and given.dtype.kind in "biuf"
-        if fits and masks_attention(model.graph, value):
-            picked = tuple(sorted({at for node in model.graph if (at := _picked_token(node)) is not None}))
-            both_ways = feed[name_of(value)].dtype == bool
-            yield from (Mask(name_of(value), padded, picked) for padded in ((0, 1) if both_ways else (0,)))
+        if given is not None and given.ndim == 2 and given.dtype.kind in "biuf" and masks_attention(model.graph, value):
+            yield from (Mask(name_of(value), padded) for padded in (0, 1))
 
 
 def has_cache(model: ir.Model) -> bool:
@@ -63,37 +50,16 @@ def has_cache(model: ir.Model) -> bool:
     return any(op_of(node) == "Concat" and node.outputs[0].is_graph_output() for node in grown)
 
 
-def _picked_token(node: ir.Node) -> int | None:
-    """Return 0 or -1, if the node takes the first or the last token of [batch, token, feature]."""
-    if op_of(node) not in ("Gather", "Slice") or not is_float(node.inputs[0]) or is_constant(node.inputs[0]):
-        return None
-    if rank_of(node.inputs[0]) not in (3, None):
-        return None
-    if op_of(node) == "Gather":
-        at = scalar(node.inputs[1]) if attribute(node, "axis", 0) in (1, -2) else None
-        return int(at) if at in (0, -1) else None
-    start, end = token_bounds(node) or (None, None)
-    return start if start == -1 or (start, end) == (0, 1) else None
-
-
-def token_bounds(node: ir.Node) -> tuple[int, int] | None:
-    """Return the constant start and end that a Slice has on axis 1."""
-    starts, ends, axes = (constant(input_at(node, index)) for index in (1, 2, 3))
-    if starts is None or ends is None:
-        return None
-    bounds = zip(range(len(starts)) if axes is None else axes, starts, ends, strict=True)
-    return next(((int(start), int(end)) for axis, start, end in bounds if axis == 1), None)
-
-
-def padded_feeds(model: ir.Model, feed: Feed, mask: Mask, *, by_name: bool) -> list[Feed]:
+def padded_feeds(model: ir.Model, feed: Feed, mask: Mask, *, by_name: bool, uncut: bool = False) -> list[Feed]:
     """Return the feed's first row under each made-up mask, cut short where the model allows it.
 
-    The axes that follow the mask's are those with the same name or, without `by_name`, the same size.
+    The axes that follow the mask's are those with the same name or, without `by_name`, the same size. `uncut` adds
+    masks of the feed's own length.
     """
     specs = {spec.name: _declared(spec, feed[spec.name]) for spec in input_specs(model) if spec.name in feed}
     given, declared = feed[mask.name], specs[mask.name]
     feeds = []
-    for short, patterns in _PATTERNS.items():
+    for short, patterns in [*_PATTERNS.items(), *[(given.shape[1], _HALVES)] * uncut]:
         batch, length = (
             size if isinstance(size, int) else free for size, free in zip(declared, (len(patterns), short), strict=True)
         )

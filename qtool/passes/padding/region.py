@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from qtool.graph.query import attribute, is_constant, name_of, op_of, rank_of, shape_of
 from qtool.ops.patterns.attention import computed_from
-from qtool.passes.padding.masks import Mask, token_bounds
-from qtool.passes.pattern import OPEN_END, axes_of
+from qtool.passes.padding.masks import Mask
+from qtool.passes.pattern import axes_of
 
 Shape = tuple[int, ...]
 
@@ -71,14 +71,6 @@ def token_wise_nodes(graph: ir.Graph, mask: Mask, shapes: TokenShapes) -> list[i
         if node in products or leads or any(earlier in region for earlier in node.predecessors()):
             region[node] = None
     return list(region)
-
-
-def truncates(graph: ir.Graph, shapes: TokenShapes) -> bool:
-    """Return whether the model cuts its tokens to a length that the short synthetic feeds do not reach."""
-    lengths = {run[shapes.mask][1] for run in shapes.runs}
-    whole = (node for node in graph if op_of(node) == "Slice" and shapes.of(node.outputs[0]) is not None)
-    bounds = filter(None, map(token_bounds, whole))
-    return len(lengths) > 1 and any(0 < end < OPEN_END or -OPEN_END < start < 0 for start, end in bounds)
 
 
 def _is_token_wise(node: ir.Node, shapes: TokenShapes) -> bool:

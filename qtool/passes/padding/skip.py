@@ -1,7 +1,7 @@
-"""Decides whether a model's padding can be skipped, by running it on synthetic masks."""
+"""Decides whether a model's padding can be skipped: by a proof on the graph, and then by runs on made-up masks."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,11 +14,15 @@ from qtool.numerics.fidelity import ErrorMeter, as_array
 from qtool.passes.check.equivalence import EQUAL_DB
 from qtool.passes.padding.masks import Mask, has_cache, padded_feeds, possible_masks
 from qtool.passes.padding.packing import packed
-from qtool.passes.padding.region import TokenShapes, token_wise_nodes, truncates
+from qtool.passes.padding.proof import hides_padding, prove
+from qtool.passes.padding.region import TokenShapes, token_wise_nodes
+from qtool.passes.padding.saving import saved_share
 from qtool.passes.pipeline import FloatModels
 from qtool.runtime.session import RuntimeRefusal, Session, unoptimized
 
 logger = logging.getLogger(__name__)
+
+_WORTH_SAYING = 0.05  # the least share of the work for which the flag is suggested
 
 
 class _PaddingNeeded(Exception):
@@ -34,27 +38,54 @@ class _Reference:
     shapes: TokenShapes
 
 
-def skip_padding(floats: FloatModels, feeds: Sequence[Feed], *, asked: bool, threads: int = 0) -> FloatModels:
+@dataclass(frozen=True)
+class _Plan:
+    """How to skip the padding. `zeroed` are the outputs that change at padded positions, and `gap` what is unproved."""
+
+    mask: Mask
+    reference: _Reference
+    zeroed: Sequence[str]
+    gap: str
+
+    @property
+    def needs_word(self) -> str:
+        """Why the user must ask for this, or nothing."""
+        shown = [f"the output '{name}' would be zero at padded positions" for name in self.zeroed[:1]]
+        return ", and ".join(filter(None, [*shown, self.gap]))
+
+
+def skip_padding(
+    floats: FloatModels, feeds: Sequence[Feed], *, asked: bool, threads: int = 0, data: Iterable[Feed] = ()
+) -> FloatModels:
     """Return the models without their work on padding, if that is safe, and otherwise as they are.
 
-    Only if `asked` may an output change: to zero, at its padded positions.
+    Only if `asked` may an output change, to zero at its padded positions, or the proof have a gap. `data` serves to
+    say what asking would save.
     """
     try:
-        return _with_first_fitting_mask(floats, feeds, asked, threads)
+        plan = _first_fitting_plan(floats, feeds, threads)
+        if asked or not plan.needs_word:
+            return _skipping(floats, plan, threads)
+        share = saved_share(floats.model, plan.mask, plan.reference.shapes, data)
+        if share >= _WORTH_SAYING:
+            message = (
+                "--skip-padding would save about %.0f%% of the multiply-adds on this data. It is needed because %s"
+            )
+            logger.info(message, 100 * share, plan.needs_word)
     except _PaddingNeeded as reason:
         logger.log(logging.WARNING if asked else logging.DEBUG, "padding cannot be skipped in this model: %s", reason)
-        return floats
+    return floats
 
 
-def _with_first_fitting_mask(floats: FloatModels, feeds: Sequence[Feed], may_zero: bool, threads: int) -> FloatModels:
+def _first_fitting_plan(floats: FloatModels, feeds: Sequence[Feed], threads: int) -> _Plan:
     if not feeds:
         raise _PaddingNeeded("it takes no made-up input, so the check needs --data")
     if has_cache(floats.model):
         raise _PaddingNeeded("it is a decoder with a cache")
-    reasons = []
-    for mask in possible_masks(floats.model, feeds[0]):
+    reasons, masks = [], list(possible_masks(floats.model, feeds[0]))
+    for mask in [mask for mask in masks if hides_padding(floats.model.graph, mask)] or masks:
         try:
-            return _with_mask(floats, feeds[0], mask, may_zero, threads)
+            return _plan(floats, feeds[0], mask, threads)
         except _PaddingNeeded as reason:
             reasons.append(str(reason))
         except RuntimeRefusal as error:
@@ -62,40 +93,59 @@ def _with_first_fitting_mask(floats: FloatModels, feeds: Sequence[Feed], may_zer
     raise _PaddingNeeded(reasons[0] if reasons else "it has no input of [batch, token] that masks an attention")
 
 
-def _with_mask(floats: FloatModels, feed: Feed, mask: Mask, may_zero: bool, threads: int) -> FloatModels:
-    reference = _run_reference(floats.model, feed, mask, threads)
-    if truncates(floats.model.graph, reference.shapes):
-        raise _PaddingNeeded("it cuts long inputs short")
+def _plan(floats: FloatModels, feed: Feed, mask: Mask, threads: int) -> _Plan:
+    recorder = _Recorder(floats.model, feed, threads)
+    reference = recorder.reference(mask)
     if not token_wise_nodes(floats.model.graph, mask, reference.shapes):
         raise _PaddingNeeded("none of its products with weights works on [batch, token, feature]")
-    zeroed = _outputs_that_show_padding(floats.model, mask, reference, threads)
-    if zeroed and not may_zero:
-        raise _PaddingNeeded(f"the output '{zeroed[0]}' has values at padded positions")
-    model = packed(floats.model, mask, reference.shapes, zeroed)
-    folded = model if floats.folded is floats.model else packed(floats.folded, mask, reference.shapes, zeroed)
-    _check(folded, mask, reference, zeroed, threads)
+    proof = prove([model.graph for model in dict.fromkeys((floats.model, floats.folded))], mask, reference.shapes)
+    if proof.refuted:
+        raise _PaddingNeeded(proof.refuted)
+    # The made-up rows need real tokens where the model picks one, or they would be computed whole.
+    mask = replace(mask, picked=proof.picked)
+    if proof.picked or proof.gap:
+        reference = recorder.reference(mask, uncut=bool(proof.gap))
+    del recorder  # its session holds the weights
+    zeroed = list(dict.fromkeys([*proof.shown, *_outputs_that_show_padding(floats.model, mask, reference, threads)]))
+    return _Plan(mask, reference, zeroed, proof.gap)
+
+
+def _skipping(floats: FloatModels, plan: _Plan, threads: int) -> FloatModels:
+    shapes = plan.reference.shapes
+    model = packed(floats.model, plan.mask, shapes, plan.zeroed)
+    folded = model if floats.folded is floats.model else packed(floats.folded, plan.mask, shapes, plan.zeroed)
+    try:
+        _check(folded, plan.mask, plan.reference, plan.zeroed, threads)
+    except RuntimeRefusal as error:
+        raise _PaddingNeeded(f"it would fail with made-up values for '{plan.mask.name}' ({error})") from error
+    if plan.gap:
+        logger.warning("padding is skipped as you asked, and made-up masks show no harm, but %s", plan.gap)
     return replace(floats, model=model, folded=folded)
 
 
-def _run_reference(model: ir.Model, feed: Feed, mask: Mask, threads: int) -> _Reference:
-    copy = model.clone()
-    editor = Editor(copy).after(copy.graph[-1])
-    tensors = [value for value in defined_in(copy.graph) if value.name and isinstance(value.type, ir.TensorType)]
-    sizes = {name_of(value): editor.op("Shape", [value], f"{value.name}_shape") for value in tensors}
-    copy.graph.outputs.extend(sizes.values())
-    session = Session(copy, threads, unoptimized)
+class _Recorder:
+    """Runs a model on made-up masks, and notes the shapes of all its tensors."""
 
-    def run(*, by_name: bool) -> _Reference:
-        feeds = [*padded_feeds(model, feed, mask, by_name=by_name), feed]
-        results = [session.run(each) for each in feeds]
-        shapes = [{name: tuple(result[name_of(size)].tolist()) for name, size in sizes.items()} for result in results]
-        outputs = [{name: result[name] for name in output_names(model)} for result in results]
-        return _Reference(feeds, outputs, TokenShapes(shapes, mask.name))
+    def __init__(self, model: ir.Model, feed: Feed, threads: int) -> None:
+        copy = model.clone()
+        editor = Editor(copy).after(copy.graph[-1])
+        tensors = [value for value in defined_in(copy.graph) if value.name and isinstance(value.type, ir.TensorType)]
+        self._sizes = {name_of(value): editor.op("Shape", [value], f"{value.name}_shape") for value in tensors}
+        copy.graph.outputs.extend(self._sizes.values())
+        self._model, self._feed, self._session = model, feed, Session(copy, threads, unoptimized)
+        self._given = self._session.run(feed)
 
-    try:
-        return run(by_name=True)
-    except RuntimeRefusal:
-        return run(by_name=False)
+    def reference(self, mask: Mask, *, uncut: bool = False) -> _Reference:
+        try:
+            return self._run(mask, padded_feeds(self._model, self._feed, mask, by_name=True, uncut=uncut))
+        except RuntimeRefusal:
+            return self._run(mask, padded_feeds(self._model, self._feed, mask, by_name=False, uncut=uncut))
+
+    def _run(self, mask: Mask, feeds: Sequence[Feed]) -> _Reference:
+        results, sizes = [*map(self._session.run, feeds), self._given], self._sizes.items()
+        shapes = [{name: tuple(result[name_of(size)].tolist()) for name, size in sizes} for result in results]
+        outputs = [{name: result[name] for name in output_names(self._model)} for result in results]
+        return _Reference([*feeds, self._feed], outputs, TokenShapes(shapes, mask.name))
 
 
 def _outputs_that_show_padding(model: ir.Model, mask: Mask, reference: _Reference, threads: int) -> list[str]:

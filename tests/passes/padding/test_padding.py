@@ -173,7 +173,7 @@ def token_by_id(net):
 
 def truncated(net):
     hidden = net.hidden()
-    return net.classify(net.linear(net.Slice(hidden, [0], [32], [1])))
+    return net.Slice(net.linear(net.Slice(hidden, [0], [32], [1])), [0], [1], [1])
 
 
 @pytest.mark.parametrize(
