@@ -19,7 +19,7 @@ from qtool.decisions import METADATA_KEY
 from qtool.errors import InputError
 from qtool.feeds import Feed, Feeds, Workload
 from qtool.graph.load import ModelFile, load_model
-from qtool.graph.query import input_specs, is_constant, operand, output_names
+from qtool.graph.query import holds_tensor, input_specs, is_constant, is_optional, operand, output_names
 from qtool.ops.layers.attention import inputs_with_head_sizes
 from qtool.ops.patterns.trained import trained_params
 from qtool.passes.padding.skip import skip_padding
@@ -29,6 +29,7 @@ from qtool.plan.overrides import user_choices
 from qtool.plan.planner import make_plan
 from qtool.progress import track
 from qtool.runtime.scratch import move_weights_to_disk
+from qtool.runtime.session import RuntimeRefusal, Session, unoptimized
 from qtool.search.budget import Deadline
 
 logger = logging.getLogger(__name__)
@@ -57,15 +58,34 @@ def load_float_model(path: Path) -> ModelFile:
 
 def open_feeds(source: ModelFile, data: Data, options: DataOptions | None, *also_beside: Path) -> Feeds:
     for value in source.model.graph.inputs:
-        kind = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type
-        if not isinstance(kind, ir.TensorType) and not is_constant(value):
+        if is_optional(value) and not holds_tensor(value):
+            logger.warning("the optional input '%s' is left out, as qtool reads data for tensors only", value.name)
+        elif not holds_tensor(value) and not is_constant(value):
             fact = f"its input '{value.name}' is not a tensor, and qtool reads data for tensors only"
             raise InputError(source.path, fact, "export it with tensor inputs, or use --config dynamic without data")
     if not input_specs(source.model):
         raise InputError(source.path, "has no inputs to give the data to", "export it with its inputs")
     inputs = inputs_with_head_sizes(source.model, defaults_too=True)
-    feeds = open_data(data, inputs, output_names(source.model), options or DataOptions(), (source.path, *also_beside))
+    beside, accepts = (source.path, *also_beside), _Acceptance(source.path)
+    feeds = open_data(data, inputs, output_names(source.model), options or DataOptions(), beside, accepts)
+    accepts.session = None
     return replace(feeds, workload=workload_for(source, feeds.state), class_count=_class_count(source.model))
+
+
+@dataclass
+class _Acceptance:
+    """Says whether a model runs on a feed. It is loaded only if a reader asks."""
+
+    path: Path
+    session: Session | None = None
+
+    def __call__(self, feed: Feed) -> bool:
+        try:
+            self.session = self.session or Session(self.path, 1, unoptimized)
+            self.session.run(feed)
+        except RuntimeRefusal:
+            return False
+        return True
 
 
 def _class_count(model: ir.Model) -> int | None:
@@ -97,7 +117,7 @@ def prepare_model(
     skipped = {*config.skip} - {FOLD_SCALARS.name} | {*skip}
     floats = prepare(source, feeds and in_time(feeds), skipped, threads, feeds.workload if feeds else Workload())
     if config.skip_padding or PADDING not in config.skip:
-        floats = skip_padding(floats, floats.feeds, asked=config.skip_padding, threads=threads)
+        floats = skip_padding(floats, floats.feeds, asked=config.skip_padding, threads=threads, data=feeds or ())
     model = floats.model if FOLD_SCALARS.name in config.skip else floats.folded
     move_weights_to_disk(model)  # those that the rewrites made
     info = describe_nodes(model, config)

@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from qtool.data.batch import Batcher
+from qtool.data.batch import Batcher, batch_of
 from qtool.data.conform import conform
 from qtool.data.find import find_data
 from qtool.data.items import Items, log
@@ -15,8 +16,8 @@ from qtool.data.readers.arrays.files import ARRAYS
 from qtool.data.readers.arrays.python import read_function, read_objects
 from qtool.data.readers.synthetic import RANDOM_OPTIONS, read_random
 from qtool.data.request import Request, make_request
-from qtool.errors import InputError
-from qtool.feeds import Feed, Feeds, InputSpec
+from qtool.errors import InputError, listed
+from qtool.feeds import Cache, Feed, Feeds, InputSpec
 
 Data: TypeAlias = (
     str | os.PathLike[str] | Mapping[str, Any] | Iterable[Mapping[str, Any]] | Callable[[], Iterable[Mapping[str, Any]]]
@@ -27,13 +28,20 @@ _FUNCTION = re.compile(r"(.+\.py)(?::+([^/\\]*))?", re.IGNORECASE | re.DOTALL)
 
 
 def open_data(
-    data: Data, inputs: tuple[InputSpec, ...], outputs: Sequence[str], options: DataOptions, models: Sequence[Path] = ()
+    data: Data,
+    inputs: tuple[InputSpec, ...],
+    outputs: Sequence[str],
+    options: DataOptions,
+    models: Sequence[Path] = (),
+    accepts: Callable[[Feed], bool] = lambda feed: True,
 ) -> Feeds:
     """Return the feeds for a model with these inputs and outputs. Faults that are cheap to find are raised now.
 
     A tokenizer or a preprocessor that the data needs, and the options do not give, is looked for beside `models`.
+    `accepts` says whether the model runs on a feed, by which a reader can find a limit that the model does not declare.
     """
-    request = make_request(inputs, outputs, options, models)
+    plain = make_request(inputs, outputs, options, models)
+    request = replace(plain, runs=lambda sample: accepts(conform(batch_of(sample, plain), plain)))
     source = os.fspath(data) if isinstance(data, str | os.PathLike) else "data"
     items, files = _decode(data, source, request)
     batcher = Batcher(items, request, source)
@@ -44,9 +52,13 @@ def open_data(
         decoded = items.read(batcher.positions)
         return (conform(batch, request) for batch in batcher.group(decoded))
 
-    next(read())  # most faults show in the first feed
+    first = next(read())  # most faults show in the first feed
     description = batcher.describe() + "".join(f"; found {path} beside the model" for path in items.found)
     log.info("data: %s", description)
+    given = {*first, *items.given, *Cache.of(inputs, outputs).fed_back.values()}
+    if absent := [spec.name for spec in request.optional if spec.name not in given]:
+        names = f"input {listed(absent)}" if len(absent) == 1 else f"inputs {listed(absent)}"
+        log.warning("no feed gives the optional %s, so calls that do are neither calibrated nor judged", names)
     return Feeds(
         read,
         batcher.count,
