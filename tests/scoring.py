@@ -17,7 +17,7 @@ class Scored:
     """`settings` are fields of the config."""
 
     def __init__(self, model, feeds, state=None, **settings):
-        reference = Reference(ir.serde.deserialize_model(model), 1)
+        reference = Reference(ir.serde.deserialize_model(model), 1, skip_padding=settings.get("skip_padding", False))
         self.names = [output.name for output in model.graph.output]
         self.calls = [Call(feed, reference.run(feed)) for feed in feeds]
         self.reference = reference

@@ -62,6 +62,7 @@ def inspect(
     metric: str | MetricFunction | None = None,
     max_metric_drop: float | None = None,
     output_kinds: Mapping[str, str] | None = None,
+    skip_padding: bool = False,
     html: StrPath | None = None,
     threads: int = 0,
 ) -> Report:
@@ -87,7 +88,7 @@ def inspect(
         check_output(page, [Path(file) for file in (model, reference) if file is not None])
     if data is None and data_options:
         data_options.refuse_without_data()
-    measured = _given(min_sqnr=min_sqnr, min_speedup=min_speedup, **goals)
+    measured = _given(min_sqnr=min_sqnr, min_speedup=min_speedup, skip_padding=skip_padding or None, **goals)
     if is_calibration(path):
         if others := _given(reference=reference, data=data, config=config, min_int8=min_int8) + measured:
             fact = f"applies to models, and {path} is a calibration file"
@@ -99,7 +100,13 @@ def inspect(
     if reference is not None and data is None:
         raise InputError("--reference", "needs inputs to run both models on", "add --data")
 
-    settings = load_config(os.fspath(config or _PREVIEWED_BY_DEFAULT), (), min_sqnr, **as_settings(goals))
+    settings = load_config(
+        os.fspath(config or _PREVIEWED_BY_DEFAULT),
+        (),
+        min_sqnr,
+        skip_padding=skip_padding or None,
+        **as_settings(goals),
+    )
     source = load_model(path)
     stored = stored_decisions(source.model.metadata_props, path)
     decisions, quantized = stored or Decisions(""), stored is not None or is_quantized(source.model)

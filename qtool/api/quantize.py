@@ -175,7 +175,10 @@ def _search(
     threads: int,
 ) -> SearchResult:
     def judge(feeds: Sequence[Feed]) -> Judge:
-        reference, workload = open_reference(prepared.floats, threads), found.workload
+        reference, workload = (
+            open_reference(prepared.floats, threads, skip_padding=settings.skip_padding),
+            found.workload,
+        )
         labels = [found.provenance.labels_of(feed, workload) for feed in feeds]
         try:
             return Judge(

@@ -16,7 +16,7 @@ from qtool.runtime.saturation import open_without_saturation
 logger = logging.getLogger(__name__)
 
 
-def open_reference(floats: FloatModels, threads: int) -> Reference:
+def open_reference(floats: FloatModels, threads: int, *, skip_padding: bool) -> Reference:
     """Return the reference, which runs without saturation unless the layers that qtool leaves as they are saturate.
 
     No candidate could remove the error of those, so they saturate on both sides and the user is told.
@@ -27,7 +27,7 @@ def open_reference(floats: FloatModels, threads: int) -> Reference:
             "the layers that were quantized already are inexact on this CPU, as weights that saturate are. The result "
             "keeps them, and the figures here leave their error out; see `qtool inspect`, or give the float model"
         )
-    return Reference(floats.reference, threads, may_saturate=inherited)
+    return Reference(floats.reference, threads, may_saturate=inherited, skip_padding=skip_padding)
 
 
 def _kept_layers_saturate(floats: FloatModels, threads: int) -> bool:

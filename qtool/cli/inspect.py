@@ -40,6 +40,7 @@ def _complete_config(_context: click.Context, _parameter: click.Parameter, start
     help="Goals to gate on, and rules to preview on a float model [full].",
 )
 @goal_options
+@click.option("--skip-padding", is_flag=True, help="Nobody reads the outputs at padded positions: leave them out.")
 @click.option("--min-int8", type=Number(0, 100), metavar="PERCENT", help="Gate: multiply-adds on int8 kernels.")
 @click.option("--min-speedup", type=Number(0), metavar="X", help="Gate: speed-up over the reference.")
 @click.option("--full", is_flag=True, help="Print every finding and every table but that of the nodes.")

@@ -64,7 +64,10 @@ def read_outputs(
             span = classes.as_span(own) if stated.get(name, Classes.kind) == Classes.kind else None
             readings += [span] if span else []
         elif not group.is_certain:
-            readings.append(_plain(own, readings))
+            # The objects have a class each, so guesses at classes add nothing but the close calls of the background.
+            readings += [reading for reading in _suggested(own, None) if reading.is_certain]
+            if not any(reading.metric.counts_every_number for reading in readings):
+                readings.append(_plain(own, readings))
         found += _with_parts(own, readings, joins.get(name, ()))
     state = {reading.metric.outputs[0] for reading in found if isinstance(reading.metric, State)}
     return sorted(found, key=lambda reading: reading.metric.outputs[0] in state)
@@ -128,7 +131,7 @@ def _detection_groups(clues: Clues, stated: Mapping[str, str]) -> list[Reading]:
     free = {
         name: ending._replace(head=Head.SELECTION) if name in asked else ending
         for name, ending in clues.endings.items()
-        if name in asked or not (name in stated or name in clues.cache.outputs)
+        if name in asked or not (name in stated or name in clues.cache.fed_back)
     }
     groups: list[Reading] = []
     # Rows that the graph selects come first. A stated output is taken for such rows only if it is no head.

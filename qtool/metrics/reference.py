@@ -17,7 +17,9 @@ class Reference:
     A run also returns which tensor each element of a joined output came from, and which positions are not padding.
     """
 
-    def __init__(self, model: ir.Model, threads: int, may_saturate: bool = False) -> None:
+    def __init__(
+        self, model: ir.Model, threads: int, may_saturate: bool = False, *, skip_padding: bool = False
+    ) -> None:
         self.inputs = input_specs(model)
         self.cache = Cache.of(self.inputs, output_names(model))
         self.endings = endings(model.graph, skipped=self.cache.fed_back)
@@ -29,7 +31,7 @@ class Reference:
         self._tracer = Tracer(model, parts, threads, may_saturate)
         # A trial on the same session would take random numbers that the other model does not.
         spare = Tracer(model, (), threads, may_saturate) if self.is_random else self._tracer
-        self.padding = Padding(model.graph, lambda feed: spare.run(feed, lambda *_: None))
+        self.padding = Padding(model.graph, lambda feed: spare.run(feed, lambda *_: None), skip_padding=skip_padding)
 
     def run(self, feed: Feed) -> Outputs:
         shapes: dict[str, tuple[int, ...]] = {}

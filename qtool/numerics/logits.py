@@ -97,7 +97,7 @@ def centred(wanted: np.ndarray, got: np.ndarray, *, with_shift: bool = False) ->
     count = counted.sum(-1, keepdims=True)
     first, other = (counted * (side - (side * counted).sum(-1, keepdims=True) / count) for side in sides)
     if with_shift:
-        other = np.where(counted, first + np.clip(_finite(got) - _finite(wanted), -1e4, 1e4), 0)
+        other = np.where(counted & (count > 1), first + np.clip(_finite(got) - _finite(wanted), -1e4, 1e4), 0)
     return first, other
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 
 from qtool.config.schema import AUTO, FLOAT, Choice, Choices
@@ -66,8 +66,15 @@ class Recipes:
         )
         self._size = SizeModel(self.candidates.model, self.candidates.info)
         self._by_methods: dict[tuple[str, ...], Choices] = {(): speed.settle(start, {})}
-        self.choices = functools.cache(self._choices)
+        self._by_recipe: dict[Hashable, Choices] = {}
         self.price = functools.cache(self._price)
+
+    def choices(self, recipe: Recipe) -> Choices:
+        # Recipes that differ only in their reasons are equal, and their choices are not.
+        key = recipe, frozenset((setting.group, setting.why) for setting in recipe.settings)
+        if key not in self._by_recipe:
+            self._by_recipe[key] = self._choices(recipe)
+        return self._by_recipe[key]
 
     def plan(self, recipe: Recipe) -> Plan:
         return self.candidates.plan(self.choices(recipe))

@@ -9,6 +9,7 @@ from qtool.metrics.objects import BOX_WIDTH, Candidates
 from qtool.metrics.recognition.clues import Clues, Evidence, Reading, in_unit_range
 from qtool.metrics.recognition.detections import BACKGROUND, MIN_UPRIGHT_SHARE, scaled_detections
 from qtool.numerics.logits import softmax
+from qtool.ops.patterns.heads import Head
 
 _FEWEST_ROWS = 10
 _MOST_QUERIES = 1000  # a head with more rows has anchors, many of which find the same object
@@ -52,7 +53,7 @@ def _with_activation(layout: Candidates, rows: np.ndarray) -> Candidates:
 
 
 def _joined(clues: Clues) -> Iterator[Candidates]:
-    for columns_first in (False, True):
+    for columns_first in (False, True) if clues.head != Head.SOFTMAX else ():
         tables = [array.swapaxes(1, 2) if columns_first else array for array in clues.floats]
         rows, width = tables[0].shape[1:]
         if not BOX_WIDTH < width < rows or any(table.shape[2] != width for table in tables):

@@ -21,11 +21,11 @@ def as_selected_rows(clues: Clues) -> Reading | None:
         return None
     lead = clues.floats[0].ndim - 1
     siblings = [name for name, ending in clues.endings.items() if ending.head == Head.SELECTION and name != clues.name]
-    narrow = [name for name in siblings if np.shape(clues.of(name).values[0])[lead:] in ((), (1,), (BOX_WIDTH,))]
-    members = (clues.name, *(name for name in narrow if _has_rows(clues, name, lead)))
-    widths = [np.shape(clues.of(name).values[0])[lead:] for name in members]
-    if widths[0] != (BOX_WIDTH,) and (BOX_WIDTH,) in widths:
-        return None  # that one has the boxes
+    ends = {name: np.shape(clues.of(name).values[0])[lead:] for name in siblings if _has_rows(clues, name, lead)}
+    own = clues.floats[0].shape[lead:]
+    if (*own, BOX_WIDTH) in ends.values() or (own != (BOX_WIDTH,) and (BOX_WIDTH,) in ends.values()):
+        return None  # another output has the boxes
+    members = (clues.name, *(name for name, end in ends.items() if end in ((), (1,), (BOX_WIDTH,))))
     tables = [as_table(call.outputs, members, lead) for call in clues.calls]
     if len({table.shape[-1] for table in tables}) > 1:
         return None
