@@ -1,6 +1,7 @@
 """Agreements that only all feeds together can give: on the rare answers, and on embeddings' neighbours."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
@@ -36,16 +37,10 @@ def rare_tallies(tallies: Tallies) -> list[Tally]:
     ]
 
 
-def rare_agreement(tallies: Tallies) -> Estimate | None:
-    return figures.agreement(rare_tallies(tallies))
-
-
-def expected_rare_agreement(tallies: Tallies) -> Estimate | None:
+def expected_rare_agreement(rare: Tallies) -> Estimate | None:
     """A handful of rare answers count as 20, since a goal cannot ask for a small part of one answer."""
-    if not (rare := rare_tallies(tallies)):
-        return None
-    lacking = max(_FEW_ANSWERS - sum(tally.answers for tally in rare), 0) / len(rare)
-    return figures.expected_agreement([Tally(answers=t.answers + lacking, at_risk=t.at_risk) for t in rare])
+    lacking = max(_FEW_ANSWERS - sum(tally.answers for tally in rare), 0) / max(len(rare), 1)
+    return figures.expected_agreement([replace(tally, answers=tally.answers + lacking) for tally in rare])
 
 
 def neighbour_tallies(tallies: Tallies) -> list[Tally]:
@@ -63,11 +58,3 @@ def neighbour_tallies(tallies: Tallies) -> list[Tally]:
     return [
         Tally(answers=count, changed=changed, at_risk=at_risk) for count, changed, at_risk in zip(*sums, strict=True)
     ]
-
-
-def neighbour_agreement(tallies: Tallies) -> Estimate | None:
-    return figures.agreement(neighbour_tallies(tallies))
-
-
-def expected_neighbour_agreement(tallies: Tallies) -> Estimate | None:
-    return figures.expected_agreement(neighbour_tallies(tallies))

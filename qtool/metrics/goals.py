@@ -26,7 +26,8 @@ class GoalType:
     measure: Figure
     shortfall: Callable[[float], float] = lambda figure: max(figure, 0.0)
     expect: Figure | None = None  # a smooth stand-in, for a figure that moves in steps
-    among: str = ""
+    among: str = ""  # the answers that it is on, if not all
+    select: Callable[[Tallies], Tallies] = lambda tallies: tallies  # gives the tallies of those
 
     @property
     def flag(self) -> str:
@@ -71,8 +72,7 @@ NEIGHBOURS = replace(
     key="min_neighbours",
     wording="{:g}% of the nearest neighbours",
     applies=lambda metric: metric.has_neighbours,
-    measure=across_feeds.neighbour_agreement,
-    expect=across_feeds.expected_neighbour_agreement,
+    select=across_feeds.neighbour_tallies,
     among="neighbours",
 )
 # These two come with a goal on the agreement, and go by its name.
@@ -81,7 +81,7 @@ RARE_AGREEMENT = replace(
     AGREEMENT,
     wording="{:g}% agreement on the rare answers",
     applies=lambda metric: metric.has_rare_answers,
-    measure=across_feeds.rare_agreement,
+    select=across_feeds.rare_tallies,
     expect=across_feeds.expected_rare_agreement,
     among="rare answers",
 )
@@ -143,11 +143,15 @@ class Goal:
         return times**2 if self.type.expect and not is_cosine else times
 
     def smooth(self, tallies: Tallies) -> Estimate | None:
-        return (self.type.expect or self.type.measure)(tallies)
+        return (self.type.expect or self.type.measure)(self.type.select(tallies))
 
     def judged(self, tallies: Tallies) -> Estimate | None:
         """None if there was nothing to measure."""
-        return self.smooth(tallies) if self.default else self.type.measure(tallies)
+        return self._figure(self.type.select(tallies))
+
+    @property
+    def _figure(self) -> Figure:
+        return (self.default and self.type.expect) or self.type.measure
 
     def holds(self, figure: float) -> bool:
         # 1.3 points must hold a drop of 13 in 1,000, however the division rounds.
@@ -155,7 +159,7 @@ class Goal:
 
     def result(self, figure: Estimate, tallies: Tallies) -> GoalResult:
         value, low, high = figure.value, figure.low, figure.high
-        name, needed = self.type.flag[2:], self._feeds_needed(figure, tallies)
+        name, needed = self.type.flag[2:], self._feeds_needed(figure, self.type.select(tallies))
         verdict = self.holds(value), self.default, self.is_expected, needed, self.wording, self.type.among
         return GoalResult(name, self.metric.name, self.limit, self.type.unit, value, low, high, *verdict)
 
@@ -165,8 +169,8 @@ class Goal:
             return None if exact else max(8, 2 * len(tallies))
         if self.holds(figure.low) == self.holds(figure.high):
             return None
-        needed = draws_to_settle(self.limit, len(tallies), lambda times: self.judged([*tallies] * times))
-        if self.type is AGREEMENT and not self.default and 0 < self.limit < 100:
+        needed = draws_to_settle(self.limit, len(tallies), lambda times: self._figure([*tallies] * times))
+        if self.type.unit == AGREEMENT.unit and not self.default and 0 < self.limit < 100:
             per_feed = sum(tally.answers for tally in tallies) / len(tallies)
             needed = max(needed, trials_to_show(1 - self.limit / 100) / per_feed)
         step = 10 ** max(int(math.log10(max(needed, 1))) - 1, 0)

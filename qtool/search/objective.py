@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 
 # Costs are in shares of the float model's time. All of its bytes count as half of that time, and noise that just meets
-# the goals as 15% of it.
-SIZE_WEIGHT, NOISE_WEIGHT = 0.5, 0.15
+# the goals as a fifth of it.
+SIZE_WEIGHT, NOISE_WEIGHT = 0.5, 0.2
 # Any change deals the rounding errors anew, so two equally good models differ by about 0.3 dB.
 CHANCE = 1.07
 # The prices cannot tell apart two models whose costs are closer than this.
