@@ -15,8 +15,10 @@ from qtool.metrics.yes_no import Probability
 from qtool.numerics.boxes import best_pairs, overlaps
 from qtool.numerics.fidelity import ErrorMeter
 
-# A row is an object from this score on. It is found again by a row of its class that is this close.
-OBJECT_SCORE, _SCORE_LEEWAY, _MIN_OVERLAP = 0.3, 0.1, 0.7
+# A row is an object from this score on. It is found again by a row of its class that overlaps it this much.
+# A row that is new counts from a margin above that score.
+OBJECT_SCORE, _SCORE_MARGIN, _MIN_OVERLAP = 0.3, 0.1, 0.7
+_FARTHEST = 3  # times as far as an object may move, beyond which a row is another one
 
 
 class Matches(NamedTuple):
@@ -38,6 +40,7 @@ class Detections(Metric):
     kind = "detections"
     default_goals: ClassVar[Mapping[str, float]] = {"min_agreement": 98.0}
     answers_are = "objects"
+    leeway: ClassVar[float] = 0.1  # by which the score of an object may move
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -45,32 +48,34 @@ class Detections(Metric):
 
     @property
     def least_score(self) -> float:
-        return max(OBJECT_SCORE * self.unit, self.cutoff + _SCORE_LEEWAY * self.unit)
+        return max(OBJECT_SCORE * self.unit, self.cutoff + _SCORE_MARGIN * self.unit)
 
     def keep(self, wanted: Call) -> list[Objects]:
-        return self.layout.objects(wanted.outputs, (OBJECT_SCORE - _SCORE_LEEWAY) * self.unit)
+        return self.layout.objects(wanted.outputs, (OBJECT_SCORE - self.leeway) * self.unit)
 
     def compare(self, kept: list[Objects], got: Outputs) -> Tally:
-        return sum((self._tally(place, *image) for place, image in enumerate(self.match(kept, got))), Tally())
+        return sum((self._tally(place, *pair) for place, pair in enumerate(self.paired(kept, got))), Tally())
 
-    def match(self, kept: list[Objects], got: Outputs) -> Iterator[tuple[Objects, Objects, Matches]]:
-        """Yield both models' objects in each image, and which are the same."""
-        images, leeway = self.keep(Call({}, got)), _SCORE_LEEWAY * self.unit
+    def paired(self, kept: list[Objects], got: Outputs) -> Iterator[tuple[Objects, Objects]]:
+        """Yield both models' objects in each image."""
+        images = self.keep(Call({}, got))
         if len(images) != len(kept):
             images = [Objects(*(part[:0] for part in image)) for image in kept]
-        for wanted, found in zip(kept, images, strict=True):
-            apart = (1 - overlaps(wanted.boxes, found.boxes)) / (1 - _MIN_OVERLAP)
-            moved = np.maximum(apart, np.abs(wanted.scores[:, None] - found.scores) / leeway)
-            moved[(wanted.classes[:, None] != found.classes).any(-1)] = np.inf
-            first, second = best_pairs(moved, limit=1)
-            is_object = wanted.shown & (wanted.scores >= self.least_score)
-            is_new = found.shown & (found.scores >= max(self.least_score, OBJECT_SCORE * self.unit + leeway))
-            lost, new = np.setdiff1d(np.flatnonzero(is_object), first), np.setdiff1d(np.flatnonzero(is_new), second)
-            first, second = first[is_object[first]], second[is_object[first]]
-            yield wanted, found, Matches(first, second, moved[first, second], lost, new)
+        return zip(kept, images, strict=True)
 
-    def _tally(self, place: int, wanted: Objects, got: Objects, matches: Matches) -> Tally:
-        first, second, moved, lost, new = matches
+    def match(self, wanted: Objects, got: Objects, limit: float = 1) -> Matches:
+        apart = (1 - overlaps(wanted.boxes, got.boxes)) / (1 - _MIN_OVERLAP)
+        moved = np.maximum(apart, np.abs(wanted.scores[:, None] - got.scores) / (self.leeway * self.unit))
+        moved[(wanted.classes[:, None] != got.classes).any(-1)] = np.inf
+        first, second = best_pairs(moved, limit)
+        is_object = wanted.shown & (wanted.scores >= self.least_score)
+        is_new = got.shown & (got.scores >= max(self.least_score, (OBJECT_SCORE + _SCORE_MARGIN) * self.unit))
+        lost, new = np.setdiff1d(np.flatnonzero(is_object), first), np.setdiff1d(np.flatnonzero(is_new), second)
+        first, second = first[is_object[first]], second[is_object[first]]
+        return Matches(first, second, moved[first, second], lost, new)
+
+    def _tally(self, place: int, wanted: Objects, got: Objects) -> Tally:
+        first, second, moved, lost, new = self.match(wanted, got)
         changed, common = len(lost) + len(new), min(len(wanted.all_scores), len(got.all_scores))
         ratio = max(
             ErrorMeter.of(wanted.boxes[first], got.boxes[second]).ratio,
@@ -79,10 +84,29 @@ class Detections(Metric):
         )
         tally = Tally(len(first) + changed, len(first) * ratio + changed, answers=len(first) + changed, changed=changed)
         tally.loss, tally.loss_scale = float(np.square(moved).sum()) + changed, tally.answers
-        tally.at_risk = float(np.power(moved, 4).sum()) + changed
+        # The count is a step at 1. A smooth step that is as much above it as below has about the same mean.
+        loose = self.match(wanted, got, _FARTHEST)
+        steps = np.power(loose.moved, 6)
+        tally.at_risk = float(np.sum(steps / (1 + steps))) + len(loose.lost) + len(new)
         tally.changes = [(place, _in_words(wanted, index), "none") for index in lost]
         tally.changes += [(place, "none", _in_words(got, index)) for index in new]
         return tally
+
+
+@dataclass(frozen=True)
+class CandidateDetections(Detections):
+    """The objects of a head that has selected none. Most of them are doubtful, and their scores move furthest.
+
+    With this leeway, the count is close to what a program sees at any fixed threshold.
+    """
+
+    default_goals: ClassVar[Mapping[str, float]] = {"min_agreement": 85.0}
+    leeway = 0.15
+
+
+@dataclass(frozen=True)
+class GuessedDetections(CandidateDetections):
+    has_sqnr = False  # the plain numbers are compared too, and give it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +129,8 @@ class _OfMatches(Metric):
 
     def compare(self, kept: Any, got: Outputs) -> Tally:
         total, values = Tally(), self.detections.layout.by_row(got[self.name])
-        for index, (_, found, matches) in enumerate(self.detections.match(kept[0], got)):
+        for index, (objects, found) in enumerate(self.detections.paired(kept[0], got)):
+            matches = self.detections.match(objects, found)
             if len(rows := found.rows[matches.got]):
                 wanted = kept[1][index][matches.wanted]
                 other = values[index][rows] if index < len(values) and rows.max() < values.shape[1] else wanted[:0]

@@ -30,7 +30,7 @@ from qtool.metrics.own import OwnMetric
 from qtool.metrics.recognition.clues import Clues, Evidence, Reading
 from qtool.metrics.reference import Reference
 from qtool.metrics.signal import Signal, State
-from qtool.metrics.yes_no import Probability
+from qtool.metrics.yes_no import Probability, Sides
 
 Kept = dict[Hashable, Any]  # by the key of each metric
 Tallied = dict[Hashable, Tally]
@@ -83,7 +83,9 @@ class Scorecard:
         self.readings = read_outputs(clues, config.output_kinds, reference.joins, {})
         for needed in (AGREEMENT, DIVERGENCE, ACCURACY, NEIGHBOURS):
             is_needed = needed in stated or (needed is ACCURACY and labelled)
-            if is_needed and not any(needed.applies(r.metric) and r.metric.has_sqnr for r in self.readings):
+            if is_needed and not any(
+                needed.applies(r.metric) for r in self.readings if not isinstance(r.metric, Sides)
+            ):
                 hint = self._hint(needed, clues, config.output_kinds)
                 self.readings = read_outputs(clues, config.output_kinds, reference.joins, hint)
         self.judged = [r.metric for r in self.readings if not (isinstance(r.metric, State) and r.left_out)]
@@ -165,8 +167,8 @@ class Scorecard:
             reading = self.reading_of(goal.metric)
             is_sole = all(other.metric.name == name for other in stated if other.type.key == goal.type.key)
             is_meant = goal.type is SQNR or is_sole or bool(reading and reading.is_certain)
-            is_of_whole = not default.metric.aspect or goal.type.applies(default.metric) or not default.metric.has_sqnr
-            if goal.type.key == default.type.key or (is_meant and is_of_whole):
+            is_part = default.metric.aspect and default.metric.has_sqnr and not goal.type.applies(default.metric)
+            if goal.type.key == default.type.key or (is_meant and not is_part):
                 return True
         return False
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from qtool.metrics.detections import CandidateDetections, GuessedDetections
 from qtool.metrics.objects import BOX_WIDTH, Candidates
 from qtool.metrics.recognition.clues import Clues, Evidence, Reading, in_unit_range
 from qtool.metrics.recognition.detections import BACKGROUND, MIN_UPRIGHT_SHARE, scaled_detections
@@ -28,7 +29,9 @@ def as_candidates(clues: Clues) -> Reading | None:
         where = "its first four columns" if layout.boxes == clues.name else f"'{layout.boxes}'"
         evidence = Evidence("values", f"{where} may be boxes, and most of their scores are low")
         is_likely = rows >= _FEWEST_ROWS and high < min(rows, _MOST_QUERIES) / 2
-        readings.append(Reading(scaled_detections(clues, layout), evidence if is_likely else None, BACKGROUND))
+        is_stated = any(clues.endings[name].head == Head.SELECTION for name in layout.outputs)
+        metric = CandidateDetections if is_stated else GuessedDetections
+        readings.append(Reading(scaled_detections(clues, layout, metric), evidence if is_likely else None, BACKGROUND))
     return max(readings, key=lambda reading: reading.evidence is not None, default=None)
 
 
@@ -61,7 +64,14 @@ def _joined(clues: Clues) -> Iterator[Candidates]:
         ends = [np.concatenate([end(table, 1) for table in tables]) for end in (np.min, np.max)]
         is_score = [in_unit_range([end[:, column] for end in ends]) for column in range(BOX_WIDTH, width)]
         columns = range(BOX_WIDTH, BOX_WIDTH + [*is_score, False].index(False))
-        if columns and (corners := _as_corners([table[..., :BOX_WIDTH] for table in tables])) is not None:
+        has_class_numbers = any(
+            (rest == np.floor(rest)).all() for rest in tables[0][0].T[BOX_WIDTH + 1 :][:2] if rest.any()
+        )
+        if (
+            columns
+            and not has_class_numbers
+            and (corners := _as_corners([table[..., :BOX_WIDTH] for table in tables])) is not None
+        ):
             # Scores that only say which class it is, if it is an object, are high on background rows too.
             scores = tables[0][0, :, columns.start : columns.stop]
             objectness = len(columns) > 1 and np.median(scores[:, 1:].sum(-1)) > _BACKGROUND_SCORE > np.median(

@@ -47,12 +47,12 @@ def as_selected_rows(clues: Clues) -> Reading | None:
     return Reading(metric, selected if clues.head == Head.SELECTION else None, BACKGROUND)
 
 
-def scaled_detections(clues: Clues, layout: Layout) -> Detections:
+def scaled_detections(clues: Clues, layout: Layout, metric: type[Detections] = Detections) -> Detections:
     """Return the metric. If no score makes an object, the best ones do, so that something is compared."""
     images = (image for call in clues.calls for image in layout.objects(call.outputs, 1))
     best = max((float(image.all_scores[0]) for image in images if len(image.all_scores)), default=0.0)
     unit = best / (2 * OBJECT_SCORE) if 0 < best < OBJECT_SCORE else 1.0
-    return Detections(clues.name, layout, max(ending.cutoff for ending in clues.endings.values()), unit)
+    return metric(clues.name, layout, max(ending.cutoff for ending in clues.endings.values()), unit)
 
 
 def of_matches(clues: Clues, detections: Detections) -> Iterator[Reading]:

@@ -79,7 +79,11 @@ class Bits(Proposer[Recipe]):
             rung, percent = setting.group.ladder[rungs[index]], 100 * float(shares[index])
             why = Choice()
             if rung.choice.path or rung.choice.format:
-                purpose = f"to reach {goal.wording}" if goal and needed[index] else "as that costs little time"
+                purpose = (
+                    f"to reach {goal.wording}"
+                    if goal and needed[index]
+                    else "as that saves enough noise to be worth its time"
+                )
                 reason = f"{'kept in float' if rung.choice.path == FLOAT else 'given more bits'} {purpose}"
                 reason += f": it made about {percent:.0f}% of the noise" if percent >= 1 else ""
                 cost = 100 * (rung.time / knapsack.time if rung.choice.path else self._share_of_weights(setting))
