@@ -70,7 +70,7 @@ def test_pairs_get_segments_and_a_decoder_an_empty_cache(tmp_path, tokenizer):
     assert "--columns" in model.refusal(path, *tokenizer)
 
 
-@pytest.mark.parametrize(("limit", "length"), [(4, 4), (550, 550), (1e30, 512), (None, 512)])
+@pytest.mark.parametrize(("limit", "length"), [(4, 4), (550, 550), (1e30, 512), (float("inf"), 512), (None, 512)])
 def test_the_limit_in_the_tokenizers_config_counts(tmp_path, tokenizer, limit, length):
     write(tmp_path / "tokenizer_config.json", json.dumps({"model_max_length": limit}))
     assert ids(BERT.open(write(tmp_path / "a.txt", "good " * 600), *tokenizer)) == [[1, *[3] * (length - 2), 2]]

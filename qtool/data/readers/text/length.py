@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -42,7 +43,7 @@ def stated_limit(tokenizer: Settings, config: Settings, models: Sequence[Path]) 
 
 def _limit(settings: Settings, *keys: str) -> Limit | None:
     for key in keys:
-        if 1 <= (tokens := settings.numbers(key, 0)[0]) < _NO_LIMIT:
+        if settings.get(key) != math.inf and 1 <= (tokens := settings.numbers(key, 0)[0]) < _NO_LIMIT:
             return Limit(int(tokens), f"{key} in {settings.path.name}")
     return None
 
