@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from encoders import Encoder
 from nets import Net, declare, open_session
 from written import sqnr, untimed
 
@@ -78,3 +79,22 @@ def test_an_optional_sequence_is_left_out_with_a_warning(tmp_path, caplog):
     onnx.save(net.model("second_out", net.OptionalHasElement("history")), source := tmp_path / "float.onnx")
     assert qtool.calibrate(source, feeds_of(net, 2), tmp_path / "calibration", threads=1).feeds == 12
     assert "the optional input 'history' is left out" in caplog.text
+
+
+@pytest.mark.parametrize("first_has_mask", [False, True])
+def test_an_encoder_with_an_optional_mask_keeps_its_outputs_with_and_without_it(tmp_path, first_has_mask):
+    net = Encoder(opset=18)
+    feeds = [
+        feed if number % 2 != first_has_mask else {"ids": feed["ids"]} for number, feed in enumerate(net.feeds(12))
+    ]
+    mask = net.inputs.pop()
+    net.inputs.append(onnx.helper.make_value_info("given", onnx.helper.make_optional_type_proto(mask.type)))
+    ones = onnx.numpy_helper.from_array(np.ones(1, np.int64))
+    branches = lambda: net.OptionalGetElement("given"), lambda: net.ConstantOfShape(net.Shape("ids"), value=ones)
+    net.Identity(net.branch(net.OptionalHasElement("given"), *branches), outputs=["mask"])
+    feeds = [{name.replace("mask", "given"): array for name, array in feed.items()} for feed in feeds]
+    onnx.save(net.model(net.hidden(1)), source := tmp_path / "float.onnx")
+    for options in ({"data": feeds, "config": "full"}, {"config": "dynamic"}):
+        qtool.quantize(source, result := tmp_path / "int8.onnx", threads=1, **options)
+        for feed in feeds[:2]:
+            assert sqnr(open_session(source).run(None, feed), open_session(result).run(None, feed)) > 20
