@@ -103,7 +103,7 @@ def may_take_batches(inputs: Sequence[InputSpec], workload: Workload) -> bool:
 
 
 def shapes_of(calls: Sequence[Outputs], names: Collection[str]) -> Shapes:
-    return [{name: call[name].shape for name in names if isinstance(call[name], np.ndarray)} for call in calls]
+    return [{name: call[name].shape for name in names if isinstance(call.get(name), np.ndarray)} for call in calls]
 
 
 def _batch_axis(spec: InputSpec) -> int | None:
