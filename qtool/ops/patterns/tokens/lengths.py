@@ -33,6 +33,10 @@ class Polynomial:
 Length = int | Polynomial
 
 
+def _unknown(number: int) -> Polynomial:
+    return Polynomial((((number,), 1),))
+
+
 def _terms(length: Length) -> tuple[tuple[Product, int], ...]:
     return (((), length),) if isinstance(length, int) else length.terms
 
@@ -57,17 +61,25 @@ class Lengths:
     """Makes unknowns, and remembers which lengths must be equal for the model to run at all."""
 
     def __init__(self) -> None:
-        self._numbers = itertools.count()
+        self._numbers, self._of_inputs = itertools.count(), set[int]()
         self.solved: dict[int, Length] = {}
 
-    def unknown(self) -> Polynomial:
-        return Polynomial((((next(self._numbers),), 1),))
+    def unknown(self, *, of_input: bool = False) -> Polynomial:
+        number = next(self._numbers)
+        if of_input:
+            self._of_inputs.add(number)
+        return _unknown(number)
+
+    def follows_inputs(self, length: Length) -> bool:
+        """Return whether a length varies, and does so with the shapes of the model's inputs alone."""
+        numbers = {n for unknowns, _ in _terms(self.resolve(length)) for n in unknowns}
+        return bool(numbers) and numbers <= self._of_inputs
 
     def resolve(self, length: Length) -> Length:
         if isinstance(length, int) or not any(n in self.solved for unknowns, _ in length.terms for n in unknowns):
             return length
         parts = (
-            product(self.resolve(self.solved.get(n, Polynomial((((n,), 1),)))) for n in unknowns) * factor
+            product(self.resolve(self.solved.get(n, _unknown(n))) for n in unknowns) * factor
             for unknowns, factor in length.terms
         )
         return _sum(term for part in parts for term in _terms(part))
@@ -82,7 +94,7 @@ class Lengths:
         alone = [(p[0], factor) for p, factor in terms if len(p) == 1 and uses[p[0]] == 1 and abs(factor) == 1]
         if alone:
             number, sign = max(alone)
-            self.solved[number] = Polynomial((((number,), 1),)) - difference * sign
+            self.solved[number] = _unknown(number) - difference * sign
 
     def quotient(self, whole: Length, part: Length) -> Length | None:
         """Return `whole / part`, or None unless it leaves no remainder at any length."""

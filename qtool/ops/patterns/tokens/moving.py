@@ -192,7 +192,25 @@ def _places_read(step: Step, ramp: Ramp, axis: int) -> dict[Place, Place]:
     places |= {at for at, _ in facts.origins if at.axis == axis}
     places |= {at for own in facts.ramps for at in own.slopes if at.axis == axis}
     found = {at: by for at in places for by, slope in ramp.slopes.items() if step.lengths.same(slope, at.step)}
-    return found if ramp.start == 0 and set(found.values()) == set(ramp.slopes) else {}
+    if ramp.start != 0 or set(found.values()) != set(ramp.slopes):
+        return {}
+    for at in found.keys() & {facts.rows, *facts.padded}:
+        # A mask that is looked up at all rows and tokens of another input has that input's shape.
+        if all(map(step.lengths.follows_inputs, sizes := _sizes(step, at, found[at]))):
+            step.lengths.equate(*sizes)
+    return found
+
+
+def _sizes(step: Step, at: Place, by: Place) -> tuple[Length, Length]:
+    """Return the number of positions at a place of the data, and at one of the indices."""
+    return at.size or step.shape()[at.axis], by.size or step.shape(1)[by.axis]
+
+
+def _reading(step: Step, facts: Facts, read: Mapping[Place, Place]) -> Facts:
+    for at, by in read.items():
+        if at in facts.padded and not step.lengths.same(*_sizes(step, at, by)):
+            facts = _cut_short(facts, at.axis)
+    return facts
 
 
 def _looked_up(step: Step, facts: Facts, indices: Facts, shape: Shape) -> Facts:
@@ -214,10 +232,7 @@ def _gather(step: Step) -> Facts:
             return replace(read[at], axis=read[at].axis + axis) if at in read else None
         return at if at.axis < axis else replace(at, axis=at.axis + len(inner) - 1)
 
-    for at, by in read.items():
-        if at in facts.padded and isinstance(inner[by.axis], int) and inner[by.axis] != (at.size or step.shape()[axis]):
-            facts = _cut_short(facts, axis)
-    facts = facts.moved(shape, to)
+    facts = _reading(step, facts, read).moved(shape, to)
     indices = indices.on_axes(shape, {own: own + axis for own in range(len(inner))})
     return replace(_looked_up(step, facts, indices, shape), ramps=facts.ramps)
 
@@ -240,7 +255,7 @@ def _coordinates(step: Step) -> Sequence[Ramp]:
 def _gather_nd(step: Step) -> Facts:
     ramps, outer = _coordinates(step), step.shape(1)[:-1]
     read = {at: by for axis, ramp in enumerate(ramps) for at, by in _places_read(step, ramp, axis).items()}
-    return step.operand().moved(
+    return _reading(step, step.operand(), read).moved(
         (*outer, *step.shape()[len(ramps) :]),
         lambda at: read.get(at) if at.axis < len(ramps) else replace(at, axis=at.axis + len(outer) - len(ramps)),
     )

@@ -73,13 +73,13 @@ class Walk:
         return self._facts[value]
 
     def _input(self, value: ir.Value, declared: ir.Shape, named: dict[str, Length]) -> Facts:
-        return _new(value, [self._declared(size, named) for size in declared])
-
-    def _declared(self, size: int | ir.SymbolicDim, named: dict[str, Length]) -> Length:
-        if isinstance(size, int):
-            return size if size >= 0 else self.notes.lengths.unknown()
-        name = (size.value or "").strip("?")
-        return named.setdefault(name, self.notes.lengths.unknown()) if name else self.notes.lengths.unknown()
+        """Axes of one name have one length."""
+        shape: list[Length] = []
+        for size in declared:
+            name = "" if isinstance(size, int) else (size.value or "").strip("?")
+            length = size if isinstance(size, int) and size >= 0 else self.notes.lengths.unknown(of_input=True)
+            shape.append(named.setdefault(name, length) if name else length)
+        return _new(value, shape)
 
     def _visit(self, graph: ir.Graph) -> list[Facts]:
         for node in graph:
