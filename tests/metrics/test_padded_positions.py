@@ -183,3 +183,13 @@ def test_a_recurrent_layers_lengths_mark_padding(lengths):
     model = net.model(named(net, net.Transpose(net.Squeeze(y, [1]), perm=[1, 0, 2]), "y"))
     found, evidence = left_out(model, net.feed(real) | {"given": np.int32([2, 4])})
     assert found == ({"y": real} if lengths else {}) and all("recurrent layer" in e for e in evidence.values())
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_attention_may_be_written_with_einsum(masked):
+    net = Encoder()
+    x = net.Gather(net.random(30, WIDTH), "ids")
+    scores = net.Einsum(x, x, equation="bqd,bkd->bqk")
+    weights = net.Softmax(net.Where(net._keys(BOOL, (1,)), scores, -1e9), axis=2 if masked else 1)
+    y = net.Einsum(weights, x, equation="bqk,bkd->bqd")
+    assert left_out(net.model(named(net, y, "y")), net.feed(REAL))[0] == ({"y": REAL} if masked else {})

@@ -26,10 +26,18 @@ def index_tokens(editor: Editor, mask: Mask, like: ir.Value) -> TokenIndex:
     zeros and ones, and real tokens wherever the model picks one: attention that has nothing real to look at looks
     at the padding.
     """
-    op = editor.builder(mask.name)
+    op, one = editor.builder(mask.name), editor.integers(1)
 
-    def along_rows(kind: str, x: ir.Value) -> ir.Value:
-        return editor.reduce(kind, x, 1, f"{mask.name}_{kind}")
+    # Only sums are taken, since ReduceMax and Reshape fail on some empty tensors.
+    def count(flags: ir.Value) -> ir.Value:
+        return editor.reduce("ReduceSum", flags, 1, f"{mask.name}_count")
+
+    def is_all(flags: ir.Value) -> ir.Value:
+        missing = count(op("Sub", one, flags))
+        return op("Sub", one, op("Min", missing, one))
+
+    def count_before(counts: ir.Value, axis: int) -> ir.Value:
+        return op("CumSum", counts, editor.constant(np.int64(axis), "axis"), exclusive=1)
 
     given = mask.input_of(editor.model.graph)
     size = op("Slice", op("Shape", like), editor.integers(0), editor.integers(2))
@@ -39,16 +47,16 @@ def index_tokens(editor: Editor, mask: Mask, like: ir.Value) -> TokenIndex:
         for number in (mask.padded, 1 - mask.padded)
     )
     padding, real = (op("Cast", flags, to=ir.DataType.INT64) for flags in (is_padding, is_real))
-    binary = along_rows("ReduceMin", op("Add", padding, real))
+    binary = is_all(op("Add", padding, real))
     if mask.picked:
-        grounded = along_rows("ReduceMin", op("Gather", real, editor.integers(*mask.picked), axis=1))
+        grounded = is_all(op("Gather", real, editor.integers(*mask.picked), axis=1))
     else:
-        grounded = along_rows("ReduceMax", real)
-    keep = op("Sub", editor.integers(1), op("Mul", padding, op("Mul", binary, grounded)))
+        grounded = op("Min", count(real), one)
+    keep = op("Sub", one, op("Mul", padding, op("Mul", binary, grounded)))
     flat = op("Reshape", keep, editor.integers(-1))
-    before = op("Reshape", op("CumSum", flat, editor.constant(np.int64(0), "axis"), exclusive=1), size)
+    kept = count(keep)
     # A skipped token borrows from its own row, since another row may be all NaN, and NaN survives a weight of zero.
-    slots = op("Min", before, along_rows("ReduceMax", op("Mul", before, keep)))
+    slots = op("Add", count_before(kept, 0), op("Min", count_before(keep, 1), op("Sub", kept, one)))
     return TokenIndex(size, is_padding, editor.op("NonZero", [flat], KEPT_TOKENS), slots)
 
 
@@ -63,5 +71,6 @@ def kept_heads(editor: Editor, index: TokenIndex, heads: int) -> ir.Value:
     """Return, as [kept, head], the place of each computed token's heads in [batch, head, token]."""
     op = editor.builder("kept_heads", numbered=True)
     kept, length = op("Reshape", index.kept, editor.integers(-1, 1)), op("Gather", index.size, editor.integers(1))
-    other_heads_before = op("Mul", op("Div", kept, length), editor.integers(heads - 1))
+    row = op("Div", kept, op("Max", length, editor.integers(1)))  # a length of 0 fails even with nothing to divide
+    other_heads_before = op("Mul", row, editor.integers(heads - 1))
     return op("Add", kept, op("Mul", op("Add", other_heads_before, editor.integers(*range(heads))), length))

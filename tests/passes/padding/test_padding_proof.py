@@ -181,6 +181,31 @@ def looked_up(net, scores):
     return net.Softmax(net.Where(net.Gather(net.Reshape(net.Cast("mask", to=9), [-1]), index), scores, LOWEST))
 
 
+def coordinates(net, sizes):
+    """The index of every position in a tensor, as GatherND and ScatterND take it."""
+    shape, axes = net.Concat(*(net.Unsqueeze(size, [0]) for size in sizes), [1], axis=0), range(len(sizes) + 1)
+    ramps = (net.Unsqueeze(net.Range(ZERO, size, ONE), [a for a in axes if a != at]) for at, size in enumerate(sizes))
+    return net.Concat(*(net.Expand(ramp, shape) for ramp in ramps), axis=-1)
+
+
+def gathered(net, scores):
+    flags = net.GatherND("mask", coordinates(net, [net.Gather(net.Shape("ids"), axis) for axis in (ZERO, ONE)]))
+    return net.Softmax(net.Where(net.Unsqueeze(net.Cast(flags, to=9), [1, 2]), scores, LOWEST))
+
+
+def assigned(net, scores):
+    """As transformers wrote `bias[..., :length] = masked`."""
+    sizes = [net.Gather(net.Shape(scores), np.int64(axis)) for axis in range(4)]
+    bias = net.ConstantOfShape(net.Shape(scores))
+    bias = net.ScatterND(bias, coordinates(net, sizes), net.Where(net._keys(9), bias, LOWEST))
+    return net.Softmax(net.Add(scores, bias))
+
+
+def triangle(net, scores, first_hidden):
+    hidden = net.Trilu(net.Expand(LOWEST, net.Shape(scores)), np.int64(first_hidden))
+    return net.Softmax(net.Add(scores, net.Where(net._keys(9), hidden, LOWEST)))
+
+
 def merged_heads(net, scores):
     tokens = net.Unsqueeze(length(net, "mask"), [0])
     bias = net.Expand(net.Where(net._keys(9), 0.0, LOWEST), [1, HEADS, 1, 1])
@@ -196,6 +221,10 @@ def far_keys_unmasked(net, scores):
 MASKINGS = {
     "causal": (True, lambda n, s: window(n, s, lambda back: n.GreaterOrEqual(back, ZERO))),
     "looked up": (True, looked_up),
+    "gathered": (True, gathered),
+    "assigned": (True, assigned),
+    "triangle": (True, lambda n, s: triangle(n, s, 1)),
+    "triangle with its diagonal": (False, lambda n, s: triangle(n, s, 0)),
     "merged heads": (True, merged_heads),
     "sliding": (True, lambda n, s: window(n, s, lambda back: n.LessOrEqual(n.Abs(back), np.int64(2)))),
     "earlier tokens only": (False, lambda n, s: window(n, s, lambda back: n.Greater(back, ZERO))),
@@ -208,7 +237,8 @@ MASKINGS = {
 
 @pytest.mark.parametrize("name", MASKINGS)
 def test_the_mask_must_hide_every_padded_key_and_leave_a_real_one(tmp_path, name):
-    net, (is_safe, masking) = Encoder("custom"), MASKINGS[name]
+    is_safe, masking = MASKINGS[name]
+    net = Encoder("custom", ids_shape=None if masking is merged_heads else ("rows", "words"))
     net._mask_custom = lambda scores: masking(net, scores)
     after = skipped(tmp_path, net, model := net.model(net.mean_pool(net.hidden())))
     assert bool(after) == is_safe
@@ -273,7 +303,7 @@ def test_a_written_model_takes_an_empty_batch_and_rows_of_padding(config, head):
     model = net.model(getattr(net, head)(net.hidden()))
     written = quantize_model(model, net.feeds(8), net.feeds(2, 1), config=config)
     assert written.running_ops["NonZero"]
-    for real in (np.zeros((0, 5)), np.zeros((2, 5))):
+    for real in map(np.zeros, [(0, 5), (2, 5), *[(2, 0)] * (head == "mean_pool")]):
         wanted, got = (
             open_session(each).run(None, feed)[0] for feed in [net.feed(real)] for each in (model, written.proto)
         )
