@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,15 +28,18 @@ Found = Iterator[tuple[str, np.ndarray, str]]  # an output, its real positions, 
 class Padding:
     """Finds the padded positions of outputs: those that the graph proves, and with `skip_padding` the likely ones too.
 
-    `evidence` says, for each output from which positions have been left out so far, on what grounds.
+    `evidence` says, for each output from which positions have been left out so far, on what grounds. `tensors` can
+    take the outputs' place.
     """
 
-    def __init__(self, graph: ir.Graph, run: Run, *, skip_padding: bool = False) -> None:
+    def __init__(
+        self, graph: ir.Graph, run: Run | None = None, *, skip_padding: bool = False, tensors: Sequence[ir.Value] = ()
+    ) -> None:
         self.evidence: dict[str, str] = {}
         self._inputs = list(graph.inputs)
-        self._masked = functools.cache(functools.partial(masked_outputs, graph))
+        self._masked = functools.cache(functools.partial(masked_outputs, graph, tensors or graph.outputs))
         self._finders: list[Callable[[Feed, Outputs], Found]] = [self._proved]
-        if skip_padding:
+        if skip_padding and run:
             self._finders.append(_LikelyPadding(graph, run))
 
     def real_positions(self, feed: Feed, outputs: Outputs) -> dict[str, np.ndarray]:

@@ -5,6 +5,7 @@ kernel writes, and the float results of the other kernels.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -19,6 +20,7 @@ from qtool.analysis.fidelity.comparison import Distribution, LayerError
 from qtool.analysis.quantized import is_quantizer, output_scale
 from qtool.feeds import Feeds
 from qtool.graph.query import bodies, defined_in, input_at, name_of, read_by, sole_reader
+from qtool.metrics.padding import Padding, real_key
 from qtool.numerics.fidelity import EXACT_DB, ErrorMeter, noise_ratio
 from qtool.numerics.ranges import QuantParams
 from qtool.ops.kernels import CLAMPS, DEQUANTIZE
@@ -59,6 +61,8 @@ class _Probe:
             if self.packed:
                 reference = reference.reshape(-1, reference.shape[-1])[got[KEPT_TOKENS][0]]
             if reference.dtype.kind == "f" and reference.shape == found.shape:
+                if not self.packed:
+                    reference, found = (_without_padding(side, wanted, self.tensor) for side in (reference, found))
                 if self.params:
                     with np.errstate(all="ignore"):
                         found = (found.astype(np.float32) - self.params.zero_point) * np.float32(self.params.scale)
@@ -87,9 +91,10 @@ def compare_layers(
         return (), ()
     before = Tracer(reference, {probe.tensor for probe in probes}, inspected.threads, may_saturate=False)
     after = Tracer(inspected.model, {KEPT_TOKENS, *(name_of(probe.value) for probe in probes)}, inspected.threads)
+    padding = Padding(reference.graph, tensors=[tensors[probe.tensor] for probe in probes])
 
     def both() -> Iterator[tuple[Trace, Trace]]:
-        return zip(_traces(before, feeds), _traces(after, feeds), strict=True)
+        return zip(_traces(before, feeds, padding), _traces(after, feeds), strict=True)
 
     names = {probe: probe.tensor + PACKED * probe.packed for probe in probes}  # as the stored decisions have them
     if axes := {probe: rescaled[name] for probe, name in names.items() if name in rescaled}:
@@ -102,7 +107,7 @@ def compare_layers(
     layers = _along_the_graph(inspected.model, compared)
     lossy = (value for value in layers if _loss(layers[value]) > 1.001)
     worst = sorted(lossy, key=lambda value: -_loss(layers[value]))[:_WORST]
-    histograms = _histograms([compared[value] for value in worst], _traces(before, feeds))
+    histograms = _histograms([compared[value] for value in worst], _traces(before, feeds, padding))
     described = zip(worst, histograms, strict=True)
     return tuple(layers.values()), tuple(dataclasses.replace(layers[v], histogram=h) for v, h in described)
 
@@ -118,6 +123,11 @@ def _fit_gains(axes: Mapping[_Probe, int], traces: Iterator[tuple[Trace, Trace]]
                 sums[probe] = sums.get(probe, 0) + np.stack(found)
     for probe, (products, squares) in sums.items():
         probe.gains = np.divide(products, squares, out=np.ones_like(squares), where=products > 0).astype(np.float32)
+
+
+def _without_padding(array: np.ndarray, trace: Trace, tensor: str) -> np.ndarray:
+    """Return the real tokens as one row, so that the channels keep their axis."""
+    return array[real[0]][None] if (real := trace.get(real_key(tensor))) else array
 
 
 def _unmasked(array: np.ndarray) -> np.ndarray:
@@ -166,11 +176,16 @@ def _computes(node: ir.Node) -> bool:
     return not (spec.converts or spec.moves_data or spec.reads_shape)
 
 
-def _traces(tracer: Tracer, feeds: Feeds) -> Iterator[Trace]:
-    """Yield the traced tensors for each feed. Each result is valid only until the next."""
+def _traces(tracer: Tracer, feeds: Feeds, padding: Padding | None = None) -> Iterator[Trace]:
+    """Yield the traced tensors for each feed, and their real positions. Each result is valid only until the next."""
     seen: dict[str, list[np.ndarray]] = defaultdict(list)
     first = itertools.islice(feeds, _FEEDS)
-    for _ in feeds.workload.calls(lambda feed: tracer.run(feed, lambda name, array: seen[name].append(array)), first):
+    run = functools.partial(tracer.run, visit=lambda name, array: seen[name].append(array))
+    for feed, _ in feeds.workload.calls(run, first):
+        once = {name: arrays[0] for name, arrays in seen.items() if len(arrays) == 1}
+        seen |= {
+            real_key(name): [real] for name, real in (padding.real_positions(feed, once) if padding else {}).items()
+        }
         yield seen
         seen.clear()
 
@@ -210,7 +225,8 @@ def _histograms(probes: list[_Probe], traces: Iterator[Trace]) -> list[Distribut
     for seen in traces if probes else ():
         for index, probe in enumerate(probes):
             for array in seen[probe.tensor]:
-                values = probe.expected(array)[_unmasked(array)].astype(np.float64)
+                real = _without_padding(array, seen, probe.tensor)
+                values = probe.expected(real)[_unmasked(real)].astype(np.float64)
                 counts[index] += np.histogram(values, _BINS, ends[index])[0]
                 if probe.params:
                     low, high = probe.params.bounds()

@@ -17,7 +17,6 @@ from qtool.data.regroup import shapes_of
 from qtool.errors import InputError
 from qtool.feeds import Feed, Feeds, Outputs, Run
 from qtool.graph.load import ModelFile
-from qtool.graph.query import defined_in
 from qtool.metrics.assessment import Assessment, assess
 from qtool.metrics.batches import Sampled
 from qtool.metrics.classes import Classes
@@ -28,7 +27,7 @@ from qtool.metrics.reference import Reference
 from qtool.metrics.scorecard import Scorecard, Tallied, summed, take_clues
 from qtool.metrics.signal import real_entries
 from qtool.numerics.fidelity import as_array
-from qtool.passes.padding.tokens import KEPT_TOKENS
+from qtool.passes.padding.packing import zeroes_padding
 from qtool.progress import track
 
 Episode = list[tuple[Feed, Outputs]]
@@ -47,10 +46,7 @@ def compare_outputs(
     inspected: InspectedModel, original: ModelFile, feeds: Feeds, criteria: Criteria
 ) -> tuple[Assessment, tuple[OutputError, ...], tuple[ChangedAnswer, ...], tuple[str, ...]]:
     """Also return the advice on each guess that a missed goal rests on."""
-    # A model that leaves padded positions out was made so on its user's word.
-    skips = criteria.config.skip_padding or any(
-        value.name == KEPT_TOKENS for value in defined_in(inspected.model.graph)
-    )
+    skips = criteria.config.skip_padding or zeroes_padding(inspected.model)
     reference = Reference(original.model, inspected.threads, skip_padding=skips)
     pairs = _episode_pairs(feeds, (reference.run, original.path), (inspected.session.run, inspected.path))
     first = take_clues(pairs, lambda pair: pair[1][0][1])

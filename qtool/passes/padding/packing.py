@@ -17,6 +17,13 @@ from qtool.passes.padding.tokens import head_slots, index_tokens, kept_heads
 
 # Suffixes for tensors that lack their padded positions, and for those that hold a real token's values there.
 PACKED, BORROWED = "_packed", "_borrowed"
+_ZEROED = "_zeroed"
+
+
+def zeroes_padding(model: ir.Model) -> bool:
+    """Return whether `packed` has zeroed an output of this model, which it does only on the user's word."""
+    names = {f"{output.name}{_ZEROED}" for output in model.graph.outputs}
+    return any(node.name in names for node in model.graph)
 
 
 def packed(original: ir.Model, mask: Mask, shapes: TokenShapes, zeroed: Collection[str]) -> ir.Model:
@@ -113,7 +120,7 @@ class _Packer:
         if self._shapes.of(output) != ():
             where = editor.op("Unsqueeze", [where, self._integers(2)], f"{output.name}_padding")
         zero = editor.constant(np.zeros((), (output.dtype or ir.DataType.FLOAT).numpy()), "zero")
-        zeroed = editor.op("Where", [where, zero, output], f"{output.name}_zeroed")
+        zeroed = editor.op("Where", [where, zero, output], f"{output.name}{_ZEROED}")
         editor.replace_output(output, zeroed, f"{output.name}_inner")
 
     def _rows(self, editor: Editor, value: ir.Value, width: int, indices: ir.Value, name: str) -> ir.Value:

@@ -82,10 +82,11 @@ def _first_fitting_plan(floats: FloatModels, feeds: Sequence[Feed], threads: int
         raise _PaddingNeeded("it takes no made-up input, so the check needs --data")
     if has_cache(floats.model):
         raise _PaddingNeeded("it is a decoder with a cache")
-    reasons, masks = [], list(possible_masks(floats.model, feeds[0]))
+    feed = max(feeds, key=len)  # the mask may be an optional input
+    reasons, masks = [], list(possible_masks(floats.model, feed))
     for mask in [mask for mask in masks if hides_padding(floats.model.graph, mask)] or masks:
         try:
-            return _plan(floats, feeds[0], mask, threads)
+            return _plan(floats, feed, mask, threads)
         except _PaddingNeeded as reason:
             reasons.append(str(reason))
         except RuntimeRefusal as error:

@@ -1,6 +1,6 @@
 """Finds the outputs whose first two axes are a padding mask's rows and tokens."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -20,11 +20,15 @@ class MaskedAxis:
 
 
 def masked_outputs(
-    graph: ir.Graph, mask: ir.Value, coding: Coding | None, unfed: Collection[ir.Value] = ()
+    graph: ir.Graph,
+    outputs: Iterable[ir.Value],
+    mask: ir.Value,
+    coding: Coding | None,
+    unfed: Collection[ir.Value] = (),
 ) -> dict[str, MaskedAxis]:
     """Return the outputs whose tokens are read by attentions or recurrent layers, all of which the mask reaches."""
     walk = Walk(graph, mask, coding, unfed=unfed)
-    found = {name_of(output): _masked_axis(walk, mask, output) for output in graph.outputs}
+    found = {name_of(output): _masked_axis(walk, mask, output) for output in outputs}
     return {name: axis for name, axis in found.items() if axis}
 
 
