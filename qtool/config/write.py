@@ -11,7 +11,8 @@ from qtool.config.schema import FORMAT_VERSION, Choices, Config, Rule, Table, se
 
 _HEADER = """\
 # The decisions of one run of `qtool quantize`. With the same model and data, `--config` with this file gives the
-# same bytes. Edit an override or delete it to change a layer; the last one that matches wins.
+# same bytes, unless a time limit cut the data short.
+# Edit an override or delete it to change a layer; the last one that matches wins.
 """
 
 

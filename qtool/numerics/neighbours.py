@@ -33,7 +33,9 @@ def compare_neighbours(wanted: np.ndarray, got: np.ndarray) -> Neighbours | None
     width = moves.shape[1]
     spread = np.abs(moves - moves.mean(-1, keepdims=True)).sum(-1) / np.sqrt(width * (width - 1))
     density = (width - 2) / np.maximum(ranked[:, edge.start] - ranked[:, edge.stop - 1], _ROUNDING)
-    at_risk = np.minimum(np.maximum(spread - _ROUNDING, 0) * density / 2, count)
+    crossing = np.maximum(spread - _ROUNDING, 0) * density / 2
+    # While few cross, that edge is one neighbour and moves too, which doubles the power of the noise.
+    at_risk = np.minimum(crossing * np.sqrt(1 + 1 / (1 + crossing)), count)
     # Those that come from afar are no close calls.
     return Neighbours(count, changed, np.maximum(at_risk, (chosen < ranked[:, -1:] - _ROUNDING).sum(-1)))
 

@@ -131,6 +131,16 @@ class RecipeEvaluator:
             self._probes[key] = self.judge.loss(self._run_probe(plan))
         return self._probes[key] * self._units
 
+    def noise_left_unbatched(self, recipe: Recipe) -> float:
+        """Return the share of the worst output's noise that stays when the steering feeds run as they are given."""
+        plan, feeds = self.recipes.plan(recipe), self.roles.steering
+        if not plan.shares_ranges or not self.judge.groups(feeds, IN_BATCHES):
+            return 1.0
+        batched = self.evaluate(recipe).noise.max(initial=1e-30)
+        self._running += self._loading + len(feeds) * self._float_feed * self.recipes.price(recipe)[0]
+        tallies = self.judge.tally(Session(self._candidates.build(plan), self.threads).run, feeds)
+        return float((self.judge.loss(tallies) * self._units).max(initial=0) / batched)
+
     def end_probing(self) -> None:
         """Let go of the segments, which hold the float model's weights."""
         self._segments.close()

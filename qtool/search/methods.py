@@ -16,8 +16,9 @@ from qtool.search.candidates import Candidates
 # several passes over the input, so it must do far better than smoothing, which is nearly free.
 WORTH_SMOOTHING, WORTH_ROWS = 0.7, 0.4
 
-GPTQ = "compensated"
+GPTQ, ALL_ROWS = "compensated", "all-rows"
 ROWS = Choice(ranges="dynamic", per_row=True, smoothing=0)
+_RANGE_PER_ROW = Choice(ranges="dynamic", per_row=True)
 SMOOTHED_ROWS = dataclasses.replace(ROWS, smoothing=0.5)
 _PLAIN = Choice(
     method="mse",
@@ -100,6 +101,14 @@ def _per_row(subject: Subject, choices: Choices) -> Choices:
     return choices.with_nodes(changes)
 
 
+def _all_rows(subject: Subject, choices: Choices) -> Choices:
+    """Give a range per row to every product that finds one range for a whole batch."""
+    plan, info = subject.candidates.plan(choices), subject.candidates.info
+    products = (name for name, planned in plan.nodes.items() if planned.format is DYNAMIC)
+    free = (name for name in products if info[name].has_row_ranges and subject.allows(name, _RANGE_PER_ROW))
+    return choices.with_nodes(dict.fromkeys(free, _RANGE_PER_ROW))
+
+
 def _for_one_row(subject: Subject, choice: Choice, product: str) -> Choice:
     """A product that takes one row at a time, as at a decoder's step, has a range for each without the passes."""
     node, sizes = subject.candidates.info[product].node, subject.sizes
@@ -126,4 +135,5 @@ METHODS = {
     "dynamic": Method(partial(_everywhere, Choice(ranges="dynamic")), usually_helps=False),
     "smoothing": Method(_smoothed, takes_time=True),
     "per-row": Method(_per_row, takes_time=True),
+    ALL_ROWS: Method(_all_rows, usually_helps=False, takes_time=True),
 }

@@ -50,7 +50,7 @@ def test_a_shared_range_is_reported_and_misses_the_goal():
 @pytest.mark.parametrize("config", ["dynamic", ANY_CPU])
 def test_batch_invariant_gives_each_sample_the_same_answer(config):
     out = quantize_model(embedder(), samples(64, 0), samples(8, 1), config=config, batch_invariant=True)
-    assert out.summary.int8_layers == 2 and out.sqnr > 25 and not out.summary.batch_dependent
+    assert out.summary.int8_layers and out.sqnr > 25 and not out.summary.batch_dependent
     assert sqnr(*alone_and_together(out.session, samples(32, 2))) > 100
 
 

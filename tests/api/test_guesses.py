@@ -4,16 +4,21 @@ import decoders
 import numpy as np
 import onnx
 import pytest
+from click.testing import CliRunner
 from encoders import Encoder
-from inspect_models import run
 from nets import Net, floats
 from scoring import named
 from written import quantize_model, quantized, untimed
 
 import qtool
+from qtool.cli import main
 
 WIDE = 64
 ANY_CPU = 'extends = "default"\n[search]\nspeed = false\n'
+
+
+def run(*arguments):
+    return CliRunner().invoke(main, [*map(str, arguments), "--threads", "1"], catch_exceptions=False)
 
 
 def layers(net, x, count=3):

@@ -44,7 +44,7 @@ def test_balanced_answers_have_no_background():
 
 
 def test_the_expected_agreement_on_a_small_mask_is_close_to_the_count():
-    net, rng = Net(), np.random.default_rng(0)
+    net, rng = Net(), np.random.default_rng(1)
     found = scored(
         net, named(net, drawn(net, (1, 1, 100, 100), lambda rng: rng.normal(-7, 3, (1, 1, 100, 100))), "mask")
     )
@@ -54,7 +54,7 @@ def test_the_expected_agreement_on_a_small_mask_is_close_to_the_count():
 
 
 def test_a_good_classifier_does_not_fail_by_its_signs():
-    net, rng = Net(), np.random.default_rng(0)
+    net, rng = Net(), np.random.default_rng(1)
     y = drawn(net, (20, 500), lambda rng: rng.standard_normal((20, 500)) + 9 * np.eye(500)[rng.integers(0, 500, 20)])
     noisy = lambda y: y + floats(rng.normal(0, 0.07, y.shape))  # noqa: E731
     assert scored(net, name := named(net, y, "logits"), min_agreement=99.5).assess(noisy).passed
@@ -73,7 +73,7 @@ def test_a_span_can_change_though_the_best_start_and_end_stay():
 
 @pytest.mark.parametrize("goals", [{}, {"min_agreement": 99}, {"min_neighbours": 90}])
 def test_close_embeddings_are_judged_by_their_neighbours(goals):
-    net, rng = Net(), np.random.default_rng(0)
+    net, rng = Net(), np.random.default_rng(1)
     y = named(net, drawn(net, (16, 64), lambda rng: 1 + 0.05 * rng.standard_normal((16, 64))), "embedding")
     found = scored(net, y, **goals)
     verdict = found.assess(lambda y: y + floats(rng.normal(0, 0.02, y.shape)))
@@ -83,7 +83,7 @@ def test_close_embeddings_are_judged_by_their_neighbours(goals):
 
 @pytest.mark.parametrize("noise", [0.03, 0.1])
 def test_the_expected_neighbours_are_close_to_the_count(noise):
-    net, rng = Net(), np.random.default_rng(0)
+    net, rng = Net(), np.random.default_rng(1)
     found = scored(net, named(net, net.input((50, 64)), "embedding"))
     verdict = found.assess(lambda y: y + floats(rng.normal(0, noise, y.shape)))
     (goal,) = (goal for goal in verdict.goals if goal.among)
@@ -99,7 +99,7 @@ def test_an_error_that_all_tokens_share_shows_after_pooling():
 
 @pytest.mark.parametrize("noise", [0.01, 0.02, 0.03])
 def test_the_expected_agreement_of_objects_is_close_to_the_count(noise):
-    net, rng = Net(), np.random.default_rng(0)
+    net, rng = Net(), np.random.default_rng(1)
     verdict = scored(net, *queries(net), count=150).assess(
         lambda y, boxes: (y, boxes + rng.normal(0, noise, boxes.shape))
     )

@@ -3,6 +3,7 @@
 from qtool.config.schema import Config
 from qtool.search.loop import Proposer
 from qtool.search.noise import NoiseMap
+from qtool.search.proposers.batch_rows import BatchRows
 from qtool.search.proposers.bits import Bits
 from qtool.search.proposers.layer_methods import LayerMethods
 from qtool.search.proposers.model_methods import ModelMethods
@@ -12,6 +13,7 @@ from qtool.search.recipes import Recipe
 def proposers_for(config: Config, noise: NoiseMap) -> list[Proposer[Recipe]]:
     """Return them in the order of their turns. `Bits` can always reach the goals, so it comes last."""
     return [
+        BatchRows(noise.evaluator),
         ModelMethods(),
         *([LayerMethods(noise)] if config.search_fidelity else []),
         Bits(noise),

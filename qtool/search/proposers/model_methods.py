@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from qtool.search.loop import History, Move, Proposer
-from qtool.search.methods import METHODS
+from qtool.search.methods import ALL_ROWS, METHODS
 from qtool.search.recipes import Recipe
 
 # What a switch may bring at best: half the noise, and a little time if it drops a method that takes some.
@@ -18,7 +18,8 @@ class ModelMethods(Proposer[Recipe]):
         recipe, now = history.best.candidate, history.best.figures
         # The methods that are applied last depend most on the model, and so go first.
         for name in reversed(METHODS):
-            if self._is_due(name, history):
+            # Ranges for all rows cost much time, so only a measured need switches them on.
+            if (name != ALL_ROWS or name in recipe.methods) and self._is_due(name, history):
                 time = now.time * (_HOPED_TIME if METHODS[name].takes_time and name in recipe.methods else 1)
                 hope = replace(now, time=time, noise=now.noise * _HOPED_NOISE)
                 yield Move(Recipe(recipe.methods ^ {name}, recipe.settings), hope)
