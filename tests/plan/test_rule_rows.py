@@ -5,7 +5,7 @@ import pytest
 from nets import IMAGE, ROWS, TOKENS, WIDTH, Net, floats
 from onnx import numpy_helper
 from runtimes import not_on_old
-from written import quantized
+from written import FULL, quantized
 
 from qtool.config.read import rule_table
 from qtool.runtime.probe import lacks_kernel
@@ -49,8 +49,8 @@ OPERATORS = {
     "ReduceMin": ("ReduceMin", lambda n, a, b: n.ReduceMin(a, [2], name="it")),
     "Max": ("Max", lambda n, a, b: n.Max(a, b, name="it")),
     "Min": ("Min", lambda n, a, b: n.Min(a, b, 0.5, name="it")),
-    "Relu": ("Clip", lambda n, a, b: n.Relu(n.Max(a, b), name="it")),
-    "Clip": ("Clip", lambda n, a, b: n.Clip(n.Max(a, b), -1.0, 2.0, name="it")),
+    "Relu": ("Clip", lambda n, a, b: n.Relu(n.MaxPool(a, **SAME), name="it")),
+    "Clip": ("Clip", lambda n, a, b: n.Clip(n.MaxPool(a, **SAME), -1.0, 2.0, name="it")),
     "Pad": ("Pad", lambda n, a, b: n.Pad(a, [0, 0, 1, 1] * 2, 0.5, name="it")),
     "Where": ("Where", lambda n, a, b: n.Where(n.Greater("x", 0.0), a, b, name="it")),
     "ScatterElements": (
@@ -60,6 +60,7 @@ OPERATORS = {
     "ScatterND": ("ScatterND", lambda n, a, b: n.ScatterND(a, [[1]], PLANE, name="it")),
     "ConstantOfShape": ("ConstantOfShape", lambda n, a, b: filled(n, a)),
 }
+NEWER_KERNELS = ("Max", "Min", "SpaceToDepth")
 
 
 def recurrent(op, gates):
@@ -116,14 +117,22 @@ def test_every_condition_has_a_test():
 def test_an_operator_runs_on_codes_when_its_inputs_are_quantized(op):
     net, (kernel, build) = Net(), OPERATORS[op]
     x = net.input(("batch", *IMAGE[1:]) if op == "ConstantOfShape" else IMAGE)
-    result = quantized(net, build(net, net.conv(x), net.conv(x)))
-    if lacks_kernel("Max" if op in ("Relu", "Clip") else op):
+    config = FULL + f'[rules.{op}]\npath = "share"\n' * (op in NEWER_KERNELS)
+    result = quantized(net, build(net, net.conv(x), net.conv(x)), config=config)
+    if lacks_kernel(op):
         assert result.float("it") and result.sqnr > 26
         return
     assert result.kernel("it") == kernel and result.int8("it")
-    assert result.decisions["it"].rule == rule_table().rules[op].path
+    assert result.decisions["it"].rule == ("share" if op in NEWER_KERNELS else rule_table().rules[op].path)
     assert result.running_ops["QuantizeLinear"] == result.running_ops["DequantizeLinear"] == 1
     assert result.sqnr > 26
+
+
+@pytest.mark.parametrize("op", NEWER_KERNELS)
+def test_a_kernel_that_the_oldest_onnxruntime_lacks_is_not_written_unasked(op):
+    net = Net()
+    x = net.input()
+    assert quantized(net, OPERATORS[op][1](net, net.conv(x), net.conv(x))).float("it")
 
 
 @pytest.mark.parametrize("op", OPERATORS)
