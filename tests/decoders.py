@@ -70,11 +70,15 @@ def llama(sizes=TINY, seed=0, *, tied="copy", fill=-math.inf, window=None, biase
     return n.finish()
 
 
-def gpt2(sizes=TINY, seed=0):
-    """Learned positions, one Gemm for Q, K and V, layer normalizations and a tied table."""
+def gpt2(sizes=TINY, seed=0, *, viewed=False):
+    """Learned positions, one Gemm for Q, K and V, layer normalizations and a tied table.
+
+    With `viewed` it reshapes its ids first, as transformers does. onnxruntime then takes one row of positions.
+    """
     n = _Decoder(sizes, seed, sizes.heads)
     table = n.constant(n.table(sizes.vocabulary), "wte.weight")
-    x = n.Add(n.Gather(table, "input_ids", name="wte"), n.Gather(n.table(sizes.positions), "position_ids", name="wpe"))
+    ids = n.Reshape("input_ids", n.Concat([-1], n.axis("input_ids", 1), axis=0)) if viewed else "input_ids"
+    x = n.Add(n.Gather(table, ids, name="wte"), n.Gather(n.table(sizes.positions), "position_ids", name="wpe"))
     bias = n.Where(n.causal_mask(x), 0.0, LOWEST)
 
     def dense(y, name, fan_in, fan_out):

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from qtool.formats.parameters import Parameters
 from qtool.graph.edit import Editor
-from qtool.graph.query import name_of
+from qtool.graph.query import name_of, rank_of
 from qtool.numerics.ranges import QuantParams
 
 _LEAST_PEAK = np.float32(1e-20)  # for a row of zeros
@@ -58,9 +58,8 @@ class Activations:
         x = self.smoothed(value, reader)
         if not per_row:
             return self._convert("DynamicQuantizeLinear", [x], f"{value.name}_dynamic", reader, 3)
-        return self._editor.once(
-            ("rows", value.name, reader.graph), lambda: _by_rows(self._editor.at(reader), x, shared)
-        )
+        editor = self._editor.at(reader)
+        return editor.once(("rows", value.name, reader.graph), lambda: _by_rows(editor, x, rank_of(value), shared))
 
     def restore_outputs(self) -> None:
         """Dequantize the graphs' outputs, and give them back their names."""
@@ -88,11 +87,14 @@ class Activations:
         return editor.once((op, name, reader.graph), lambda: list(editor.node(op, inputs, name, count).outputs))
 
 
-def _by_rows(editor: Editor, x: ir.Value, shared: bool) -> tuple[ir.Value, ...]:
+def _by_rows(editor: Editor, x: ir.Value, rank: int | None, shared: bool) -> tuple[ir.Value, ...]:
     """Divide each row by its peak, and return the codes, their scale and zero point, and the peaks."""
-    high, low = (editor.reduce(op, x, -1, f"{x.name}_row_end") for op in ("ReduceMax", "ReduceMin"))
+    # For an empty tensor, onnxruntime 1.20 reduces nothing if the axis is counted from the end.
+    high, low = (editor.reduce(op, x, (rank or 0) - 1, f"{x.name}_row_end") for op in ("ReduceMax", "ReduceMin"))
     ends = [high, editor.op("Neg", [low], f"{x.name}_row_end"), editor.constant(_LEAST_PEAK, "least_peak")]
     peaks = editor.op("Max", ends, f"{x.name}_row_peaks")
+    if not rank:
+        peaks = editor.op("Slice", [peaks, *map(editor.integers, (0, 1, -1))], f"{x.name}_row_peaks")
     even = editor.op("Mul", [x, editor.op("Reciprocal", [peaks], f"{x.name}_row_gains")], f"{x.name}_even")
     if shared:
         return (*editor.node("DynamicQuantizeLinear", [even], f"{x.name}_dynamic", 3).outputs, peaks)

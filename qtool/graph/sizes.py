@@ -2,18 +2,22 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
 
 @dataclass(frozen=True)
 class Axis:
-    """One axis of a tensor. For a model's input, `label` is the name that it is declared with."""
+    """One axis of a tensor. For a model's input, `label` is the name that it is declared with.
+
+    `partners` are other inputs' axes of that name, against which it was broadcast. Either side may have a length of 1.
+    """
 
     value: ir.Value
     index: int
     label: str | None = field(default=None, compare=False)
+    partners: tuple["Axis", ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,28 @@ def by_name(size: Size) -> Hashable:
 
 def same(a: Size | None, b: Size | None) -> bool:
     return a is not None and b is not None and (a == b or by_name(a) == by_name(b))
+
+
+def identical(a: Size | None, b: Size | None) -> bool:
+    """Return whether the sizes are equal even if an input has a length of 1 on an axis that shares its name."""
+    if a is None or b is None or a != b:
+        return False
+    return all(set(x.partners) == set(y.partners) for (x, _), (y, _) in zip(_terms(a), _terms(b), strict=True))
+
+
+def broadcast(a: Sum, b: Sum) -> Sum:
+    """Return the size that broadcasting gives for two that are the `same`, in terms of the earliest input."""
+    a, b = sorted((a, b), key=_input_position)
+    (first, count), (second, _) = a.terms[0], b.terms[0]
+    if len(a.terms) > 1 or len(b.terms) > 1 or a.offset or count != 1:
+        return a
+    partners = dict.fromkeys(axis for axis in (*first.partners, second, *second.partners) if axis != first)
+    return Sum(((replace(first, partners=tuple(partners)), 1),))
+
+
+def _input_position(size: Sum) -> int:
+    value = size.terms[0][0].value
+    return value.graph.inputs.index(value) if value.graph is not None and value.is_graph_input() else 0
 
 
 def same_shape(a: tuple[Size | None, ...] | None, b: tuple[Size | None, ...] | None) -> bool:

@@ -19,6 +19,7 @@ from qtool.passes.decoder import attention, cached_keys, packed_qkv, rotary, tie
 from qtool.passes.fuse import affine, gelu, hard_swish, layer_norm, softmax, unmasked_attention
 from qtool.passes.layout import blocked_layout, short_conv
 from qtool.passes.pattern import Edit, apply
+from qtool.passes.shared_axes import contradicts_names, hide_shared_names
 from qtool.passes.simplify import equal_weights, no_ops, one_token, shape_arithmetic
 from qtool.passes.simplify.constants import fold_constants
 from qtool.passes.standard import (
@@ -68,7 +69,7 @@ REWRITES = (
     Rewrite("one-token", one_token.rewrite),
     Rewrite("equal-weights", equal_weights.rewrite),
     Rewrite("shape-arithmetic", shape_arithmetic.rewrite),
-    Rewrite("tied-table", tied_table.rewrite),
+    Rewrite("tied-table", tied_table.rewrite, tied_table.OPSET),
     Rewrite("rotary", rotary.rewrite),
     Rewrite("attention", attention.rewrite),
     Rewrite("cached-keys", cached_keys.rewrite),
@@ -188,6 +189,8 @@ def _rewritten(form: StandardForm, skip: Collection[str], expected: Expected) ->
     model = form.model
     declared = without_stale(model, form.declared, expected.shapes())
     applied = [rewrite.name for rewrite in REWRITES if rewrite.name not in skip and _apply(model, rewrite)]
+    if any(contradicts_names(model, feed) for feed in expected.feeds):  # otherwise only the written model needs it
+        _apply(model, Rewrite("shared-axes", hide_shared_names))
     put_back(model, declared)
     if FOLD_SCALARS.name not in skip and apply(FOLD_SCALARS.edit, folded := model.clone()):
         return model, folded, [*applied, FOLD_SCALARS.name]

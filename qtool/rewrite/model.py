@@ -11,7 +11,9 @@ from qtool.formats.writer import GraphWriter
 from qtool.graph.query import operand
 from qtool.graph.shapes import forget_shapes
 from qtool.ops.table import spec_of
+from qtool.passes.empty_tensors import guard_attention, guard_softmax
 from qtool.passes.fences import add_fences
+from qtool.passes.shared_axes import hide_shared_names
 from qtool.plan.types import Plan
 
 _NODE_METADATA_IR = 10
@@ -33,11 +35,16 @@ def _write_nodes(model: ir.Model, plan: Plan, parameters: Parameters) -> None:
     for name, node in writer.nodes.items():
         planned = plan.nodes[name]
         _connect_float_inputs(writer.activations, node, planned)
+        guard_attention(editor, node)
         planned.format.write(writer, node, planned)
         for position, array in parameters.rescaled.get(name, {}).items():
             editor.set_input(node, position, editor.constant(array, f"{operand(node, position).name}_scaled"))
     keep_trained_rounding(writer, [node for name, node in writer.nodes.items() if not plan.nodes[name].int8])
     writer.activations.restore_outputs()
+    for name, node in writer.nodes.items():
+        if plan.nodes[name].int8 and node.graph is not None:
+            guard_softmax(editor, node)
+    hide_shared_names(editor)
     has_int8_layers = any(planned.int8 and planned.layer for planned in plan.nodes.values())
     add_fences(editor, {name: planned.int8 for name, planned in plan.nodes.items()}, has_int8_layers=has_int8_layers)
 

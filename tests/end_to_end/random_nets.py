@@ -12,12 +12,13 @@ from written import FULL, every_node, override
 
 
 class RandomNet:
-    def __init__(self, seed):
+    def __init__(self, seed, open_axes=False):
         self.dice = random.Random(seed)
         self.net = Net(seed, opset=self.dice.choice([13, 17, 19, 21]))
         self.shape = self.dice.choice([IMAGE, IMAGE, TOKENS, ROWS])
         self.rank, self.axis = len(self.shape), 1 if self.shape is IMAGE else len(self.shape) - 1
-        self.x = self.net.input(self.shape) if self.dice.random() < 0.5 else self.dynamic_input()
+        fixed = self.dice.random() < 0.5 and not open_axes
+        self.x = self.net.input(self.shape) if fixed else self.dynamic_input(open_axes)
         self.flag, self.weights, self.depth = None, {}, 0
         self.tensors = [self.x]
         for _ in range(self.dice.randint(3, 9)):
@@ -25,9 +26,10 @@ class RandomNet:
         read = {name for node in every_node(self.net.model(self.tensors[-1]).graph) for name in node.input}
         self.outputs = [name for name in self.tensors[1:] if name not in read or self.dice.random() < 0.12]
 
-    def dynamic_input(self):
+    def dynamic_input(self, open_axes):
         batch, *rest = self.shape
-        return self.net.input(("batch", *rest), draw=lambda rng, i: rng.standard_normal((batch + i % 3, *rest)))
+        axes = [f"axis{i}" if open_axes and i != self.axis else size for i, size in enumerate(rest, 1)]
+        return self.net.input(("batch", *axes), draw=lambda rng, i: rng.standard_normal((batch + i % 3, *rest)))
 
     def config(self):
         """The rule table as written, or a mix of choices such as a search makes."""

@@ -11,8 +11,8 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor, prune
-from qtool.graph.query import attribute, operand, producer, sole_reader
-from qtool.graph.sizes import by_name, from_inputs, same, same_shape
+from qtool.graph.query import attribute, op_of, operand, producer, sole_reader
+from qtool.graph.sizes import Size, by_name, from_inputs, identical, multiply, same, same_shape
 from qtool.passes.decoder.attention_pattern import Attention, find_attention
 from qtool.passes.decoder.heads import (
     SWAP_HEADS,
@@ -23,6 +23,7 @@ from qtool.passes.decoder.heads import (
     runtime_node,
     transpose,
     transposed,
+    with_rows_of,
 )
 from qtool.passes.pattern import unscaled
 from qtool.passes.shapes.symbolic import SymbolicShapes
@@ -37,11 +38,14 @@ def rewrite(editor: Editor) -> None:
         return
     shapes = SymbolicShapes(graph)
     every = {node: found for node in graph.all_nodes() if (found := find_attention(node, shapes))}
-    for node, found in [(node, found) for node, found in every.items() if _kernel_takes(found, shapes)]:
+    fusable = {node: found for node, found in every.items() if _kernel_takes(found, shapes)}
+    # This is asked first, since fusing removes the Reshapes that tell.
+    takes_empty = {node: not _refuses_empty_batch(node, found, shapes) for node, found in fusable.items()}
+    for node, found in fusable.items():
         sizes = by_name(found.tokens), by_name(found.positions), found.kv_heads, found.group
         key = node.graph, found.mask, found.zeroes_hidden, sizes
         mask, visible = editor.once(key, partial(_mask_and_visible, editor.at(node), found, shapes))
-        _fuse(editor, node, found, shapes, mask, visible)
+        _fuse(editor.at(node), node, found, shapes, mask, visible, takes_empty=takes_empty[node])
     if editor.changed:
         graph.sort()  # the keys may have been laid out for the cache only after their use
         merge_repeats(editor)
@@ -51,12 +55,22 @@ def _kernel_takes(found: Attention, shapes: SymbolicShapes) -> bool:
     if not found.keys.is_graph_output():  # keys that the caller supplies have a quicker form
         return False
     if found.mask is None:
-        return True
+        return found.group == 1 or from_inputs(found.tokens)
     shape = shapes.shape(found.mask)
     if shape is None or len(shape) > 4 or not from_inputs(found.tokens) or not from_inputs(found.positions):
         return False
     for_all_heads = len(shape) < 3 or shape[-3] == 1
     return for_all_heads or (found.group == 1 and not found.zeroes_hidden)
+
+
+def _refuses_empty_batch(mix: ir.Node, found: Attention, shapes: SymbolicShapes) -> bool:
+    """Return whether a Reshape in the same graph has to resolve a -1 beside the batch."""
+    batch = (shapes.shape(found.query) or (None,))[0]
+    for node in (node for node in mix.graph or () if op_of(node) == "Reshape"):
+        target, before = shapes.content(node.inputs[1]) or (), shapes.shape(node.inputs[0]) or (None,)
+        if -1 in target and not attribute(node, "allowzero", 0) and same(target[0] or before[0], batch):
+            return True
+    return False
 
 
 def _fuse(
@@ -66,25 +80,44 @@ def _fuse(
     shapes: SymbolicShapes,
     mask: ir.Value | None,
     visible: ir.Value | None,
+    *,
+    takes_empty: bool,
 ) -> None:
+    def reshaped(value: ir.Value, *sizes: Size) -> ir.Value:
+        return editor.op("Reshape", [value, vector_of(editor, sizes)], f"{value.name}_reshaped")
+
+    heads, width = found.kv_heads * found.group, found.kv_heads * found.size
     query, scale = unscaled(as_tokens(editor, found.query, shapes))
     if found.group > 1:
-        grouped = transpose(editor, reshape(editor, query, 0, 0, found.kv_heads, found.group, found.size), _SWAP_GROUP)
-        query = reshape(editor, grouped, 0, -1, found.kv_heads * found.size)
-    inputs = [query, found.keys, found.values, *([None, None, mask] if mask else [])]
+        query = transpose(editor, reshape(editor, query, 0, 0, found.kv_heads, found.group, found.size), _SWAP_GROUP)
+    if not takes_empty:  # the -1 keeps the model's own error, so the kernel needs no guard against an empty batch
+        query = reshape(editor, query, 0, -1, width)
+    elif found.group > 1:
+        query = reshaped(query, 0, _queries(found), width)
+    cache = [found.keys, found.values]
+    own, given = ((shapes.shape(value) or (None,))[0] for value in (found.query, found.keys))
+    if not identical(own, given) and not producer(found.keys, "Concat"):  # another input's keys may have one row
+        query = with_rows_of(editor, query, found.keys, 3)
+        cache = [with_rows_of(editor, value, query, 4) for value in cache]
+    inputs = [query, *cache, *([None, None, mask] if mask else [])]
     settings: dict[str, Any] = {"num_heads": found.kv_heads, "scale": scale * found.scale}
     node = runtime_node(editor, "MultiHeadAttention", inputs, f"{mix.name}_attention", **settings)
     result = node.outputs[0]
     if found.group > 1:
-        grouped = reshape(editor, result, 0, -1, found.group, found.kv_heads, found.size)
-        result = reshape(editor, transpose(editor, grouped, _SWAP_GROUP), 0, 0, -1)
+        grouped = reshaped(result, 0, found.tokens if takes_empty else -1, found.group, found.kv_heads, found.size)
+        result = reshape(editor, transpose(editor, grouped, _SWAP_GROUP), 0, 0, heads * found.size)
     if visible:
         result = editor.op("Mul", [result, visible], f"{mix.name}_visible")
     if merged := _merged_heads(found, shapes):
         editor.replace(merged, result)
     else:
-        editor.replace(found.result, as_heads(editor, result, found.size))
+        editor.replace(found.result, as_heads(editor, result, heads, found.size))
     _fuse_cache(editor.at(node), node, found, shapes)
+
+
+def _queries(found: Attention) -> Size:
+    """Return the number of queries for each kv head."""
+    return multiply(found.tokens, found.group) or 0
 
 
 def _mask_and_visible(editor: Editor, found: Attention, shapes: SymbolicShapes) -> tuple[ir.Value | None, ...]:
@@ -93,16 +126,17 @@ def _mask_and_visible(editor: Editor, found: Attention, shapes: SymbolicShapes) 
     if mask is None:
         return None, None
     shape = shapes.shape(mask) or ()
-    if len(shape) < 4 or not same_shape(shape[2:], (found.tokens, found.positions)):
-        mask = editor.op("Expand", [mask, vector_of(editor, [1, 1, found.tokens, found.positions])], "mask")
+    # A mask whose axes have the right names may still have a length of 1 on them.
+    mask = editor.op("Expand", [mask, vector_of(editor, [1, 1, found.tokens, found.positions])], "mask")
     if found.zeroes_hidden:
         peak = editor.reduce("ReduceMax", mask, 3, "mask_peak")
         sees = editor.op("Greater", [peak, editor.constant(np.float32(-np.inf), "hidden")], "mask_sees")
         mask = editor.op("Where", [sees, mask, editor.constant(np.float32(0), "shown")], "mask")
-        visible = reshape(editor, editor.op("Cast", [sees], "mask_visible", to=ir.DataType.FLOAT), 0, -1, 1)
+        visible = editor.op("Squeeze", [sees, editor.integers(1)], "mask_visible")
+        visible = editor.op("Cast", [visible], "mask_visible", to=ir.DataType.FLOAT)
     if found.group > 1:
         mask = editor.op("Tile", [mask, editor.integers(1, 1, 1, found.group)], "mask")
-        mask = editor.op("Reshape", [mask, vector_of(editor, [0, 1, -1, found.positions])], "mask")
+        mask = editor.op("Reshape", [mask, vector_of(editor, [0, 1, _queries(found), found.positions])], "mask")
     if len(shape) == 4 and shape[0] != 1 and shape[1] == 1:
         mask = _for_each_head_in_a_batch(editor, mask, found.kv_heads)
     return mask, visible

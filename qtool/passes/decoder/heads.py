@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from qtool.graph.edit import Editor
 from qtool.graph.query import attribute, op_of, operand, producer
-from qtool.graph.sizes import same_shape
+from qtool.graph.sizes import Size, same_shape
 from qtool.ops.spec import RUNTIME_DOMAIN
 from qtool.passes.shapes.symbolic import SymbolicShapes
 
@@ -49,14 +49,24 @@ def as_tokens(editor: Editor, heads: ir.Value, shapes: SymbolicShapes) -> ir.Val
     if tokens := tokens_before_split(heads, shapes):
         return tokens
     split = transposed(heads, SWAP_HEADS) or transpose(editor, heads, SWAP_HEADS)
-    return reshape(editor, split, 0, 0, -1)
+    _, count, _, size = shapes.shape(heads) or (None,) * 4
+    return reshape(editor, split, 0, 0, count * size if isinstance(count, int) and isinstance(size, int) else -1)
 
 
-def as_heads(editor: Editor, tokens: ir.Value, size: int) -> ir.Value:
-    return transpose(editor, reshape(editor, tokens, 0, 0, -1, size), SWAP_HEADS)
+def as_heads(editor: Editor, tokens: ir.Value, count: Size, size: int) -> ir.Value:
+    split = reshape(editor, tokens, 0, 0, count if isinstance(count, int) else -1, size)
+    return transpose(editor, split, SWAP_HEADS)
+
+
+def with_rows_of(editor: Editor, value: ir.Value, other: ir.Value, rank: int) -> ir.Value:
+    """Broadcast a batch of one to that of `other`, as a MatMul does and the attention kernel does not."""
+    op = editor.builder(f"{value.name}_batch")
+    rows = op("Gather", op("Shape", other), editor.integers(0))
+    return op("Expand", value, op("Concat", rows, editor.integers(*[1] * (rank - 1)), axis=0))
 
 
 def reshape(editor: Editor, value: ir.Value, *sizes: int) -> ir.Value:
+    """A size of 0 keeps an axis. Beside an empty axis, a size of -1 is an error."""
     return editor.op("Reshape", [value, editor.integers(*sizes)], f"{value.name}_reshaped")
 
 

@@ -90,19 +90,21 @@ def _has_equal_halves(value: ir.Value, shapes: SymbolicShapes) -> bool:
 
 
 def _fuse(editor: Editor, total: ir.Node, shapes: SymbolicShapes, heads: ir.Value, *tables: ir.Value) -> None:
-    batch, _, tokens, size = shapes.shape(heads) or ()
+    batch, count, tokens, size = shapes.shape(heads) or ()
     assert isinstance(size, int)
 
-    def rows(table: ir.Value) -> ir.Value:
-        bounds = (editor.integers(number) for number in (0, size // 2, -1))
-        return reshape(editor, editor.op("Slice", [table, *bounds], f"{table.name}_half"), -1, size // 2)
+    op, integers = editor.builder("rotary"), editor.integers
+    # The kernel wants a row for each token, even where the batch is empty or one angle serves all tokens.
+    spare = vector_of(editor, [0, 0, tokens, 0])
 
-    cos, sin = map(rows, tables)
-    zero, one = (editor.constant(np.int64(number), "row") for number in (0, 1))
-    count = editor.op("Gather", [editor.op("Shape", [cos], "rotary_shape"), zero], "rotary_count")
-    numbers = editor.op("Range", [zero, count, one], "rotary_rows")
-    numbers = editor.op("Reshape", [numbers, vector_of(editor, [-1, tokens])], "rotary_rows")
-    numbers = editor.op("Expand", [numbers, vector_of(editor, [batch, tokens])], "rotary_rows")
-    inputs = [as_tokens(editor, heads, shapes), numbers, cos, sin]
+    def rows(table: ir.Value) -> ir.Value:
+        half = editor.op("Slice", [table, *map(integers, (0, size // 2, -1))], f"{table.name}_half")
+        return editor.op("Pad", [reshape(editor, half, -1, size // 2), spare], f"{table.name}_rows")
+
+    zero, one, two = (editor.constant(np.int64(number), "row") for number in range(3))
+    own_batch, own_tokens = (op("Gather", op("Shape", tables[0]), axis) for axis in (zero, two))
+    firsts = op("Unsqueeze", op("Mul", op("Range", zero, own_batch, one), own_tokens), integers(1))
+    numbers = op("Expand", op("Add", firsts, op("Range", zero, own_tokens, one)), vector_of(editor, [batch, tokens]))
+    inputs = [as_tokens(editor, heads, shapes), numbers, *map(rows, tables)]
     turned = runtime_node(editor, "RotaryEmbedding", inputs, f"{total.name}_rotary").outputs[0]
-    editor.replace(total.outputs[0], as_heads(editor, turned, size))
+    editor.replace(total.outputs[0], as_heads(editor, turned, count, size))

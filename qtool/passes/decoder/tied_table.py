@@ -16,6 +16,7 @@ from qtool.graph.query import (
     weight_shape,
 )
 
+OPSET = 14  # from which a Reshape can be given a size of 0
 _ROWS_AT_ONCE = 256  # comparing with a transposed matrix is quick only while both sides stay in the cache
 
 
@@ -60,4 +61,4 @@ def _read_table(editor: Editor, head: ir.Node, table: ir.Value) -> None:
     bounds = editor.integers(0), editor.integers(-1)
     leading = editor.op("Slice", [editor.op("Shape", [x], f"{name}_shape"), *bounds], f"{name}_leading")
     shape = editor.op("Concat", [leading, editor.integers(words)], f"{name}_sizes", axis=0)
-    editor.replace(result, editor.op("Reshape", [product, shape], f"{name}_tokens"), product)
+    editor.replace(result, editor.op("Reshape", [product, shape], f"{name}_tokens", allowzero=1), product)

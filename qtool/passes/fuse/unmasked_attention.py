@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from qtool.graph.edit import Editor
 from qtool.graph.query import constant, op_of, operand, producer, scalar
-from qtool.graph.sizes import same, same_shape
+from qtool.graph.sizes import identical, same, same_shape
 from qtool.passes.decoder.attention_pattern import scaled_product, softmax_before, untransposed_keys
 from qtool.passes.decoder.heads import (
     HEADS_THEN_LAST,
@@ -16,6 +16,7 @@ from qtool.passes.decoder.heads import (
     runtime_node,
     tokens_before_split,
     transposed,
+    with_rows_of,
 )
 from qtool.passes.pattern import unscaled
 from qtool.passes.shapes.symbolic import SymbolicShapes
@@ -48,6 +49,9 @@ def _fuse(editor: Editor, mix: ir.Node, shapes: SymbolicShapes) -> None:
         inputs[position], factor = unscaled(inputs[position])
         scale *= factor
     if scale > 0:
+        if not (identical(q[0], k[0]) and identical(q[0], v[0])):  # an input may have one row
+            inputs[0] = with_rows_of(editor, inputs[0], inputs[1], 3)
+            inputs[1:] = (with_rows_of(editor, value, inputs[0], 3) for value in inputs[1:])
         fused = runtime_node(editor, "MultiHeadAttention", inputs, f"{mix.name}_attention", num_heads=q[1], scale=scale)
         editor.replace(result, fused.outputs[0])
         if mix.graph is None:

@@ -28,6 +28,7 @@ def spell_out_softmaxes(editor: Editor, node: ir.Node) -> None:
     """Rewrite a Softmax if it is slow. The model's shapes must be inferred."""
     (x, axis, y), name = _as_it_runs(node), node.name
     if may_be_inner(node) and _is_slow(x, axis):
+        axis %= len(shape_of(x) or ())  # onnxruntime 1.20 misreads a negative one for an empty tensor
         peak = editor.reduce("ReduceMax", x, axis, f"{name}_peak")
         powers = editor.op("Exp", [editor.op("Sub", [x, peak], f"{name}_shifted")], f"{name}_powers")
         shares = editor.op("Div", [powers, editor.reduce("ReduceSum", powers, axis, f"{name}_sum")], f"{name}_shares")

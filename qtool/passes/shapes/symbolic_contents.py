@@ -5,7 +5,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from qtool.graph.query import attribute
-from qtool.graph.sizes import Size, add, multiply, never_negative
+from qtool.graph.sizes import Size, Sum, add, broadcast, multiply, never_negative, same
 from qtool.passes.shapes.symbolic_rules import Operands, Partial, shape_result
 
 LONGEST_CONTENT = 8
@@ -26,6 +26,14 @@ def _equal(a: Size, b: Size) -> int | None:
     if isinstance(b, int) and b < 0 and never_negative(a):
         return 0
     return int(a == b) if isinstance(a, int) and isinstance(b, int) else None
+
+
+def _chosen(o: Operands) -> Partial | None:
+    """A choice between two axes of one name is how a broadcast size is computed."""
+    a, b = (content[0] if content and len(content) == 1 else None for content in o.contents[1:])
+    if isinstance(a, Sum) and isinstance(b, Sum) and same(a, b) and o.shapes[0] == (1,):
+        return (broadcast(a, b),)
+    return _entry_wise(lambda test, a, b: a if test else b)(o)
 
 
 def _gathered(o: Operands) -> Partial | None:
@@ -64,5 +72,5 @@ CONTENT_RULES: dict[str, Callable[[Operands], Partial | None]] = {
     "Neg": _entry_wise(lambda a: add(0, a, -1)),
     "Mul": _entry_wise(multiply),
     "Equal": _entry_wise(_equal),
-    "Where": _entry_wise(lambda test, a, b: a if test else b),
+    "Where": _chosen,
 }

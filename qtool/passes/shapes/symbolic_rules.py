@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from qtool.graph.query import attribute, input_at, producer, sole_reader
-from qtool.graph.sizes import Size, Sum, add, multiply, never_negative, same
+from qtool.graph.sizes import Size, Sum, add, broadcast, multiply, never_negative, same
 from qtool.ops.spec import RUNTIME_DOMAIN
 from qtool.passes.pattern import OPEN_END, axes_of, unscaled
 
@@ -51,7 +51,7 @@ class Operands:
 def _broadcast(*shapes: Partial | None) -> Partial | None:
     def join(a: Size | None, b: Size | None) -> Size | None:
         if same(a, b) and isinstance(a, Sum) and isinstance(b, Sum):
-            return min(a, b, key=_input_position)
+            return broadcast(a, b)
         if a == 1 or (isinstance(b, int) and b != 1):
             return b
         return a if b == 1 or isinstance(a, int) else None
@@ -60,12 +60,6 @@ def _broadcast(*shapes: Partial | None) -> Partial | None:
         return None
     columns = itertools.zip_longest(*(reversed(shape or ()) for shape in shapes), fillvalue=1)
     return tuple(functools.reduce(join, column) for column in columns)[::-1]
-
-
-def _input_position(size: Sum) -> int:
-    """Return the position of the size's input. The earliest is preferred, since a later one may be broadcast."""
-    value = size.terms[0][0].value
-    return value.graph.inputs.index(value) if value.graph is not None and value.is_graph_input() else 0
 
 
 def _sum(o: Operands) -> Partial | None:
@@ -164,9 +158,12 @@ def _sliced(size: Size | None, start: Size | None, end: Size | None) -> Size | N
         return None
     if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
         return len(range(size)[start:end])
+    if start != 0 and add(start, size) != 0:
+        return None
+    if end == size or (isinstance(end, int) and end >= OPEN_END):
+        return size
     # Hand-made exports give the mask's axis the name of the tokens' axis, so a name alone does not prove this.
-    to_end = end == size or (isinstance(end, int) and end >= OPEN_END) or (same(end, size) and _is_compound(end))
-    return size if to_end and (start == 0 or add(start, size) == 0) else None
+    return (end if start == 0 else size) if same(end, size) and _is_compound(end) else None
 
 
 def _is_compound(size: Size) -> bool:

@@ -4,27 +4,28 @@ Exporters measure the same batch and lengths again in every block, with several 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
-from qtool.graph.query import is_constant, op_of, operand, producer
-from qtool.graph.sizes import Size, from_inputs, same, same_shape
+from qtool.graph.query import attribute, input_at, is_constant, is_float, op_of, operand, producer, rank_of
+from qtool.graph.sizes import Axis, Size, from_inputs, identical, same, same_shape
 from qtool.passes.decoder.heads import keeps_cache
 from qtool.passes.shapes.symbolic import SymbolicShapes
 from qtool.passes.simplify.constants import fold_constants
 from qtool.passes.simplify.repeats import merge_repeats
+
+_SLICED_AXES = 3
 
 
 def rewrite(editor: Editor) -> None:
     if not keeps_cache((model := editor.model).graph):
         return
     shapes = SymbolicShapes(model.graph)
-    for node in list(model.graph.all_nodes()):
-        if node.graph is not None and _changes_nothing(node, shapes) and not node.outputs[0].is_graph_output():
-            editor.bypass(node, operand(node, 0))
+    _remove_idle(editor, shapes)
     for node in list(model.graph.all_nodes()):
         if node.graph is not None and node.outputs and not _known_from_inputs(node.outputs[0], shapes):
             _simplify_inputs(editor.at(node), node, shapes)
@@ -45,16 +46,38 @@ def _entry(editor: Editor, size: Size) -> ir.Value:
         return editor.integers(size)
     terms = [editor.integers(size.offset)] if size.offset else []
     for axis, count in size.terms:
-        shape = editor.op("Shape", [axis.value], f"{axis.value.name}_shape")
-        length = editor.op("Gather", [shape, editor.integers(axis.index)], f"{axis.value.name}_length")
+        length = _length(editor, axis)
         terms.append(length if count == 1 else editor.op("Mul", [length, editor.integers(count)], "size"))
     return functools.reduce(lambda a, b: editor.op("Add", [a, b], "size"), terms)
 
 
-def _changes_nothing(node: ir.Node, shapes: SymbolicShapes) -> bool:
-    if op_of(node) not in ("Reshape", "Slice", "Expand"):
-        return False
-    return same_shape(shapes.shape(node.inputs[0]), shapes.shape(node.outputs[0]))
+def _length(editor: Editor, axis: Axis) -> ir.Value:
+    shape = editor.op("Shape", [axis.value], f"{axis.value.name}_shape")
+    length = editor.op("Gather", [shape, editor.integers(axis.index)], f"{axis.value.name}_length")
+    # Each block's cache is a partner, but has the rows of the keys that it is joined to.
+    for other in (other for other in axis.partners if not is_float(other.value) or rank_of(other.value) != 4):
+        single = editor.op("Equal", [length, editor.integers(1)], "size_is_one")
+        length = editor.op("Where", [single, _length(editor, replace(other, partners=())), length], "size")
+    return length
+
+
+def _remove_idle(editor: Editor, shapes: SymbolicShapes) -> None:
+    """Remove the nodes that leave a shape as it is.
+
+    Where only the axes' names say so, one Expand or Slice stays: it serves an input of one row, or a longer mask.
+    """
+    kept: dict[Hashable, ir.Value] = {}
+    for node in list(editor.model.graph.all_nodes()):
+        if node.graph is None or op_of(node) not in ("Reshape", "Slice", "Expand"):
+            continue
+        source, output = operand(node, 0), node.outputs[0]
+        before, after = shapes.shape(source), shapes.shape(output)
+        if before is None or after is None or not same_shape(before, after) or output.is_graph_output():
+            continue
+        idle = op_of(node) == "Reshape" or all(map(identical, before, after))
+        job = node.graph, node.op_type, source, shapes.content(input_at(node, _SLICED_AXES))
+        if (first := kept.setdefault(job, source if idle else output)) is not output:
+            editor.merge(output, first)
 
 
 def _known_from_inputs(value: ir.Value | None, shapes: SymbolicShapes) -> bool:
@@ -85,5 +108,8 @@ def _fixed_target(node: ir.Node, shapes: SymbolicShapes) -> list[int] | None:
         return None
     kept = [index < len(before) and same(size, before[index]) for index, size in enumerate(after)]
     target = [size if isinstance(size, int) else 0 if keep else -1 for size, keep in zip(after, kept, strict=True)]
-    # A -1 is ambiguous beside an empty axis, and a cache may be empty.
-    return target if -1 not in target or (target.count(-1) == 1 and 0 not in target[1:]) else None
+    # A -1 is an error beside an empty axis. So the model's own stays, and none is added beside a kept axis.
+    given = () if attribute(node, "allowzero", 0) else shapes.content(node.inputs[1]) or ()
+    if -1 in given:
+        target[given.index(-1)] = -1
+    return target if target.count(-1) <= (-1 in given or 0 not in target) else None

@@ -4,7 +4,19 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
-from qtool.graph.query import attribute, constant, input_at, is_float, operand, rank_of, scalar, weight_shape
+from qtool.graph.query import (
+    attribute,
+    constant,
+    input_at,
+    is_constant,
+    is_float,
+    operand,
+    producer,
+    rank_of,
+    scalar,
+    shape_of,
+    weight_shape,
+)
 from qtool.passes.exactness import must_be_exact
 from qtool.passes.pattern import at_each, axes_of
 from qtool.passes.standard import all_axes
@@ -17,9 +29,22 @@ def _spatial_mean(editor: Editor, node: ir.Node) -> None:
     axes = axes_of(node)
     if rank_of(node.inputs[0]) != 4 or axes is None or sorted(axis % 4 for axis in axes) != [2, 3]:
         return
+    if not _has_pixels(operand(node, 0)):  # a mean takes a map without any, and a pool does not
+        return
     pooled = editor.op("GlobalAveragePool", node.inputs[:1], f"{node.name}_pool")
     keep = attribute(node, "keepdims", 1)
     editor.replace_node(node, pooled if keep else editor.op("Flatten", [pooled], f"{node.name}_flat"))
+
+
+def _has_pixels(value: ir.Value) -> bool:
+    """Return whether the map has a fixed size, or comes from a convolution, which fails on an empty one."""
+    while not all((shape_of(value) or (None,) * 4)[2:]) and not producer(value, "Conv", "ConvTranspose"):
+        source = value.producer()
+        earlier = [x for x in source.inputs if x and not is_constant(x)] if source else []
+        if not earlier:
+            return False
+        value = earlier[0]
+    return True
 
 
 def _plain_average_pool(editor: Editor, node: ir.Node) -> None:

@@ -43,7 +43,8 @@ def _key_mask(editor: Editor, node: ir.Node) -> ir.Value | None:
     """Return the mask as MultiHeadAttention takes it. A 1-D mask holds each row's end, and may then hold its start."""
     mask, name = input_at(node, _MASK), f"{node.name}_mask"
     source = None if mask is None else mask.producer()
-    if rank_of(mask) != 1 or (source is not None and source.op_type in ("EmbedLayerNormalization", "ReduceSum")):
+    counted = rank_of(mask) == 1 and source is not None and source.op_type in ("EmbedLayerNormalization", "ReduceSum")
+    if mask is None or rank_of(mask) not in (1, 2) or counted:
         return mask
     op = editor.builder(name, numbered=True)
 
@@ -53,10 +54,12 @@ def _key_mask(editor: Editor, node: ir.Node) -> ir.Value | None:
     length = size(node.inputs[0], 1)
     if (past := input_at(node, _PAST)) is not None:
         length = op("Add", length, size(past, 3))
-    places = op("Range", editor.constant(np.int64(0), "zero"), length, editor.constant(np.int64(1), "one"))
     rows = op("Unsqueeze", size(node.inputs[0], 0), editor.integers(0))
-    shape = op("Concat", editor.integers(-1), rows, editor.integers(1), axis=0)
+    if rank_of(mask) == 2:  # Attention broadcasts a mask of one column
+        return op("Expand", mask, op("Concat", rows, op("Unsqueeze", length, editor.integers(0)), axis=0))
+    places = op("Range", editor.constant(np.int64(0), "zero"), length, editor.constant(np.int64(1), "one"))
     # Zeros follow, to be the starts if there are none.
-    bounds = op("Pad", op("Reshape", op("Cast", mask, to=ir.DataType.INT64), shape), editor.integers(0, 0, 0, 1, 0, 0))
-    ends, starts = (op("Gather", bounds, editor.constant(np.int64(i), "half")) for i in (0, 1))
+    bounds = op("Pad", op("Cast", mask, to=ir.DataType.INT64), op("Concat", editor.integers(0), rows, axis=0))
+    bounds = op("Unsqueeze", bounds, editor.integers(1))
+    ends, starts = op("Slice", bounds, editor.integers(0), rows), op("Slice", bounds, rows, op("Add", rows, rows))
     return op("Cast", op("And", op("Less", places, ends), op("GreaterOrEqual", places, starts)), to=ir.DataType.INT32)

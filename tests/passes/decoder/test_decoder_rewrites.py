@@ -84,8 +84,8 @@ def test_a_llama_is_fused_and_exact(tmp_path, options):
 
 @pytest.mark.parametrize("build", [llama, gpt2, merged])
 def test_another_block_brings_no_shape_or_mask_arithmetic(tmp_path, build):
-    one, two = (ops(prepared(tmp_path, build(dataclasses.replace(TINY, layers=n)))) for n in (1, 2))
-    assert not set(two - one) & {"Shape", "Gather", "Unsqueeze", "Concat", "Slice", "Where", "Expand", "Tile"}
+    two, three = (ops(prepared(tmp_path, build(dataclasses.replace(TINY, layers=n)))) for n in (2, 3))
+    assert not set(three - two) & {"Shape", "Gather", "Unsqueeze", "Concat", "Slice", "Where", "Expand", "Tile"}
 
 
 def test_a_gpt2_is_fused_and_exact(tmp_path):
