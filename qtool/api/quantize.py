@@ -123,7 +123,7 @@ def quantize(
         with stage("rewriting in float", 0.3):
             prepared, found = prepare_model(source, settings, None, threads), Calibration(source.path.name, "", 0, {})
         _check_needs_no_data(prepared, settings, tune)
-    settings = heeding_training(settings, prepared)
+    settings, prepared = heeding_training(settings, prepared)
     if found.feed_count:
         check_labels_arrived(found, settings)
         try:

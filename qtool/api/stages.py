@@ -10,7 +10,7 @@ import onnx_ir as ir
 from qtool.api.goals import labels_by_position, with_labels
 from qtool.calibration.collect import Wanted, collect
 from qtool.calibration.statistics import Calibration
-from qtool.config.schema import Choice, Choices, Config
+from qtool.config.schema import FLOAT, Choice, Choices, Config
 from qtool.data.export import find_model
 from qtool.data.options import DataOptions
 from qtool.data.source import Data, open_data
@@ -20,6 +20,7 @@ from qtool.errors import InputError
 from qtool.feeds import Feed, Feeds, Workload
 from qtool.graph.load import ModelFile, load_model
 from qtool.graph.query import holds_tensor, input_specs, is_constant, is_optional, operand, output_names
+from qtool.metrics.scorecard import stated_goals
 from qtool.ops.layers.attention import inputs_with_head_sizes
 from qtool.ops.patterns.trained import trained_params
 from qtool.passes.padding.skip import skip_padding
@@ -126,19 +127,30 @@ def prepare_model(
     return PreparedModel(floats, model, without_excluded_biases(info, choices), choices)
 
 
-def heeding_training(config: Config, prepared: PreparedModel) -> Config:
-    """No default goal applies to a quantization-aware export. Any last bit moves its roundings, so it is far from
-    itself on other kernels too, and layers in float would not bring the result closer."""
-    layers = [(known.layer, operand(known.node, 0).producer()) for known in prepared.info.values() if known.layer]
-    trained = sum(1 for layer, before in layers if layer.trained and before and trained_params(before))
+def heeding_training(config: Config, prepared: PreparedModel) -> tuple[Config, PreparedModel]:
+    """Switch the default goals off for a quantization-aware export, and round no weights that training did not.
+
+    Any last bit moves such a model's roundings, so it is far from itself on other kernels too, and layers in float
+    would not bring the result closer.
+    """
+    layers = {name: known for name, known in prepared.info.items() if known.layer}
+    weights = {name for name, known in layers.items() if known.layer and known.layer.trained}
+    trained = sum(
+        bool((before := operand(layers[name].node, 0).producer()) and trained_params(before)) for name in weights
+    )
     if not config.default_goals or 2 * trained <= len(layers):
-        return config
+        return config, prepared
     logger.warning(
         "%d of %d layers keep the scales that training chose, so no default goal applies; state one to hold them to it",
         trained,
         len(layers),
     )
-    return replace(config, default_goals=False)
+    unjudged = (
+        () if stated_goals(config) else (name for name in layers if name not in weights | prepared.choices.nodes.keys())
+    )
+    as_trained = Choice(FLOAT, "training left it in float, and no goal would judge it in int8", store=False)
+    choices = prepared.choices.with_nodes(dict.fromkeys(unjudged, as_trained))
+    return replace(config, default_goals=False), replace(prepared, choices=choices)
 
 
 def wanted_by(info: dict[str, NodeInfo], *choices: Choices) -> Wanted:

@@ -100,6 +100,16 @@ def test_only_a_stated_goal_applies(caplog):
     assert quantized(net, y, config="default", min_sqnr=60).float("it")
 
 
+@pytest.mark.parametrize("floor", [None, 10])
+def test_a_layer_that_training_left_in_float_is_rounded_only_under_a_goal(floor):
+    net = Net()
+    x = net.Relu(block(net, net.Relu(block(net, net.input(), "first")[0]), "second")[0])
+    result = quantized(
+        net, net.conv(x, "head"), config='extends = "default"\n[search]\nspeed = false\n', min_sqnr=floor
+    )
+    assert result.int8("first", "second") and ("training left it" in result.decisions["head"].reason) == (floor is None)
+
+
 def test_a_trained_range_does_not_clip_a_tensor_that_only_shares_it():
     net = Net()
     x = net.Relu(block(net, net.input(), "first")[0])
