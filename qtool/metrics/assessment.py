@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from qtool.errors import InputError
 from qtool.metrics import across_feeds, figures
 from qtool.metrics.figures import Tallies
-from qtool.metrics.goals import Goal, GoalResult
+from qtool.metrics.goals import Goal, GoalResult, worst_of
 from qtool.metrics.metric import Metric
 from qtool.metrics.own import OwnMetric
 from qtool.metrics.recognition.clues import Reading
@@ -139,15 +139,12 @@ def assess(scorecard: Scorecard, feeds: Sequence[Tallied], others: Sequence[Tall
 
 def with_batches(given: Assessment, regrouped: Mapping[str, Assessment]) -> Assessment:
     """Return the assessment of the feeds as given, with each goal's worst result by any batching."""
-    goals = {goal.subject: goal for goal in given.goals}
-    batches = []
+    goals, batches = list(given.goals), []
     for batching, found in regrouped.items():
         read = [output for output in found.outputs if not output.is_carried]
         batches.append(BatchFidelity(batching, min(output.sqnr_db for output in read), read[0].agreement))
-        for goal in found.goals:
-            if goal.subject not in goals or goal.margin < goals[goal.subject].margin:
-                goals[goal.subject] = replace(goal, batching=batching)
-    return replace(given, goals=tuple(goals.values()), batches=tuple(batches))
+        goals += [replace(goal, batching=batching) for goal in found.goals]
+    return replace(given, goals=worst_of(goals), batches=tuple(batches))
 
 
 def _results(scorecard: Scorecard, feeds: Sequence[Tallied], others: Sequence[Tallied]) -> tuple[GoalResult, ...]:
@@ -165,7 +162,7 @@ def _results(scorecard: Scorecard, feeds: Sequence[Tallied], others: Sequence[Ta
         if not goal.default and not any(result.name == goal.type.flag[2:] for result in results):
             fact = f"has nothing to measure: on this data, the float model's '{goal.metric.name}' {NOTHING}"
             raise InputError(goal.type.flag, fact, "give data on which the model has something to say")
-    return tuple(results)
+    return worst_of(results)
 
 
 def _output(scorecard: Scorecard, readings: Sequence[Reading], tallies: Sequence[Tallies]) -> OutputFidelity:

@@ -1,7 +1,7 @@
 """Goals: a limit on one figure of one output. `quantize` searches until they hold, and `inspect` gates on them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from qtool.metrics import across_feeds, figures
@@ -109,10 +109,6 @@ class GoalResult:
     batching: str = ""  # if the figure is that of the samples "alone" or "in batches", and not as the data gave them
 
     @property
-    def subject(self) -> tuple[str, str, str]:
-        return self.output, self.reading, self.wording
-
-    @property
     def margin(self) -> tuple[bool, float]:
         """Return a key that is least for the worst result."""
         return self.passed, self.value - self.limit if self.name.startswith("min") else self.limit - self.value
@@ -175,3 +171,12 @@ class Goal:
             needed = max(needed, trials_to_show(1 - self.limit / 100) / per_feed)
         step = 10 ** max(int(math.log10(max(needed, 1))) - 1, 0)
         return max(math.ceil(needed / step) * step, len(tallies) + 1)
+
+
+def worst_of(results: Iterable[GoalResult]) -> tuple[GoalResult, ...]:
+    """Return one result for each limit on each output: the worst by any reading, among any answers and batching."""
+    worst: dict[tuple[str, str, float], GoalResult] = {}
+    for result in results:
+        key = result.output, result.name, result.limit
+        worst[key] = min(worst.get(key, result), result, key=lambda found: found.margin)
+    return tuple(worst.values())

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -55,6 +55,15 @@ def take_clues(items: Iterator[Item], outputs_of: Callable[[Item], Outputs]) -> 
 
 def stated_goals(config: Config) -> dict[GoalType, float]:
     return {known: limit for key, known in GOAL_TYPES.items() if (limit := getattr(config, key)) is not None}
+
+
+class Guess(NamedTuple):
+    fact: str
+    flag: str  # that settles it
+
+
+def _is_guessed(reading: Reading) -> bool:
+    return not reading.is_certain and not reading.metric.aspect and reading.metric.kind != Signal.kind
 
 
 class Scorecard:
@@ -114,19 +123,16 @@ class Scorecard:
     def reading_of(self, metric: Metric) -> Reading | None:
         return next((reading for reading in self.readings if reading.metric.key == metric.key), None)
 
-    def advice_on(self, metric: Metric) -> str:
-        """Return how the metric's output is read and how the user can settle that, or "" if no guess bears on it."""
+    def guess_behind(self, metric: Metric) -> Guess | None:
+        """Return the guess by which the metric's output is more than a plain signal, if there is one."""
         own = [reading for reading in self.readings if metric.outputs[0] in reading.metric.outputs]
-        guesses = [
-            r
-            for r in own
-            if r.evidence and r.evidence.is_guess and type(r.metric) is not Signal and not r.metric.aspect
-        ]
-        if not guesses or not guesses[0].evidence or any(r.evidence and r.evidence.source == "user" for r in own):
-            return ""
-        name, kinds = guesses[0].metric.name, dict.fromkeys([*(reading.metric.kind for reading in own), Signal.kind])
-        read = f"'{name}' is read as {guesses[0].metric.kind}, since {guesses[0].evidence.fact}"
-        return f"{read}; say what it holds with --output-kind {name}={'|'.join(kinds)}"
+        first, evidence = own[0][:2] if own else (metric, None)
+        if evidence is None or type(first) is Signal or not any(_is_guessed(reading) for reading in own):
+            return None
+        kinds = "|".join(dict.fromkeys([*(reading.metric.kind for reading in own), Signal.kind]))
+        return Guess(
+            f"'{first.name}' is read as {first.kind}, since {evidence.fact}", f"--output-kind {first.name}={kinds}"
+        )
 
     def _hint(self, needed: GoalType, clues: Clues, kinds: Mapping[str, str]) -> dict[str, Reading]:
         """Return a reading with the answers that a goal needs, of the first plain signal that can hold them."""
@@ -136,7 +142,7 @@ class Scorecard:
             if type(metric) is Signal and metric.name not in kinds:
                 for option in recognize(clues.of(metric.name), wanted):
                     if needed.applies(option.metric):
-                        return {metric.name: option._replace(evidence=Evidence("values", f"{flag} needs such answers"))}
+                        return {metric.name: option._replace(evidence=Evidence("values", f"for {flag}"))}
         holds = "vectors" if needed is NEIGHBOURS else "classes or probabilities"
         fact = f"cannot be measured: output '{first.name}' is read as {first.kind}, and holds no {holds}"
         raise InputError(flag, fact, "use --min-sqnr, or say what an output holds with --output-kind NAME=KIND")

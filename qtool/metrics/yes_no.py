@@ -13,6 +13,8 @@ from qtool.metrics.metric import Call, Metric, Tally
 from qtool.metrics.signal import FLOOR_DB, real_entries
 from qtool.numerics.fidelity import ErrorMeter
 
+SIGNS = "signs"
+
 
 @dataclass(frozen=True)
 class Probability(Classes):
@@ -66,7 +68,7 @@ class Sides(Metric):
 
     kind = MultiLabel.kind
     default_goals: ClassVar[Mapping[str, float]] = {"min_agreement": 95.0}
-    answers_are = "signs"
+    answers_are = SIGNS
     has_sqnr = has_loss = False
     has_rare_answers = True
 

@@ -79,7 +79,8 @@ def caveats_of(report: Report) -> Iterator[Fact]:
     yield from (("Float", sentence) for sentence in remainder_sentences(report.left_in_float)[:2])
     if report.comparison and (caveat := fidelity.too_little_data(report.comparison.goals, report.comparison.feeds)):
         yield "Data", caveat
-    yield from (("Guess", advice) for advice in (report.comparison.advice if report.comparison else ()))
+    if report.comparison and report.comparison.advice:
+        yield "Guess", f"settle it with {' '.join(report.comparison.advice[:_SHOWN_OUTPUTS])}"
 
 
 def sqnr_of(output: OutputError) -> str:

@@ -6,7 +6,7 @@ from qtool.analysis.fidelity.comparison import Rate
 from qtool.errors import counted
 from qtool.metrics.assessment import INDEPENDENT, REUSED, TOO_FEW_FEEDS, Assessment
 from qtool.metrics.classes import Tokens
-from qtool.metrics.goals import NEIGHBOURS
+from qtool.metrics.yes_no import SIGNS
 from qtool.render import fidelity
 
 _SHOWN_OUTPUTS = 6
@@ -42,8 +42,8 @@ def fidelity_lines(found: Assessment) -> Iterator[tuple[str, str]]:
     yield from (("left out", text) for text in fidelity.left_out_lines(found.outputs))
     for text in fidelity.batch_lines(found.batch_dependent, found.batches):
         yield "batches", f"{text}; --batch-invariant rules that out"
-    # Of the goals on an output's other readings, only the floors are named: they may be the stricter ones.
-    named = (goal for goal in found.goals if not goal.reading or goal.among == NEIGHBOURS.among or goal.unit == "dB")
+    # Of the limits that only an output's other readings have, those on signs are a precaution and go unnamed.
+    named = (goal for goal in found.goals if goal.reading != SIGNS or not goal.passed or not goal.default)
     goals = dict.fromkeys(goal.wording + " expected" * goal.expected for goal in named)
     verdict = f"{'meets' if found.passed else 'held to'} {', '.join(goals)}, " if goals else ""
     yield "judged", f"{verdict}on {counted(found.feeds, 'feed')}"

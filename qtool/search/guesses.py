@@ -13,15 +13,14 @@ def costly_guess(history: History[Recipe], evaluator: RecipeEvaluator) -> str:
     plain = [trial for trial in history.trials if not trial.candidate.settings]
     start, result = min(plain or history.trials[:1], key=lambda trial: trial.figures.excess), history.best
     goal = evaluator.evaluate(start.candidate).distance.goal
-    if start.figures.meets_goals or goal is None or not (advice := evaluator.judge.scorecard.advice_on(goal.metric)):
+    if start.figures.meets_goals or goal is None or not (guess := evaluator.judge.scorecard.guess_behind(goal.metric)):
         return ""
     before, after = (_int8_layers(evaluator.recipes.plan(trial.candidate)) for trial in (start, result))
     is_slow = 1 - result.figures.time < _LITTLE * (1 - start.figures.time) and start.figures.time < 1
     if not is_slow and after >= _LITTLE * before:
         return ""
-    return (
-        f"to reach {goal.wording}, only {after} of {before} layers stay in int8. That goal rests on a guess: {advice}"
-    )
+    cost = f"to reach {goal.wording}, only {after} of {before} layers stay in int8"
+    return f"{cost}. That goal rests on a guess: {guess.fact}. Say what it holds with {guess.flag}"
 
 
 def _int8_layers(plan: Plan) -> int:

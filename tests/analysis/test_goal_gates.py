@@ -147,5 +147,5 @@ def test_a_decoder_leads_with_its_tokens_and_is_timed_by_phase(tmp_path):
         np.savez(tmp_path / f"feeds/{seed}.npz", **decoders.feed_for(model, new=12, seed=seed))
     lines = run(result, "--reference", source, "--data", tmp_path / "feeds", "--max-kl", 1).stdout.splitlines()
     assert "of 36 tokens unchanged" in lines[2] and lines[3].startswith("KL") and "in logits" in lines[4]
-    assert not any("present" in line for line in lines[:8])
+    assert next(line for line in lines if "present" in line).startswith("Left out")
     assert [line.split()[0] for line in lines if "tokens/s" in line] == ["Prompt", "Step"]

@@ -93,7 +93,9 @@ def test_recorded_steps_are_taken_as_they_are():
 
 def test_a_branch_that_no_feed_takes_shares_the_codes_of_the_other_and_is_named():
     model = merged(SIZES)
-    prompts = [feed_for(model, 4, seed=seed, sizes=SIZES) for seed in range(12)]  # too short to be followed by steps
+    prompts = [
+        feed_for(model, 1, batch=4, seed=seed, sizes=SIZES) for seed in range(12)
+    ]  # too short to be followed by steps
     out = quantize_model(model, prompts, prompts[:1], config=ANY_CPU)
     assert any("no feed takes the branch" in note for note in out.summary.notes)
     assert weight_bytes(out.proto) < 1.25 * distinct_weights(model)

@@ -94,7 +94,7 @@ def test_an_error_that_all_tokens_share_shows_after_pooling():
     net = Net()
     found = scored(net, named(net, net.input((2, 200, 64)), "last_hidden_state"))
     verdict = found.assess(lambda y: y + 0.03)
-    assert {goal.reading for goal in verdict.goals if not goal.passed and not goal.among} == {"mean of the tokens"}
+    assert (verdict.goals[0].reading, verdict.goals[0].passed) == ("mean of the tokens", False)
 
 
 @pytest.mark.parametrize("noise", [0.01, 0.02, 0.03])

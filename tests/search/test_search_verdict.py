@@ -32,8 +32,8 @@ def test_each_feed_has_one_role_and_the_verdicts_are_compared_once():
         observed.add(array.tobytes())
         add(self, array, *axes)
 
-    def comparing(self, run, positions):
-        return tally(self, lambda feed: compared.update([feed["x"].tobytes()]) or run(feed), positions)
+    def comparing(self, run, *which):
+        return tally(self, lambda feed: compared.update([feed["x"].tobytes()]) or run(feed), *which)
 
     with mock.patch.object(TensorStatistics, "add", observing), mock.patch.object(Judge, "tally", comparing):
         out = quantize_model(model, feeds, feeds[:1], config="default")

@@ -123,7 +123,7 @@ class Comparison:
     rates: tuple[Rate, ...] = ()
     batch_dependent: bool = False
     batches: tuple[BatchFidelity, ...] = ()
-    advice: tuple[str, ...] = ()  # on the guesses that missed goals rest on
+    advice: tuple[str, ...] = ()  # the flags that settle the guesses which missed goals rest on
 
     @property
     def read_outputs(self) -> list[OutputError]:

@@ -45,7 +45,7 @@ class Criteria:
 def compare_outputs(
     inspected: InspectedModel, original: ModelFile, feeds: Feeds, criteria: Criteria
 ) -> tuple[Assessment, tuple[OutputError, ...], tuple[ChangedAnswer, ...], tuple[str, ...]]:
-    """Also return the advice on each guess that a missed goal rests on."""
+    """Also return the flag that settles each guess that a missed goal rests on."""
     skips = criteria.config.skip_padding or zeroes_padding(inspected.model)
     reference = Reference(original.model, inspected.threads, skip_padding=skips)
     pairs = _episode_pairs(feeds, (reference.run, original.path), (inspected.session.run, inspected.path))
@@ -92,8 +92,8 @@ def compare_outputs(
         for output in found.outputs
     )
     missed = {goal.output for goal in found.goals if not goal.passed}
-    advice = (scorecard.advice_on(metric) for metric in scorecard.judged if metric.name in missed)
-    return found, errors, log.changes(), tuple(dict.fromkeys(filter(None, advice)))
+    guesses = (scorecard.guess_behind(metric) for metric in scorecard.judged if metric.name in missed)
+    return found, errors, log.changes(), tuple(dict.fromkeys(guess.flag for guess in guesses if guess))
 
 
 def _episode_pairs(feeds: Feeds, *models: tuple[Run, Path]) -> Iterator[tuple[Feed, Episode, Episode]]:

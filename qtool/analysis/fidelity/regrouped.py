@@ -12,7 +12,7 @@ from qtool.metrics.batches import ALONE, IN_BATCHES, Batches, Sampled
 from qtool.metrics.reference import Reference
 from qtool.metrics.scorecard import Scorecard, Tallied
 
-_WINDOW_FEEDS, _WINDOW_VALUES = 256, 1 << 24
+_WINDOW_SAMPLES, _WINDOW_VALUES = 256, 1 << 24
 # Another order of adding floats changes the noise by less than this share of it, or of the signal.
 _SAME_NOISE, _NO_NOISE = 0.01, 1e-9
 
@@ -21,12 +21,12 @@ class Regrouped:
     """A model that finds no range at run time, and whose first window shows no effect, is not run again after that."""
 
     def __init__(self, inspected: InspectedModel, reference: Reference, scorecard: Scorecard, feeds: Feeds) -> None:
-        regrouper = Regrouper(() if reference.is_random else reference.inputs, feeds.workload)
-        self._batches = Batches(regrouper, scorecard, lambda: reference.run)
+        self._regrouper = Regrouper(() if reference.is_random else reference.inputs, feeds.workload)
+        self._batches = Batches(self._regrouper, scorecard, lambda: reference.run)
         self._inspected, self._scorecard, self._feeds = inspected, scorecard, feeds
         self._may_depend, self._depends, self._is_settled = _finds_ranges(inspected), False, False
         self._window: dict[int, Sampled] = {}
-        self._values = 0
+        self._samples = self._values = 0
         self._given: list[Tallied] = []
         self._found: dict[str, dict[int, Tallied]] = {ALONE: {}, IN_BATCHES: {}}
 
@@ -37,7 +37,8 @@ class Regrouped:
         self._given.append(tallied)
         self._values += sum(array.size for array in sampled.feed.values())
         self._values += sum(math.prod(shape) for call in sampled.shapes for shape in call.values())
-        if len(self._window) >= _WINDOW_FEEDS or (self._values >= _WINDOW_VALUES and len(self._window) > 1):
+        self._samples += self._regrouper.samples(sampled.feed) or 1
+        if len(self._window) > 1 and (self._samples >= _WINDOW_SAMPLES or self._values >= _WINDOW_VALUES):
             self._run_window()
 
     def added_to(self, given: Assessment) -> Assessment:
@@ -60,7 +61,8 @@ class Regrouped:
                     )
                 found |= zip(group, tallies, strict=True)
                 self._depends |= any(map(_differ, tallies, (self._given[index] for index in group)))
-        self._window, self._values, self._is_settled = {}, 0, not (self._depends or self._may_depend)
+        self._window, self._samples, self._values = {}, 0, 0
+        self._is_settled = not (self._depends or self._may_depend)
 
 
 def _differ(first: Tallied, second: Tallied) -> bool:

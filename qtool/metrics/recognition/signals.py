@@ -53,7 +53,7 @@ def as_state(clues: Clues) -> Reading:
     if not others:  # the user must be reading something
         return Reading(metric)
     if clues.name in clues.carried:
-        return Reading(metric, Evidence("workload", "a later call reads it"), "all but its effect on later calls")
+        return Reading(metric, Evidence("workload", "a later call reads it"), "all but its effect")
     if clues.name in clues.cache.outputs:
         return Reading(metric, Evidence("name", "it is named as a decoder's cache"))
     fed = {array.shape for call in clues.calls for array in call.feed.values() if array.dtype.kind == "f"}

@@ -6,7 +6,7 @@ import numpy as np
 
 from qtool.metrics.recognition.classes import NAMED_OTHERWISE, class_scores, is_one_per_sample
 from qtool.metrics.recognition.clues import Clues, Evidence, Reading, in_unit_range
-from qtool.metrics.yes_no import MultiLabel, Probability, Sides
+from qtool.metrics.yes_no import SIGNS, MultiLabel, Probability, Sides
 from qtool.ops.patterns.heads import Head
 
 _LEEWAY, _LEEWAY_NATS = 0.1, 0.4  # a probability from 0.4 to 0.6 is undecided
@@ -48,4 +48,4 @@ def sides(clues: Clues, *, are_logits: bool) -> Reading | None:
         np.concatenate([array.ravel()[:100_000] for array in clues.floats]).clip(-1e4, 1e4), [16, 84]
     )
     leeway = float(np.fmin(_LEEWAY_NATS, _LEEWAY_SPREAD * np.diff(quartiles)[0] / 2))
-    return Reading(Sides(clues.name, 0, leeway, aspect="signs"), Evidence("values", "each score may be a yes or a no"))
+    return Reading(Sides(clues.name, 0, leeway, aspect=SIGNS), Evidence("values", "each score may be a yes or a no"))

@@ -22,7 +22,8 @@ def test_output_figures_and_accuracy(tmp_path):
     report = inspect(model, reference=reference, data=tmp_path / "x.npy", labels=tmp_path / "labels.txt", threads=1)
 
     (output,) = report.outputs
-    signal, noise = (np.sum(np.var(part, axis=1)) for part in (wanted, wanted - got))  # a row's offset is no signal
+    # A row's offset is no signal, but nothing proves that a change of it is harmless.
+    signal, noise = np.var(wanted, axis=1).mean(), np.mean(np.square(wanted - got))
     assert output.kind == "classes" and output.sqnr_db == pytest.approx(10 * np.log10(signal / noise), abs=0.1)
     assert output.cosine == pytest.approx(np.sum(wanted * got) / np.linalg.norm(wanted) / np.linalg.norm(got), abs=1e-5)
     assert output.max_error == pytest.approx(np.abs(wanted - got).max(), rel=1e-3)
