@@ -42,8 +42,10 @@ def fidelity_lines(found: Assessment) -> Iterator[tuple[str, str]]:
     yield from (("left out", text) for text in fidelity.left_out_lines(found.outputs))
     for text in fidelity.batch_lines(found.batch_dependent, found.batches):
         yield "batches", f"{text}; --batch-invariant rules that out"
-    # Of the limits that only an output's other readings have, those on signs are a precaution and go unnamed.
-    named = (goal for goal in found.goals if goal.reading != SIGNS or not goal.passed or not goal.default)
+    # A met goal goes unnamed if it is a precaution on signs, or the lower of an output's two floors.
+    floors = {goal.output: goal for goal in sorted(found.goals, key=lambda goal: goal.limit) if goal.unit == "dB"}
+    minor = [g for g in found.goals if g.default and (g.reading == SIGNS or (g.unit == "dB" and g != floors[g.output]))]
+    named = (goal for goal in found.goals if goal not in minor or not goal.passed)
     goals = dict.fromkeys(goal.wording + " expected" * goal.expected for goal in named)
     verdict = f"{'meets' if found.passed else 'held to'} {', '.join(goals)}, " if goals else ""
     yield "judged", f"{verdict}on {counted(found.feeds, 'feed')}"

@@ -17,6 +17,7 @@ from qtool.render.headlines import Fact, caveats_of, fidelity_facts, other_facts
 from qtool.render.tables import TextTable, detail_tables, group_tables, item_table
 
 _SCREEN_LINES = 23  # and one for the prompt
+_FEWEST_FOR_FINDINGS = 4  # lines, for which the highlights make way
 _WIDEST = 110
 _LABEL = 9
 _COLOURS = {"error": "red", "MISSED": "red", "warning": "yellow", "note": "cyan", "passed": "green"}
@@ -35,7 +36,8 @@ def render_terminal(report: Report, chosen: Report | None, columns: int | None, 
     fidelity = _labelled(fidelity_facts(report), width)
     head = [_cut(title, width), Text(), *fidelity, *[Text()] * bool(fidelity)]
     gates = (("passed" if gate.passed else "MISSED", verdict(gate)) for gate in report.gates)
-    facts = _labelled([*other_facts(report), *_highlights(report), *caveats_of(report), *gates], width)
+    before, after = list(other_facts(report)), [*caveats_of(report), *gates]
+    facts = _labelled([*before, *_highlights(report), *after], width)
     if full:
         lines = [*head, *(line for found in report.findings for line in _finding(found, width, full=True)), *facts]
         for table in [item_table(report)] if report.calibration else detail_tables(report):
@@ -43,6 +45,8 @@ def render_terminal(report: Report, chosen: Report | None, columns: int | None, 
     else:
         hint = "tensors" if report.calibration else "nodes"
         foot = [Text(), Text(f"More: --full for all details, --nodes for all {hint}, --html FILE for a page", "dim")]
+        if _SCREEN_LINES - len(head) - len(facts) - len(foot) < _FEWEST_FOR_FINDINGS * bool(report.findings):
+            facts = _labelled([*before, *after], width)
         room = _SCREEN_LINES - len(head) - len(facts) - len(foot)
         findings = _fit_findings(report.findings, width, room - 1)
         if findings or report.kind == "quantized":
