@@ -1,16 +1,19 @@
 """Keeps empty tensors away from the kernels that cannot take them.
 
 Before onnxruntime 1.29, MultiHeadAttention ends the process on an empty batch, and QLinearSoftmax gives no output.
+Over an axis of length 1, the latter also overflows.
 """
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
 from qtool.graph.query import (
     attribute,
     constant,
+    constant_at,
     input_at,
     name_of,
     op_of,
@@ -20,6 +23,7 @@ from qtool.graph.query import (
     shape_of,
     sole_reader,
 )
+from qtool.numerics.ranges import QuantParams
 from qtool.ops.spec import RUNTIME_DOMAIN
 
 _QUERY, _KEYS, _VALUES, _BIAS, _KEY_MASK, _SCORE_BIAS, _PAST_KEYS, _PAST_VALUES = range(8)
@@ -120,5 +124,18 @@ def guard_softmax(editor: Editor, node: ir.Node) -> None:
     editor.set_input(node, 0, op("DequantizeLinear", op("Pad", codes, widths), *filter(None, before.inputs[1:])))
     padded, readers = after.outputs[0], list(after.outputs[0].uses())
     cut = editor.after(after).op("Slice", [padded, zeros, shape], f"{padded.name}_cut")
+    axis = attribute(node, "axis", -1)
+    if (known := shape_of(node.outputs[0])) is None or known[axis] in (None, 1):
+        cut = _with_sole_share(editor, cut, after, op("Gather", shape, editor.constant(np.int64(axis), "axis")))
     for reader, index in readers:
         reader.replace_input_with(index, cut)
+
+
+def _with_sole_share(editor: Editor, codes: ir.Value, quantize: ir.Node, length: ir.Value) -> ir.Value:
+    """Raise a Softmax's codes to that of 1, if its axis has a length of 1."""
+    scale, zero_point = constant_at(quantize, 1), constant_at(quantize, 2)
+    params = QuantParams(scale.item(), zero_point.item(), zero_point.dtype.type)
+    op = editor.builder(name_of(codes))
+    floors = editor.constant(params.encode(np.array([0, 1], np.float32)), "floors")
+    single = op("Cast", op("Equal", length, editor.constant(np.int64(1), "one")), to=ir.DataType.INT64)
+    return op("Clip", codes, op("Gather", floors, single))

@@ -50,7 +50,7 @@ def add_fences(editor: Editor, in_int8: Mapping[str, bool], *, has_int8_layers: 
         # onnxruntime 1.20 fails as it drops such a Clip of a tensor that no node of the same graph makes.
         if op_of(node) == "Clip" and _is_implied(node) and not any(p.graph is node.graph for p in node.predecessors()):
             editor.bypass(node, operand(node, 0))
-        elif (position := _input_to_fence(node, in_int8)) is not None:
+        elif (position := _input_to_fence(node, in_int8, node.graph is not editor.model.graph)) is not None:
             fence = editor.at(node).op("Sum", [node.inputs[position]], f"{node.name}_fence")
             node.replace_input_with(position, fence)
     if has_int8_layers:
@@ -84,9 +84,12 @@ def _fix_layout(editor: Editor, node: ir.Node) -> None:
     editor.set_input(node, 0, editor.op("DequantizeLinear", [x, *dequantize.inputs[1:]], name) if dequantize else x)
 
 
-def _input_to_fence(node: ir.Node, in_int8: Mapping[str, bool]) -> int | None:
-    if _would_be_quantized(node) or _would_unfuse_as_reader(node) or _would_unfuse_as_clamp(node) or _would_abort(node):
+def _input_to_fence(node: ir.Node, in_int8: Mapping[str, bool], in_subgraph: bool) -> int | None:
+    unfuses = _would_unfuse_as_reader(node) or _would_unfuse_as_clamp(node, in_subgraph)
+    if unfuses or _would_be_quantized(node) or _would_abort(node):
         return 0
+    if in_subgraph and (position := _would_crash_as_choice(node)) is not None:
+        return position
     position = _would_unfuse_as_addend(node)
     if position is None and not in_int8.get(name_of(node), True):
         position = _would_be_taken_as_bias(node)
@@ -131,10 +134,10 @@ def _would_unfuse_as_reader(node: ir.Node) -> bool:
         return shared and any(map(_is_int8_product, products))
 
 
-def _would_unfuse_as_clamp(node: ir.Node) -> bool:
+def _would_unfuse_as_clamp(node: ir.Node, in_subgraph: bool) -> bool:
     """Return whether this Relu or Clip is all that reads an int8 product, which would then run in float.
 
-    The product stays int8 if a Q follows that clamps as much.
+    The product stays int8 if a Q follows that clamps as much. In a subgraph, onnxruntime 1.26 then fails to load.
     """
     if op_of(node) not in _CLAMPS:
         return False
@@ -144,7 +147,7 @@ def _would_unfuse_as_clamp(node: ir.Node) -> bool:
     add = producer(value, "Add")
     if not _is_int8_product(value) and not (add and _becomes_gemm(add) is not None):
         return False
-    if len(value.uses()) > 1 or value.is_graph_output():
+    if len(value.uses()) > 1 or value.is_graph_output() or in_subgraph:
         return True
     return not _is_implied(node)
 
@@ -191,6 +194,14 @@ def _would_abort(node: ir.Node) -> bool:
     if op_of(node) not in _TRANSPARENT or all(reader.graph is node.graph for reader in node.successors()):
         return False
     return _dequantizer(node.inputs[0]) is not None
+
+
+def _would_crash_as_choice(node: ir.Node) -> int | None:
+    """Return the dequantized input of a Where with a constant. In a subgraph, onnxruntime 1.24 crashes as it loads."""
+    for position, other in ((1, 2), (2, 1)) if op_of(node) == "Where" else ():
+        if _dequantizer(node.inputs[position]) and is_constant(node.inputs[other]):
+            return position
+    return None
 
 
 def _is_int8_product(value: ir.Value | None) -> bool:

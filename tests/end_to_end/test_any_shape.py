@@ -18,7 +18,7 @@ from decoders import LOWEST, RUNTIME, TINY, feed_for, gpt2, llama, merged
 from encoders import Encoder
 from nets import IMAGE, WIDTH, Net, open_session
 from random_nets import RandomNet
-from written import FULL, quantize_model, sqnr, untimed
+from written import FULL, every_node, override, quantize_model, sqnr, untimed
 
 import qtool
 
@@ -138,6 +138,31 @@ MODELS = {
 def test_a_format_or_a_rewrite(tmp_path, name, config):
     net = Net()
     assert "'x': (0," in check(tmp_path, net, MODELS[name][0](net), CONFIGS[config])
+
+
+def test_a_softmax_over_one_position_gives_all_it_can():
+    net = Net()
+    model, feed = net.model(net.Softmax(net.conv(image(net)), name="it")), {"x": net.random(2, WIDTH, 3, 1)}
+    written = quantize_model(model, net.feeds(8), [feed], config=FULL)
+    assert written.kernel("it") == "QLinearSoftmax" and written.broken_promises() == {}
+    np.testing.assert_allclose(written.got["it_out"], 255 * written.params_after("it")[0], rtol=1e-5)
+
+
+def float_relu_between_products(net, x):
+    return net.linear(net.Relu(net.Gemm(x, net.matrix(), net.random(WIDTH)), name="it"))
+
+
+def choice_with_a_mask(net, x):
+    return net.Relu(net.Where(net.Greater("x", 1.0), -1e9, x, name="it"))
+
+
+@pytest.mark.parametrize("inside", [float_relu_between_products, choice_with_a_mask])
+def test_a_subgraph_that_some_releases_cannot_load_without_a_fence(tmp_path, inside):
+    net = Net()
+    x = net.conv(image(net)) if inside is choice_with_a_mask else net.input(("batch", WIDTH))
+    y = net.branch(net.flag(), lambda: inside(net, x), lambda: net.Neg(x))
+    check(tmp_path, net, y, FULL + override(name="it", path="float"))
+    assert "it_fence" in [node.name for node in every_node(onnx.load(tmp_path / "int8.onnx").graph)]
 
 
 def test_a_recurrent_layer(tmp_path):
