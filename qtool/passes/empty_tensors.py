@@ -1,7 +1,7 @@
 """Keeps empty tensors away from the kernels that cannot take them.
 
-Before onnxruntime 1.29, MultiHeadAttention ends the process on an empty batch, and QLinearSoftmax gives no output.
-Over an axis of length 1, the latter also overflows.
+On an empty batch, MultiHeadAttention ends the process up to onnxruntime 1.28. In older releases QLinearSoftmax gives
+no output for one, and overflows over an axis of length 1.
 """
 
 from collections.abc import Callable, Sequence
