@@ -6,6 +6,7 @@ from qtool.analysis.fidelity.comparison import Rate
 from qtool.errors import counted
 from qtool.metrics.assessment import INDEPENDENT, REUSED, TOO_FEW_FEEDS, Assessment
 from qtool.metrics.classes import Tokens
+from qtool.metrics.signal import Signal
 from qtool.metrics.yes_no import SIGNS
 from qtool.render import fidelity
 
@@ -46,7 +47,9 @@ def fidelity_lines(found: Assessment) -> Iterator[tuple[str, str]]:
     floors = {goal.output: goal for goal in sorted(found.goals, key=lambda goal: goal.limit) if goal.unit == "dB"}
     minor = [g for g in found.goals if g.default and (g.reading == SIGNS or (g.unit == "dB" and g != floors[g.output]))]
     named = (goal for goal in found.goals if goal not in minor or not goal.passed)
-    goals = dict.fromkeys(goal.wording + " expected" * goal.expected for goal in named)
+    goals = dict.fromkeys(
+        goal.wording + " expected" * goal.expected + " as a signal" * (goal.reading == Signal.kind) for goal in named
+    )
     verdict = f"{'meets' if found.passed else 'held to'} {', '.join(goals)}, " if goals else ""
     yield "judged", f"{verdict}on {counted(found.feeds, 'feed')}"
     if found.verdict and (caveat := _VERDICTS[found.verdict]):

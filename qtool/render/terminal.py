@@ -17,7 +17,7 @@ from qtool.render.headlines import Fact, caveats_of, fidelity_facts, other_facts
 from qtool.render.tables import TextTable, detail_tables, group_tables, item_table
 
 _SCREEN_LINES = 23  # and one for the prompt
-_FEWEST_FOR_FINDINGS = 4  # lines, for which the highlights make way
+_FEWEST_FOR_FINDINGS = 7  # lines, for which the highlights make way
 _WIDEST = 110
 _LABEL = 9
 _COLOURS = {"error": "red", "MISSED": "red", "warning": "yellow", "note": "cyan", "passed": "green"}

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from qtool.feeds import Feed, InputSpec
-from qtool.graph.query import input_specs, is_float, name_of, op_of
+from qtool.feeds import Cache, Feed, InputSpec
+from qtool.graph.query import input_specs, is_float, name_of, op_of, output_names
 from qtool.ops.patterns.attention import masks_attention
 
 # Which positions of a made-up row are real, by the row's length. Two lengths tell the token axis from the others.
@@ -47,7 +47,8 @@ def possible_masks(model: ir.Model, feed: Feed) -> Iterator[Mask]:
 def has_cache(model: ir.Model) -> bool:
     """Whether the model gives back an input with more appended, as a decoder does with its keys and values."""
     grown = (node for value in model.graph.inputs if is_float(value) for node in value.consumers())
-    return any(op_of(node) == "Concat" and node.outputs[0].is_graph_output() for node in grown)
+    is_appended = any(op_of(node) == "Concat" and node.outputs[0].is_graph_output() for node in grown)
+    return is_appended or bool(Cache.of(input_specs(model), output_names(model)).fed_back)
 
 
 def padded_feeds(model: ir.Model, feed: Feed, mask: Mask, *, by_name: bool, uncut: bool = False) -> list[Feed]:

@@ -80,7 +80,7 @@ def skip_padding(
 def _first_fitting_plan(floats: FloatModels, feeds: Sequence[Feed], threads: int) -> _Plan:
     if not feeds:
         raise _PaddingNeeded("it takes no made-up input, so the check needs --data")
-    if has_cache(floats.model):
+    if has_cache(floats.reference):
         raise _PaddingNeeded("it is a decoder with a cache")
     feed = max(feeds, key=len)  # the mask may be an optional input
     reasons, masks = [], list(possible_masks(floats.model, feed))
