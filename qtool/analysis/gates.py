@@ -30,7 +30,9 @@ def int8_gate(limit: float, work: Work, int8_percent: float) -> Gate:
 
 def comparison_gates(comparison: Comparison, min_speedup: float | None) -> Iterator[Gate]:
     for name, goals in grouped(comparison.goals, lambda goal: goal.name).items():
-        worst = min(goals, key=lambda goal: goal.margin)
+        # A limit brings looser ones with it, on rare answers and neighbours. Those show only if they are missed.
+        own = max(goal.limit for goal in goals)
+        worst = min((goal for goal in goals if goal.limit == own or not goal.passed), key=lambda goal: goal.margin)
         bounds = None if worst.low is None or worst.high is None else (worst.low, worst.high)
         yield Gate(name, worst.limit, worst.value, worst.unit, worst.passed, worst.output, bounds, scope_of(worst))
     if min_speedup is not None:

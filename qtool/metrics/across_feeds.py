@@ -12,18 +12,19 @@ from qtool.numerics.estimates import Estimate
 from qtool.numerics.neighbours import compare_neighbours
 
 _BACKGROUND_SHARE = 2 / 3  # an answer that the reference gives this often could win an agreement alone
+_OVERWHELMING_SHARE = 0.9
 _FEW_ANSWERS = 20
 _MOST_VECTORS = 1000  # the work grows with their square
 
 
-def rare_tallies(tallies: Tallies) -> list[Tally]:
+def rare_tallies(tallies: Tallies, least_share: float = _BACKGROUND_SHARE) -> list[Tally]:
     """Return the tallies of the places where either model gives another answer than the background, if there is one.
 
     Every change is among them, so the agreement is an intersection over union.
     """
     given, answers = sum((tally.given for tally in tallies), Counter()), sum(tally.answers for tally in tallies)
     background, count = (given.most_common(1) or [(None, 0)])[0]
-    if not count or count < _BACKGROUND_SHARE * answers:
+    if not count or count < least_share * answers:
         return []
     if count == answers and sum(tally.changed for tally in tallies) < _FEW_ANSWERS:
         return []  # the reference has no rare answer to lose
@@ -35,6 +36,10 @@ def rare_tallies(tallies: Tallies) -> list[Tally]:
         )
         for t in tallies
     ]
+
+
+def very_rare_tallies(tallies: Tallies) -> list[Tally]:
+    return rare_tallies(tallies, _OVERWHELMING_SHARE)
 
 
 def expected_rare_agreement(rare: Tallies) -> Estimate | None:

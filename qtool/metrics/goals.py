@@ -75,7 +75,7 @@ NEIGHBOURS = replace(
     select=across_feeds.neighbour_tallies,
     among="neighbours",
 )
-# These two come with a goal on the agreement, and go by its name.
+# These come with a goal on the agreement, and go by its name.
 NEIGHBOURS_BY_AGREEMENT = replace(NEIGHBOURS, key=AGREEMENT.key)
 RARE_AGREEMENT = replace(
     AGREEMENT,
@@ -85,6 +85,7 @@ RARE_AGREEMENT = replace(
     expect=across_feeds.expected_rare_agreement,
     among="rare answers",
 )
+VERY_RARE_AGREEMENT = replace(RARE_AGREEMENT, select=across_feeds.very_rare_tallies)
 GOAL_TYPES = {known.key: known for known in (SQNR, AGREEMENT, NEIGHBOURS, DIVERGENCE, ACCURACY, OWN)}
 
 

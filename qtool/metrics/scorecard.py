@@ -21,6 +21,7 @@ from qtool.metrics.goals import (
     OWN,
     RARE_AGREEMENT,
     SQNR,
+    VERY_RARE_AGREEMENT,
     Goal,
     GoalType,
 )
@@ -37,7 +38,7 @@ Tallied = dict[Hashable, Tally]
 Item = TypeVar("Item")
 # How many calls of the reference it takes to tell the kinds, and how many may pass while an output stays empty.
 _CLUE_CALLS, _MOST_CLUE_CALLS = 4, 64
-# All changes fall on the rare answers, so by default these may change this many times as often as answers in general.
+# All changes fall on the rare answers, so these may change this many times as often as answers in general.
 _RARE_CHANGES = 2.5
 
 
@@ -142,7 +143,7 @@ class Scorecard:
             if type(metric) is Signal and metric.name not in kinds:
                 for option in recognize(clues.of(metric.name), wanted):
                     if needed.applies(option.metric):
-                        return {metric.name: option._replace(evidence=Evidence("values", f"for {flag}"))}
+                        return {metric.name: option._replace(evidence=Evidence("values", f"{flag} needs such answers"))}
         holds = "vectors" if needed is NEIGHBOURS else "classes or probabilities"
         fact = f"cannot be measured: output '{first.name}' is read as {first.kind}, and holds no {holds}"
         raise InputError(flag, fact, "use --min-sqnr, or say what an output holds with --output-kind NAME=KIND")
@@ -158,7 +159,9 @@ class Scorecard:
         for metric in metrics:
             yield Goal(known, limit, metric)
             if known is AGREEMENT and RARE_AGREEMENT.applies(metric):
-                yield Goal(RARE_AGREEMENT, limit, metric)
+                # Where the background is nearly all, the user's limit can only be meant for the other answers.
+                yield Goal(VERY_RARE_AGREEMENT, limit, metric)
+                yield Goal(RARE_AGREEMENT, _limit_on_rare(limit), metric)
             # An embedding's agreement is a cosine, and no int8 model keeps as many neighbours as cosines reach percent.
             if known is AGREEMENT and NEIGHBOURS.applies(metric) and NEIGHBOURS not in stated:
                 yield Goal(NEIGHBOURS_BY_AGREEMENT, min(limit, KEPT_NEIGHBOURS), metric)
@@ -184,7 +187,11 @@ def _default_goals(metric: Metric, config: Config) -> Iterator[Goal]:
         if GOAL_TYPES[key].applies(metric):
             yield Goal(GOAL_TYPES[key], limit, metric, default=True)
         if key == AGREEMENT.key and RARE_AGREEMENT.applies(metric):
-            yield Goal(RARE_AGREEMENT, max(100 - _RARE_CHANGES * (100 - limit), 0), metric, default=True)
+            yield Goal(RARE_AGREEMENT, _limit_on_rare(limit), metric, default=True)
+
+
+def _limit_on_rare(limit: float) -> float:
+    return max(round(100 - _RARE_CHANGES * (100 - limit), 6), 0)
 
 
 def summed(calls: Sequence[Tallied]) -> Tallied:

@@ -38,6 +38,23 @@ def test_the_background_cannot_win(kind, goals):
     assert "rare answers" in [goal.among for goal in verdict.goals if not goal.passed]
 
 
+@pytest.mark.parametrize(
+    ("share", "lost", "passes"), [(0.3, 0.08, True), (0.3, 0.15, False), (0.05, 0.02, True), (0.05, 0.08, False)]
+)
+def test_only_very_rare_answers_are_held_to_the_stated_limit_in_full(share, lost, passes):
+    net = Net()
+    mask = drawn(net, (1, 1000), lambda rng: rng.random((1, 1000)) < share)
+    found = scored(net, OUTPUTS["probabilities"](net, mask), min_agreement=95)
+
+    def partly_lost(y):
+        y[:, : round(1000 * lost)] = y.min()
+        return y
+
+    verdict = found.assess(partly_lost)
+    assert verdict.outputs[0].agreement > 95
+    assert all(goal.passed for goal in verdict.goals if goal.name == "min-agreement") == passes
+
+
 def test_balanced_answers_have_no_background():
     net = Net()
     assert scored(net, net.Sigmoid(net.linear(net.input((50, WIDTH))))).headline().rare is None
