@@ -79,22 +79,17 @@ class Classes(Metric):
         return replace(self, band=numerics.close_call_band(margins, best))
 
     def compare(self, kept: KeptScores, got: Outputs) -> Tally:
-        count = len(kept.best)
         if as_scores(got[self.name]).shape != kept.shape:
-            return self._with_answers(_unusable(count), kept, np.full(count, NO_ANSWER))
+            return self._with_answers(self._unusable(kept), kept, np.full(len(kept.best), NO_ANSWER))
         rows = self.rows(got[self.name], kept.real)
         best, scores = rows.argmax(-1), kept.sample.take(rows)
         peaks = np.take_along_axis(rows, best[:, None], -1)[:, 0]
         wanted, found = self.logits(kept.scores), self.logits(scores)
         valid = np.isfinite(wanted.max(-1, initial=-np.inf))
         if not np.isfinite(peaks[valid]).all():
-            return self._with_answers(_unusable(count), kept, np.where(np.isfinite(peaks), best, NO_ANSWER))
+            return self._with_answers(self._unusable(kept), kept, np.where(np.isfinite(peaks), best, NO_ANSWER))
         divergence, unseen = self._divergence(kept.sample, wanted, rows, peaks)
-        if self.probabilities:
-            error = ErrorMeter.of(kept.scores, scores)
-            loss = ErrorMeter.of(np.sqrt(np.sqrt(np.abs(kept.scores))), np.sqrt(np.sqrt(np.abs(scores))))
-        else:
-            error = loss = ErrorMeter.of(*numerics.centred(wanted[valid], found[valid], with_shift=self.offset_counts))
+        error, loss = self._error_and_loss(kept.scores, scores, valid)
         tally = Tally(
             error.signal,
             error.noise + error.signal * float(np.square(unseen[valid]).sum()) / max(int(valid.sum()), 1),
@@ -112,6 +107,18 @@ class Classes(Metric):
         tally.at_risk = max(float(risks.sum()), float(np.count_nonzero(sure & (best != kept.best))))
         tally.drop_at_risk = 0.0 if kept.accuracy_at_risk is None else float(risks @ kept.accuracy_at_risk[close])
         return self._with_answers(tally, kept._replace(best=np.where(valid, kept.best, NO_ANSWER)), best)
+
+    def _error_and_loss(self, wanted: np.ndarray, got: np.ndarray, valid: np.ndarray) -> tuple[ErrorMeter, ErrorMeter]:
+        if self.probabilities:
+            return ErrorMeter.of(wanted, got), ErrorMeter.of(*(np.sqrt(np.sqrt(np.abs(s))) for s in (wanted, got)))
+        error = ErrorMeter.of(*numerics.centred(wanted[valid], got[valid], with_shift=self.offset_counts))
+        return error, error
+
+    def _unusable(self, kept: KeptScores) -> Tally:
+        """Return the tally of an unusable output: all noise, and the divergence of a guess among a billion classes."""
+        rows, valid = len(kept.best), np.isfinite(kept.scores.max(-1, initial=-np.inf))
+        power, loss = (meter.signal or 1.0 for meter in self._error_and_loss(kept.scores, kept.scores, valid))
+        return Tally(power, power, loss, loss, at_risk=rows, positions=rows, divergence=20.0 * rows)
 
     def _divergence(
         self, sample: numerics.Sample, wanted: np.ndarray, rows: np.ndarray, peaks: np.ndarray
@@ -185,11 +192,6 @@ def _span_in_words(answer: str) -> str:
         return answer
     start, length = divmod(int(answer), _LONGEST_SPAN)
     return f"{start} to {start + length}"
-
-
-def _unusable(rows: int) -> Tally:
-    """Return the tally of an unusable output: all noise, and the divergence of a guess among a billion classes."""
-    return Tally(rows, rows, rows, rows, at_risk=rows, positions=rows, divergence=20.0 * rows)
 
 
 def as_scores(output: Any) -> np.ndarray:

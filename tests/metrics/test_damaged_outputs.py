@@ -221,3 +221,13 @@ def test_a_gate_with_nothing_to_measure_is_refused():
     y = layer(net, 1)
     with pytest.raises(qtool.InputError, match="cannot be measured"):
         Scored(net.model(y), net.feeds(4), min_agreement=90)
+
+
+@pytest.mark.parametrize("damage", [lambda y: y * np.nan, lambda y: y[1:]], ids=["NaN", "a row short"])
+@pytest.mark.parametrize("kind", ["classes", "tokens"])
+def test_an_unusable_feed_weighs_as_much_as_any_other(kind, damage):
+    net, turns = Net(), iter([damage, np.copy, np.copy, np.copy])
+    y = layer(net, 1000, gain=3)
+    found = Scored(net.model(y), net.feeds(1) * 4, output_kinds={y: kind}, min_sqnr=20)
+    (goal,) = found.assess(lambda y: next(turns)(y)).goals
+    assert not goal.passed and goal.value == pytest.approx(10 * np.log10(4))
