@@ -120,6 +120,8 @@ def _plain(clues: Clues, others: Sequence[Reading]) -> Reading:
 
 def _with_parts(clues: Clues, readings: list[Reading], joined: Sequence[str]) -> list[Reading]:
     whole = next((r for r in readings if isinstance(r.metric, Signal) and not r.left_out), None)
+    if whole is None and any(type(r.metric) is Probability and not r.is_certain for r in readings):
+        whole = signals.as_signal(clues)  # a guessed probability stands in for the signal, whose parts still count
     is_embedding = any(isinstance(reading.metric, Embedding) for reading in readings)
     parts = signals.parts(clues, whole.metric, joined) if whole and isinstance(whole.metric, Signal) else ()
     return [*readings, *(signals.pooled(clues) if is_embedding else ()), *parts]

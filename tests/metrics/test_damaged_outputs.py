@@ -56,6 +56,12 @@ def tags(net):
     return net.Add(per_token(net, 5, 400), floats([2.5, 0, 0, 0, 0]))
 
 
+def fractions(net):
+    """Values from 0 to 1 that no sigmoid made, joined from a large part and a small one."""
+    large, small = (net.Clip(layer_out, 0.0, 1.0) for layer_out in (layer(net, 4), net.MatMul("x", net.matrix())))
+    return net.Concat(large, net.Mul(small, 0.01), axis=1)
+
+
 def spans(net):
     return [net.Squeeze(side, [2]) for side in net.Split(per_token(net, 2, 400, 3), axis=2, num_outputs=2, outputs=2)]
 
@@ -90,6 +96,7 @@ KINDS = {
     "prices": Kind("price", lambda net: net.Add(layer(net, 2, (1,), [4e4, 1]), floats([3e5, 4])), np.s_[:, 0]),
     "beside prices": Kind("price", lambda net: net.Add(layer(net, 2, (4,), [4e4, 1]), floats([3e5, 4])), np.s_[:, 1]),
     "small column": Kind("weather", lambda net: layer(net, 3, gain=[100, 100, 1]), np.s_[:, 2]),
+    "small fractions": Kind("shares", fractions, np.s_[:, 4:]),
     "picture": Kind("image", lambda net: net.Sigmoid(net.conv(net.input(), fan_out=3)), np.s_[:, 0]),
     "logits": Kind("logits", lambda net: layer(net, 10, gain=3), np.s_[:, :4], best, True),
     "softmax": Kind("probs", lambda net: net.Softmax(layer(net, 10, gain=3)), np.s_[:, :4], best),
