@@ -38,6 +38,8 @@ class ChosenClasses(Metric):
 
     def compare(self, kept: _KeptChoices, got: Outputs) -> Tally:
         wanted, found = kept.answers, as_array(got[self.name])
+        if not wanted.size:  # an empty sequence has no type of its own
+            wanted = wanted.astype(found.dtype)
         if kept.real is not None and found.shape == wanted.shape:
             wanted, found = wanted[kept.real], found[kept.real]
         error = ErrorMeter.of(wanted, found)

@@ -95,7 +95,8 @@ class RawScores(Signal):
     def keep(self, wanted: Call) -> KeptSignal | _Sketch:
         kept, real = super().keep(wanted), wanted.outputs.get(real_key(self.name))
         values = kept.values
-        if np.ndim(values) < 2 or values.shape[-1] <= _LONG_ROW or kept.outsized is not None:
+        is_long = isinstance(values, np.ndarray) and values.ndim > 1 and values.shape[-1] > _LONG_ROW
+        if not is_long or kept.outsized is not None:
             return kept
         rows = values if real is None else values[real]
         return _Sketch(values.shape, real, folded(rows, _SKETCH_WIDTH), float(np.square(rows, dtype=np.float32).sum()))

@@ -20,7 +20,9 @@ _SOFTMAX_IGNORES = "each row's offset, and classes with no chance in either mode
 
 
 def as_chosen_classes(clues: Clues) -> Reading | None:
-    kinds = {as_array(value).dtype.kind for value in clues.values}
+    # An empty sequence or an absent output does not show its type.
+    typed = [value for value in clues.values if isinstance(value, np.ndarray) or value] or clues.values
+    kinds = {as_array(value).dtype.kind for value in typed}
     if kinds <= set("biu"):
         return Reading(ChosenClasses(clues.name), Evidence("values", "it holds integers or booleans"))
     return Reading(NamedClasses(clues.name), Evidence("values", "it holds strings")) if kinds <= set("OUS") else None
@@ -91,7 +93,7 @@ def has_vocabulary(clues: Clues) -> bool:
 
 def is_one_per_sample(clues: Clues) -> bool:
     """Return whether the output's only axis is as long as an input's first."""
-    calls = ((np.shape(call.outputs[clues.name]), call.feed.values()) for call in clues.calls)
+    calls = ((as_array(call.outputs[clues.name]).shape, call.feed.values()) for call in clues.calls)
     return all(any(array.ndim > 1 and array.shape[:1] == shape for array in feed) for shape, feed in calls)
 
 
