@@ -18,10 +18,15 @@ _MOST_PIECES = 256  # of one feed; the last piece takes the rest
 class Regrouper:
     """Gives each feed's outputs as if it had run as it stands. Whether the model agrees is for the caller to check."""
 
-    def __init__(self, inputs: Sequence[InputSpec], workload: Workload) -> None:
+    def __init__(self, inputs: Sequence[InputSpec], workload: Workload, others: Sequence[InputSpec] = ()) -> None:
+        """`others` are the inputs of another model that must run too. It may have a fixed batch."""
         self._workload = workload
         axes = {spec.name: _batch_axis(spec) for spec in inputs}
         self._axes = {name: axis for name, axis in axes.items() if axis is not None and not workload.ordered}
+        for spec in others:
+            axis, shape = self._axes.get(spec.name), spec.shape or ()
+            if axis is not None and axis < len(shape) and isinstance(shape[axis], int):
+                self._axes = {}
 
     def samples(self, feed: Feed) -> int:
         """Return the length of the feed's open batch axis, or 0 if it has none."""

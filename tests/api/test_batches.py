@@ -94,3 +94,17 @@ def test_inspect_gates_on_batches_too(tmp_path, invariant):
     assert report.passed == invariant != report.comparison.batch_dependent
     assert report.gates[0].scope == ("" if invariant else "in batches")
     assert invariant or sqnr(*alone_and_together(open_session(tmp_path / "int8.onnx"), samples(32, 2))) < 25
+
+
+def inspected(tmp_path, model, reference, feeds, **gates):
+    onnx.save(model, tmp_path / "model.onnx")
+    onnx.save(reference, tmp_path / "float.onnx")
+    with untimed():
+        return qtool.inspect(tmp_path / "model.onnx", reference=tmp_path / "float.onnx", data=feeds, threads=1, **gates)
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_model_with_a_fixed_batch_may_have_an_open_reference(tmp_path, rows):
+    fixed = embedder()
+    fixed.graph.input[0].type.tensor_type.shape.dim[0].dim_value = rows
+    assert inspected(tmp_path, fixed, embedder(), samples(8, 0, rows), min_sqnr=100).passed

@@ -6,7 +6,7 @@ from dataclasses import replace
 from qtool.analysis.execution.inspected import InspectedModel, running_on
 from qtool.data.regroup import Regrouper
 from qtool.feeds import Feeds
-from qtool.graph.query import is_constant, producer
+from qtool.graph.query import input_specs, is_constant, producer
 from qtool.metrics.assessment import Assessment, assess, with_batches
 from qtool.metrics.batches import ALONE, IN_BATCHES, Batches, Sampled
 from qtool.metrics.reference import Reference
@@ -21,7 +21,9 @@ class Regrouped:
     """A model that finds no range at run time, and whose first window shows no effect, is not run again after that."""
 
     def __init__(self, inspected: InspectedModel, reference: Reference, scorecard: Scorecard, feeds: Feeds) -> None:
-        self._regrouper = Regrouper(() if reference.is_random else reference.inputs, feeds.workload)
+        self._regrouper = Regrouper(
+            () if reference.is_random else reference.inputs, feeds.workload, input_specs(inspected.model)
+        )
         self._batches = Batches(self._regrouper, scorecard, lambda: reference.run)
         self._inspected, self._scorecard, self._feeds = inspected, scorecard, feeds
         self._may_depend, self._depends, self._is_settled = _finds_ranges(inspected), False, False
