@@ -86,6 +86,9 @@ class Regrouper:
             for calls, wanted in zip(steps, shapes, strict=True)
         ]
 
+    def as_fed(self, run: Run, feed: Feed) -> list[Outputs]:
+        return [outputs for _, outputs in next(self._workload.episodes(run, [feed]))]
+
     def _is_batched(self, name: str, array: np.ndarray) -> bool:
         return name in self._axes and np.ndim(array) > self._axes[name]
 
@@ -109,6 +112,17 @@ def may_take_batches(inputs: Sequence[InputSpec], workload: Workload) -> bool:
 
 def shapes_of(calls: Sequence[Outputs], names: Collection[str]) -> Shapes:
     return [{name: call[name].shape for name in names if isinstance(call.get(name), np.ndarray)} for call in calls]
+
+
+def sized_by_values(feeds: Mapping[int, Feed], shapes: Mapping[int, Shapes]) -> set[str]:
+    """Return the outputs whose shapes differ between feeds of the same shapes."""
+    seen: dict[Hashable, tuple[int, ...]] = {}
+    return {
+        name
+        for index, feed in feeds.items()
+        for name, shape in shapes[index][0].items()
+        if seen.setdefault((name, *((key, np.shape(feed[key])) for key in sorted(feed))), shape) != shape
+    }
 
 
 def _batch_axis(spec: InputSpec) -> int | None:

@@ -1,9 +1,10 @@
 """Judging the same samples alone and in batches. A range that is found at run time makes the two differ."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
-from qtool.data.regroup import Regrouper, Shapes
+from qtool.data.regroup import Regrouper, Shapes, sized_by_values
 from qtool.feeds import Feed, Outputs, Run
 from qtool.metrics.scorecard import Kept, Scorecard, Tallied, summed
 from qtool.runtime.session import RuntimeRefusal
@@ -12,60 +13,93 @@ AS_GIVEN, ALONE, IN_BATCHES = BATCHINGS = "", "alone", "in batches"
 _FLOAT_ROUNDING = 1e-6  # the noise that another order of adding can make, as a share of the signal
 
 
-class Sampled(NamedTuple):
-    """A feed, with what is kept of the reference's calls on it."""
+@dataclass(frozen=True)
+class Sampled:
+    """A feed, with what is kept of the reference's calls on it.
+
+    `as_fed` has, by batching, the outputs that cannot be compared in that way.
+    """
 
     feed: Feed
     kept: list[Kept]
     shapes: Shapes
+    as_fed: dict[str, set[str]] = field(default_factory=dict)
 
 
 class Batches:
-    """Regroups feeds only where the reference gives the same outputs that way. `open_reference` returns its run."""
+    """Regroups an output only where the reference gives the same that way. `open_reference` returns its run."""
 
     def __init__(self, regrouper: Regrouper, scorecard: Scorecard, open_reference: Callable[[], Run]) -> None:
         self._regrouper, self._scorecard, self._open_reference = regrouper, scorecard, open_reference
+        self._outputs = {name for metric in scorecard.judged for name in metric.outputs}
         self._holds: dict[str, bool] = {}  # by batching, once the reference has tried it
         self._pads = True
 
     def groups(self, batching: str, feeds: Mapping[int, Sampled]) -> list[list[int]]:
         """Return the groups of feeds that can run in this way. For `ALONE`, each is one feed."""
+        if not self._holds.get(batching, True):
+            return []
+        inputs, shapes = {i: one.feed for i, one in feeds.items()}, {i: one.shapes for i, one in feeds.items()}
+        # Nothing says which sample a row belongs to once another model finds one more or less.
+        uncut, reference = sized_by_values(inputs, shapes), functools.cache(self._open_reference)
+
+        @functools.cache
+        def differing(*group: int) -> set[str]:
+            return self._differing(reference(), batching, [feeds[index] for index in group])
+
         if batching == ALONE:
-            groups = [[index] for index, one in feeds.items() if self._regrouper.samples(one.feed) > 1]
+            groups = [[index] for index, feed in inputs.items() if self._regrouper.samples(feed) > 1]
         else:
-            parts = (
-                {index: one.feed for index, one in feeds.items()},
-                {index: one.shapes for index, one in feeds.items()},
-            )
-            groups = self._regrouper.groups(*parts, padded=self._pads)
-            # Whether padding is harmless can depend on the lengths, so each such batch is tried.
-            padded = [group for group in groups if self._regrouper.needs_padding([feeds[i].feed for i in group])]
-            if padded and not self._reference_agrees(batching, padded, feeds):
+            groups = self._regrouper.groups(inputs, shapes, padded=self._pads)
+            padded = (group for group in groups if self._regrouper.needs_padding([inputs[i] for i in group]))
+            if any(differing(*group) - uncut for group in padded):
                 self._pads = False
-                groups = self._regrouper.groups(*parts, padded=False)
-            elif padded:
-                self._holds[batching] = True
-        if groups and batching not in self._holds:
-            self._holds[batching] = self._reference_agrees(batching, groups[:1], feeds)
-        return groups if self._holds.get(batching) else []
+                groups = self._regrouper.groups(inputs, shapes, padded=False)
+        # Each group is tried, since one can agree by chance: it may be silent, or hold no object.
+        usable = []
+        for group in groups:
+            as_fed = uncut | differing(*group)
+            if not self._holds.setdefault(batching, not as_fed >= self._outputs):
+                break
+            if not as_fed >= self._outputs:
+                usable.append(group)
+                for index in group:
+                    feeds[index].as_fed.setdefault(batching, set()).update(as_fed)
+        return usable
 
     def run(self, run: Run, batching: str, members: Sequence[Sampled]) -> list[list[Outputs]]:
         """Return the outputs of each member's calls."""
+        found = self._regrouped(run, batching, members)
+        for one, calls in zip(members, found, strict=True):
+            if names := one.as_fed.get(batching):
+                for outputs, given in zip(calls, self._regrouper.as_fed(run, one.feed), strict=True):
+                    outputs.update({name: given[name] for name in names})
+        return found
+
+    def tally(self, run: Run, batching: str, members: Sequence[Sampled]) -> list[Tallied]:
+        return self._compared(members, self.run(run, batching, members))
+
+    def _regrouped(self, run: Run, batching: str, members: Sequence[Sampled]) -> list[list[Outputs]]:
         if batching == ALONE:
             return [self._regrouper.alone(run, members[0].feed, members[0].shapes)]
         return self._regrouper.together(run, [one.feed for one in members], [one.shapes for one in members])
 
-    def tally(self, run: Run, batching: str, members: Sequence[Sampled]) -> list[Tallied]:
-        episodes = zip(members, self.run(run, batching, members), strict=True)
+    def _compared(self, members: Sequence[Sampled], found: Sequence[Sequence[Outputs]]) -> list[Tallied]:
+        episodes = zip(members, found, strict=True)
         return [summed(list(map(self._scorecard.compare, one.kept, calls))) for one, calls in episodes]
 
-    def _reference_agrees(self, batching: str, groups: Sequence[Sequence[int]], feeds: Mapping[int, Sampled]) -> bool:
-        run = self._open_reference()
+    def _differing(self, reference: Run, batching: str, members: Sequence[Sampled]) -> set[str]:
+        """Return the outputs that the reference does not repeat in this way."""
         try:
-            found = (feed for group in groups for feed in self.tally(run, batching, [feeds[i] for i in group]))
-            return all(tally.noise <= _FLOAT_ROUNDING * tally.signal for feed in found for tally in feed.values())
+            found = self._compared(members, self._regrouped(reference, batching, members))
         except (RuntimeRefusal, ValueError, IndexError):  # the model, or the shape of an output, has no such batch
-            return False
+            return self._outputs
+        return {
+            name
+            for metric in self._scorecard.metrics
+            if any(feed[metric.key].noise > _FLOAT_ROUNDING * feed[metric.key].signal for feed in found)
+            for name in metric.outputs
+        }
 
 
 def worse(first: Tallied, second: Tallied) -> Tallied:

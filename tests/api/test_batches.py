@@ -13,11 +13,12 @@ WIDE = 64
 ANY_CPU = 'extends = "default"\n[search]\nspeed = false\n'
 
 
-def embedder(batch_first=True):
+def embedder(batch_first=True, beside=None):
     net = Net()
     x = net.input(("batch", WIDE) if batch_first else (1, "batch", WIDE))
     hidden = net.Relu(net.MatMul(x, net.matrix(WIDE, 4 * WIDE), name="first"))
-    return net.model(net.LpNormalization(net.MatMul(hidden, net.matrix(4 * WIDE, 24), name="second")))
+    y = net.LpNormalization(net.MatMul(hidden, net.matrix(4 * WIDE, 24), name="second"))
+    return net.model(y, beside(net, y)) if beside else net.model(y)
 
 
 def samples(count, seed, rows=1):
@@ -108,3 +109,35 @@ def test_a_model_with_a_fixed_batch_may_have_an_open_reference(tmp_path, rows):
     fixed = embedder()
     fixed.graph.input[0].type.tensor_type.shape.dim[0].dim_value = rows
     assert inspected(tmp_path, fixed, embedder(), samples(8, 0, rows), min_sqnr=100).passed
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_an_output_of_the_whole_batch_leaves_the_others_judged_in_batches(rows):
+    def worst(beside):
+        model, feeds = embedder(beside=beside), samples(64, 0, rows)
+        return quantize_model(model, feeds, feeds[:2], config="dynamic", min_sqnr=25).summary.goals
+
+    (alone,), (first, mean) = worst(None), worst(lambda net, y: net.ReduceMean(net.Abs(y), keepdims=0))
+    assert first.batching == "in batches" and first.value == pytest.approx(alone.value, abs=3) and not first.passed
+    assert mean.passed
+
+
+def test_a_silent_first_feed_does_not_show_that_rows_are_independent(tmp_path):
+    net = Net()
+    x = net.input(("rows", WIDE))
+    model = net.model(net.MatMul(net.Sub(x, net.ReduceMean(x, [0])), net.matrix(WIDE, WIDE)))
+    report = inspected(tmp_path, model, model, [{"x": floats(np.zeros((4, WIDE)))}, *samples(8, 0, 4)], min_sqnr=100)
+    assert report.passed and not report.comparison.batch_dependent
+
+
+def test_one_row_more_in_a_batch_is_not_the_loss_of_all(tmp_path):
+    def keeping(least):
+        net = Net()
+        x = net.input(("batch", WIDE))
+        return net.model(net.Compress(x, net.Greater(net.Gather(x, np.int64(0), axis=1), least), axis=0))
+
+    rng = np.random.default_rng(0)
+    feeds = [{"x": floats(rng.standard_normal((4, WIDE)))} for _ in range(40)]
+    feeds[7]["x"][-1, 0] = 1e-6
+    report = inspected(tmp_path, keeping(0.0), keeping(2e-6), feeds, min_sqnr=15)
+    assert report.passed and not report.comparison.batch_dependent
