@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from qtool.data.regroup import Regrouper, Shapes, sized_by_values
 from qtool.feeds import Feed, Outputs, Run
+from qtool.metrics.metric import Tally
+from qtool.metrics.own import OwnMetric
 from qtool.metrics.scorecard import Kept, Scorecard, Tallied, summed
 from qtool.runtime.session import RuntimeRefusal
 
@@ -77,29 +79,27 @@ class Batches:
         return found
 
     def tally(self, run: Run, batching: str, members: Sequence[Sampled]) -> list[Tallied]:
-        return self._compared(members, self.run(run, batching, members))
+        episodes = zip(members, self.run(run, batching, members), strict=True)
+        return [summed(list(map(self._scorecard.compare, one.kept, calls))) for one, calls in episodes]
 
     def _regrouped(self, run: Run, batching: str, members: Sequence[Sampled]) -> list[list[Outputs]]:
         if batching == ALONE:
             return [self._regrouper.alone(run, members[0].feed, members[0].shapes)]
         return self._regrouper.together(run, [one.feed for one in members], [one.shapes for one in members])
 
-    def _compared(self, members: Sequence[Sampled], found: Sequence[Sequence[Outputs]]) -> list[Tallied]:
-        episodes = zip(members, found, strict=True)
-        return [summed(list(map(self._scorecard.compare, one.kept, calls))) for one, calls in episodes]
-
     def _differing(self, reference: Run, batching: str, members: Sequence[Sampled]) -> set[str]:
         """Return the outputs that the reference does not repeat in this way."""
+        # The user's function must not see outputs that were cut wrongly.
+        metrics, names = [m for m in self._scorecard.metrics if not isinstance(m, OwnMetric)], set[str]()
         try:
-            found = self._compared(members, self._regrouped(reference, batching, members))
+            for one, calls in zip(members, self._regrouped(reference, batching, members), strict=True):
+                for metric in metrics:
+                    tallies = (metric.compare(kept[metric.key], got) for kept, got in zip(one.kept, calls, strict=True))
+                    total = sum(tallies, Tally())
+                    names.update(metric.outputs if total.noise > _FLOAT_ROUNDING * total.signal else ())
         except (RuntimeRefusal, ValueError, IndexError):  # the model, or the shape of an output, has no such batch
             return self._outputs
-        return {
-            name
-            for metric in self._scorecard.metrics
-            if any(feed[metric.key].noise > _FLOAT_ROUNDING * feed[metric.key].signal for feed in found)
-            for name in metric.outputs
-        }
+        return names
 
 
 def worse(first: Tallied, second: Tallied) -> Tallied:

@@ -141,3 +141,11 @@ def test_one_row_more_in_a_batch_is_not_the_loss_of_all(tmp_path):
     feeds[7]["x"][-1, 0] = 1e-6
     report = inspected(tmp_path, keeping(0.0), keeping(2e-6), feeds, min_sqnr=15)
     assert report.passed and not report.comparison.batch_dependent
+
+
+def test_the_users_metric_sees_only_outputs_that_fit_their_feed(tmp_path):
+    def closeness(outputs, reference, feed):
+        return -sum(float(np.abs(outputs[name] - wanted).sum()) for name, wanted in reference.items())
+
+    model = embedder(beside=lambda net, y: net.MatMul(y, net.Transpose(y)))  # each sample against each
+    assert inspected(tmp_path, model, model, samples(8, 0, 4), metric=closeness, max_metric_drop=1e-3).passed
