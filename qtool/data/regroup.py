@@ -18,10 +18,15 @@ _MOST_PIECES = 256  # of one feed; the last piece takes the rest
 class Regrouper:
     """Gives each feed's outputs as if it had run as it stands. Whether the model agrees is for the caller to check."""
 
-    def __init__(self, inputs: Sequence[InputSpec], workload: Workload) -> None:
+    def __init__(self, inputs: Sequence[InputSpec], workload: Workload, others: Sequence[InputSpec] = ()) -> None:
+        """`others` are the inputs of another model that must run too. It may have a fixed batch."""
         self._workload = workload
         axes = {spec.name: _batch_axis(spec) for spec in inputs}
         self._axes = {name: axis for name, axis in axes.items() if axis is not None and not workload.ordered}
+        for spec in others:
+            axis, shape = self._axes.get(spec.name), spec.shape or ()
+            if axis is not None and axis < len(shape) and isinstance(shape[axis], int):
+                self._axes = {}
 
     def samples(self, feed: Feed) -> int:
         """Return the length of the feed's open batch axis, or 0 if it has none."""
@@ -81,6 +86,9 @@ class Regrouper:
             for calls, wanted in zip(steps, shapes, strict=True)
         ]
 
+    def as_fed(self, run: Run, feed: Feed) -> list[Outputs]:
+        return [outputs for _, outputs in next(self._workload.episodes(run, [feed]))]
+
     def _is_batched(self, name: str, array: np.ndarray) -> bool:
         return name in self._axes and np.ndim(array) > self._axes[name]
 
@@ -104,6 +112,17 @@ def may_take_batches(inputs: Sequence[InputSpec], workload: Workload) -> bool:
 
 def shapes_of(calls: Sequence[Outputs], names: Collection[str]) -> Shapes:
     return [{name: call[name].shape for name in names if isinstance(call.get(name), np.ndarray)} for call in calls]
+
+
+def sized_by_values(feeds: Mapping[int, Feed], shapes: Mapping[int, Shapes]) -> set[str]:
+    """Return the outputs whose shapes differ between feeds of the same shapes."""
+    seen: dict[Hashable, tuple[int, ...]] = {}
+    return {
+        name
+        for index, feed in feeds.items()
+        for name, shape in shapes[index][0].items()
+        if seen.setdefault((name, *((key, np.shape(feed[key])) for key in sorted(feed))), shape) != shape
+    }
 
 
 def _batch_axis(spec: InputSpec) -> int | None:
