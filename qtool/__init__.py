@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from qtool.api.inspect import inspect
     from qtool.api.measure import MeasureResult, measure
     from qtool.api.quantize import quantize
-    from qtool.api.quantize_result import QuantizeResult
+    from qtool.api.quantize_result import FolderResult, QuantizeResult
     from qtool.api.record import RecordResult, record
     from qtool.data.options import DataOptions
     from qtool.errors import InputError
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CalibrateResult",
     "DataOptions",
+    "FolderResult",
     "InputError",
     "MeasureResult",
     "QuantizeResult",
@@ -35,6 +36,7 @@ __all__ = [
 _HOMES = {
     "CalibrateResult": "qtool.api.calibrate",
     "DataOptions": "qtool.data.options",
+    "FolderResult": "qtool.api.quantize_result",
     "InputError": "qtool.errors",
     "MeasureResult": "qtool.api.measure",
     "QuantizeResult": "qtool.api.quantize_result",

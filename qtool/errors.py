@@ -1,7 +1,7 @@
 """The errors that are the user's to fix, as opposed to faults in qtool."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 _MOST_LISTED = 4
 
@@ -12,6 +12,14 @@ class InputError(Exception):
     def __init__(self, subject: object, fact: str, remedy: str) -> None:
         super().__init__(f"{subject}: {fact}; {remedy}")
         self.subject, self.fact, self.remedy = str(subject), fact, remedy
+
+
+# Gets the error for a setting that does not apply to a model. Another model of its folder may take that setting.
+Refuse = Callable[[InputError], None]
+
+
+def refuse(error: InputError) -> None:
+    raise error
 
 
 def nearest(word: str, choices: Iterable[str], otherwise: str = "") -> str:

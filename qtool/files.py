@@ -131,6 +131,14 @@ def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
         check_writable(folder)
 
 
+def check_page(path: Path) -> None:
+    """Refuse to overwrite a file that is not a web page, as `--html model.onnx` would."""
+    if path.suffix.lower() not in (".html", ".htm") and path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            if not file.read(14).lower().startswith(b"<!doctype html"):
+                raise InputError(path, "exists and is not a web page", "give --html a name that ends in .html")
+
+
 def check_writable(folder: Path) -> None:
     """Raise OSError unless a file can be created in the folder."""
     # On Windows, `tempfile` takes a denied permission for a name in use, and tries 2**31 others.

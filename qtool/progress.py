@@ -33,6 +33,13 @@ def stage(description: str, share: float) -> AbstractContextManager[None]:
 
 
 @contextmanager
+def activity(description: str) -> Iterator[None]:
+    """Show one long step, of which nothing tells how far along it is."""
+    for _ in track([None], description, 1):
+        yield
+
+
+@contextmanager
 def shown_by(display: Display) -> Iterator[None]:
     token = _display.set(display)
     try:

@@ -8,6 +8,7 @@ from qtool.analysis.fidelity.comparison import Comparison
 from qtool.analysis.report import Gate, grouped
 from qtool.analysis.wording import scope_of
 from qtool.errors import InputError
+from qtool.programs.criteria import ProgramResult, Timing
 
 
 def check_limits(min_int8: float | None, min_speedup: float | None) -> None:
@@ -39,3 +40,15 @@ def comparison_gates(comparison: Comparison, min_speedup: float | None) -> Itera
         bounds = comparison.latency.speedup_bounds
         sure = bounds is not None and bounds[0] >= min_speedup
         yield Gate("min-speedup", min_speedup, comparison.speedup, "x", sure, bounds=bounds)
+
+
+def program_gates(program: ProgramResult, min_speedup: float | None) -> Iterator[Gate]:
+    """A program that failed, or printed no score, has no figure to show. `program.passed` is false then."""
+    if program.min_agreement is not None and program.agreement is not None and not program.failure:
+        figures = program.min_agreement, program.agreement, "%", program.agrees
+        yield Gate("min-agreement", *figures, f"the program's {program.compare}", program.agreement_interval)
+    if (score := program.score) and score.max_drop is not None and score.drop is not None:
+        yield Gate("max-metric-drop", score.max_drop, score.drop, "", score.holds, "the program's score")
+    if min_speedup is not None and (timing := Timing.of(program)):
+        passed = timing.speedup >= min_speedup
+        yield Gate("min-speedup", min_speedup, timing.speedup, "x", passed, "the program's time in onnxruntime")

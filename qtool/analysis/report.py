@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal, TypeVar
 
 from qtool.analysis.fidelity.comparison import Comparison, OutputError
+from qtool.programs.criteria import ProgramResult
 
 T = TypeVar("T")
 Key = TypeVar("Key")
@@ -161,11 +162,12 @@ class Report:
     nodes: tuple[NodeRow, ...] = ()
     comparison: Comparison | None = None
     calibration: CalibrationSummary | None = None
+    program: ProgramResult | None = None
 
     @property
     def passed(self) -> bool:
         """Return whether every gate was met."""
-        return all(gate.passed for gate in self.gates)
+        return all(gate.passed for gate in self.gates) and (self.program is None or self.program.passed)
 
     @property
     def is_preview(self) -> bool:

@@ -26,6 +26,9 @@ class GoalOptions(TypedDict, total=False):
     metric: str | MetricFunction | None
     max_metric_drop: float | None
     output_kinds: Mapping[str, str] | None
+    compare: str | None
+    tolerance: float | None
+    score: str | None
 
 
 def as_settings(options: GoalOptions) -> dict[str, Any]:
@@ -43,7 +46,9 @@ def own_metric(config: Config, options: GoalOptions, outputs: list[str]) -> OwnM
         return OwnMetric(f"{getattr(given, '__name__', 'metric')}()", given, tuple(outputs))
     if config.metric is None:
         if config.max_metric_drop is not None:
-            raise InputError("--max-metric-drop", "needs a metric", "add --metric FILE.py:FUNCTION")
+            raise InputError(
+                "--max-metric-drop", "needs a metric", "add --metric FILE.py:FUNCTION, or --score with a command"
+            )
         return None
     script, name = _script_and_name(config.metric)
     function = load_function(script, name, "function(outputs, reference, feed) that returns a number")

@@ -1,5 +1,6 @@
 """What `quantize` gives back. Field names are JSON keys."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,10 @@ from qtool.config.schema import Config
 from qtool.graph.load import ModelFile
 from qtool.metrics.assessment import Assessment, BatchFidelity, OutputFidelity, Scores
 from qtool.metrics.goals import SQNR, GoalResult
+from qtool.programs.criteria import ProgramResult, Timing
+from qtool.render.fidelity import miss_of
+from qtool.render.overview import ModelRow, Overview
+from qtool.render.program import program_misses
 from qtool.search.objective import Figures
 from qtool.search.run import SearchResult
 
@@ -41,12 +46,58 @@ class QuantizeResult:
     frontier: tuple[Figures, ...] = ()
     batch_dependent: bool = False
     batches: tuple[BatchFidelity, ...] = ()
+    program: ProgramResult | None = None
 
     @property
     def assessment(self) -> Assessment:
         scores = self.accuracy, self.metric
         batches = self.batch_dependent, self.batches
         return Assessment(self.outputs, *scores, self.goals, self.judged_on, self.unjudged, self.verdict, *batches)
+
+    @property
+    def overview(self) -> Overview:
+        row = self.row(self.output.name, Timing.of(self.program))
+        return Overview(str(self.output), (row,), self.program, notes=self.notes, misses=tuple(self.misses()))
+
+    def row(self, name: str, timing: Timing | None) -> ModelRow:
+        return ModelRow(name, self.float_size, self.size, self.int8_percent, self.speedup, self.outputs, timing)
+
+    def misses(self) -> Iterator[str]:
+        yield from (miss_of(goal) for goal in self.goals if not goal.passed)
+        yield from program_misses(self.program)
+
+
+@dataclass(frozen=True)
+class FolderModel:
+    """`name` is the path inside the folder. `timing` is that of the program's runs of this model."""
+
+    name: str
+    result: QuantizeResult
+    timing: Timing | None = None
+
+
+@dataclass(frozen=True)
+class FolderResult:
+    """The sizes are those of the `models`. Others were `copied` as they are, or `left_out`."""
+
+    output: Path
+    size: int
+    float_size: int
+    passed: bool
+    models: tuple[FolderModel, ...]
+    copied: tuple[str, ...]
+    left_out: tuple[str, ...]
+    notes: tuple[str, ...]
+    program: ProgramResult | None = None
+
+    @property
+    def overview(self) -> Overview:
+        rows = tuple(model.result.row(model.name, model.timing) for model in self.models)
+        return Overview(str(self.output), rows, self.program, self.copied, self.left_out, self.notes, (*self.misses(),))
+
+    def misses(self) -> Iterator[str]:
+        yield from (f"{model.name}: {miss}" for model in self.models for miss in model.result.misses())
+        yield from program_misses(self.program)
 
 
 def result_of(

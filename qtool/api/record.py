@@ -1,21 +1,19 @@
 """`qtool.record`, which the command of that name calls."""
 
 import os
-import shlex
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from qtool.errors import InputError
 from qtool.files import cause_of, check_writable
+from qtool.recording.command import Command, words_of
 from qtool.recording.harvest import RecordedModel, harvest, prune
-from qtool.recording.hook.sampling import SampleLimits
+from qtool.recording.hook.sampling import DEFAULT_LIMITS, SampleLimits
 from qtool.recording.hook.staging import write_limits
 from qtool.recording.program import relayed_signals, run_program
-
-_DEFAULT_LIMITS = SampleLimits(feeds=64, size=512_000_000)
 
 
 @dataclass(frozen=True)
@@ -27,18 +25,16 @@ class RecordResult:
     notes: tuple[str, ...]
 
 
-def record(
-    command: str | Sequence[str | os.PathLike[str]], output: str | os.PathLike[str], *, max_feeds: int | None = None
-) -> RecordResult:
+def record(command: Command, output: str | os.PathLike[str], *, max_feeds: int | None = None) -> RecordResult:
     """Run a Python program, and save a sample of what it feeds to each onnxruntime session in `output`.
 
     A string is split into words as a shell would. A program that fails is not an error: see `exit_code`.
     Raises InputError if the command cannot be started or `output` cannot be written.
     """
-    words = _words(command)
+    words = words_of(command)
     if max_feeds is not None and max_feeds < 1:
         raise InputError("--max-feeds", f"is {max_feeds}", "give 1 or more")
-    target, limits = Path(output), _DEFAULT_LIMITS if max_feeds is None else SampleLimits(int(max_feeds))
+    target, limits = Path(output), DEFAULT_LIMITS if max_feeds is None else SampleLimits(int(max_feeds))
     with relayed_signals() as relay, _staging_in(target, limits) as staging:
         exit_code = run_program(words, staging, relay, lambda: prune(staging, limits))
         if not staging.is_dir():
@@ -48,16 +44,6 @@ def record(
         except OSError as error:  # the program's exit code still counts
             models, notes = [], [f"{target}: not all feeds could be put there ({cause_of(error)})"]
     return RecordResult(exit_code, tuple(models), tuple(notes))
-
-
-def _words(command: str | Sequence[str | os.PathLike[str]]) -> list[str]:
-    try:
-        words = shlex.split(command) if isinstance(command, str) else [os.fspath(word) for word in command]
-    except ValueError as error:
-        raise InputError(command, f"is not a command ({str(error).lower()})", "give it as a list of words") from error
-    if not words:
-        raise InputError("the command", "is empty", "give the program to run, as in `-- python app.py`")
-    return words
 
 
 @contextmanager

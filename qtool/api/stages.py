@@ -16,7 +16,7 @@ from qtool.data.options import DataOptions
 from qtool.data.source import Data, open_data
 from qtool.data.workloads import workload_of
 from qtool.decisions import METADATA_KEY
-from qtool.errors import InputError
+from qtool.errors import InputError, Refuse, refuse
 from qtool.feeds import Feed, Feeds, Workload
 from qtool.graph.load import ModelFile, load_model
 from qtool.graph.query import holds_tensor, input_specs, is_constant, is_optional, operand, output_names
@@ -108,6 +108,7 @@ def prepare_model(
     threads: int,
     skip: Sequence[str] = (),
     deadline: Deadline | None = None,
+    unused: Refuse = refuse,
 ) -> PreparedModel:
     def in_time(data: Feeds) -> Iterator[Feed]:
         for feed in track(data, "reading the shapes", data.count):
@@ -123,7 +124,7 @@ def prepare_model(
     move_weights_to_disk(model)  # those that the rewrites made
     info = describe_nodes(model, config)
     families = {name: known.family for name, known in info.items()}
-    choices = user_choices(config, model, source.model, families)
+    choices = user_choices(config, model, source.model, families, unused)
     return PreparedModel(floats, model, without_excluded_biases(info, choices), choices)
 
 

@@ -32,6 +32,22 @@ skip_padding_option = click.option(
 )
 
 
+class WithProgram(click.Command):
+    """A command that takes the user's own after `--`. Without that sign, a stray word is a mistake and is not run."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        after = args[args.index("--") + 1 :] if "--" in args else []
+        rest = super().parse_args(ctx, args)
+        words = list(ctx.params.get("command") or ())
+        if not ctx.resilient_parsing and len(words) > len(after):
+            ctx.fail(f"Got unexpected extra argument ({words[0]}); a program to run goes after `--`.")
+        ctx.params["command"] = words or None
+        return rest
+
+
+command_argument = click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[-- COMMAND...]")
+
+
 class Number(click.FloatRange):
     """A float that is not NaN or infinite: a comparison with those would pass or fail whatever the model."""
 

@@ -6,7 +6,7 @@ import json
 import logging
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ from qtool.errors import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
+    from rich.text import Text
 
 SCHEMA = 1
 
@@ -32,6 +33,12 @@ def console(*, stderr: bool = False) -> Console:
     from rich.console import Console
 
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def print_rendered(render: Callable[[int | None], Text]) -> None:
+    """`render` gets the terminal's width, or None for a pipe."""
+    terminal = console()
+    terminal.print(render(terminal.width if terminal.is_terminal else None), soft_wrap=True)
 
 
 def print_json(document: Mapping[str, Any]) -> None:

@@ -113,7 +113,7 @@ def data_options(command: Callable[..., None]) -> Callable[..., None]:
     def with_data(*, data: str | None, **others: Any) -> None:
         values = {field.name: others.pop(field.name) for field in dataclasses.fields(DataOptions)}
         options = DataOptions(**{name: value for name, value in values.items() if value is not None})
-        if data is None:
+        if data is None and not others.get("command"):
             options.refuse_without_data()
         command(data=data, data_options=options, **others)
 

@@ -29,6 +29,10 @@ _FLAGS = (
     click.option("--output-kind", "output_kinds", multiple=True, metavar="NAME=KIND", callback=_kinds,
                  help="Read an output as signal, classes, tokens, ctc, probability, multi-label, embedding, "
                       "detections or state."),
+    click.option("--compare", type=click.Choice(["lines", "words"], case_sensitive=False),
+                 help="With a command: what --min-agreement counts in its output [lines]."),
+    click.option("--tolerance", type=Number(0), metavar="AMOUNT", help="With a command: numbers this close are equal."),
+    click.option("--score", metavar="REGEX", help="With a command: captures the score for --max-metric-drop."),
 )
 # fmt: on
 

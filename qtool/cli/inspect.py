@@ -1,5 +1,6 @@
 """`qtool inspect`."""
 
+import functools
 import sys
 from pathlib import Path
 from typing import Any
@@ -7,12 +8,12 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
-from qtool.cli.common import FILE, MISSED, Number, common_options
-from qtool.cli.console import console, print_json, print_stderr
+from qtool.cli.common import FILE, MISSED, Number, WithProgram, command_argument, common_options
+from qtool.cli.console import print_json, print_rendered, print_stderr
 from qtool.cli.data_options import data_options
 from qtool.cli.goal_options import goal_options
 from qtool.errors import InputError
-from qtool.files import check_output
+from qtool.files import check_output, check_page
 
 _EXAMPLES = """\b
 Examples:
@@ -20,6 +21,7 @@ Examples:
   qtool inspect model.int8.onnx --only flagged
   qtool inspect model.int8.onnx --reference model.onnx --data feeds/ \\
       --min-agreement 98 --min-speedup 1.2 --html report.html
+  qtool inspect t5-int8/ --reference t5/ --min-agreement 90 -- python app.py t5/
 """
 
 
@@ -30,9 +32,10 @@ def _complete_config(_context: click.Context, _parameter: click.Parameter, start
     return presets or [CompletionItem(start, type="file")]
 
 
-@click.command(epilog=_EXAMPLES)
+@click.command(cls=WithProgram, epilog=_EXAMPLES)
 @click.argument("model", type=FILE)
-@click.option("--reference", type=FILE, metavar="FLOAT_MODEL", help="Measure against this model, on --data.")
+@command_argument
+@click.option("--reference", type=FILE, metavar="FLOAT_MODEL", help="Measure against this model or folder.")
 @click.option(
     "--config",
     metavar="C",
@@ -72,47 +75,50 @@ def inspect(
 ) -> None:
     """Explain a model, measure it, and gate it in CI.
 
-    MODEL is a float model, a quantized model from any tool, or a calibration file. Each goal is a gate, and a
-    missed gate exits 1.
+    MODEL is a float model, a quantized model from any tool, a folder of those, or a calibration file. Each goal is
+    a gate, and a missed gate exits 1. With a COMMAND, --min-agreement is about what your Python program prints.
     """
     if as_json and markdown:
         raise InputError("--markdown", "and --json both take standard output", "choose one")
     if html:
         others = (options[name] for name in ("reference", "data", "labels", "config"))
         check_output(html, [model, *map(Path, filter(None, others))])
-        _refuse_other_content(html)
+        check_page(html)
 
+    from qtool.analysis.folder_report import FolderReport
     from qtool.analysis.nodes import filtered
     from qtool.api.inspect import inspect as run
     from qtool.render.fidelity import too_little_data
     from qtool.render.gates import verdict
-    from qtool.render.markdown import render_markdown
-    from qtool.render.terminal import render_terminal
+    from qtool.render.markdown import render_markdown, render_overview_markdown
+    from qtool.render.overview import overview_of
+    from qtool.render.program import program_misses
+    from qtool.render.terminal import render_overview_text, render_terminal
 
-    report = run(model, html=html, **options)
-    chosen, listing = filtered(report, names, ops, only), any((nodes, names, ops, only))
+    report, listing = run(model, html=html, **options), any((nodes, names, ops, only))
+    if isinstance(report, FolderReport):
+        overview, caveats = overview_of(report), list(report.notes)
+        document = report.to_dict
+        as_markdown = functools.partial(render_overview_markdown, overview, passed=report.passed)
+        as_text = functools.partial(render_overview_text, overview, f"{report.path} against {report.reference}", ())
+        caveats += ["the nodes and all findings are shown for one model: give its path"] * (listing or full)
+    else:
+        chosen, comparison = filtered(report, names, ops, only), report.comparison
+        document, as_markdown = chosen.to_dict, functools.partial(render_markdown, chosen, with_nodes=listing)
+        as_text = functools.partial(render_terminal, report, chosen if listing else None, full=full)
+        caveats = [too_little_data(comparison.goals, comparison.feeds)] if comparison else []
     if as_json:
-        print_json(chosen.to_dict())
+        print_json(document())
     elif markdown:
-        click.echo(render_markdown(chosen, with_nodes=listing), nl=False)
+        click.echo(as_markdown(), nl=False)
     elif not quiet:
-        terminal = console()
-        columns = terminal.width if terminal.is_terminal else None
-        terminal.print(render_terminal(report, chosen if listing else None, columns, full=full), soft_wrap=True)
+        print_rendered(as_text)
+    missed = [verdict(gate) for gate in report.gates if not gate.passed]
     # The summary shows the gates itself, but a log that holds only standard error must say why the job failed.
-    if as_json or markdown or quiet or not sys.stdout.isatty():
-        for gate in report.gates:
-            if not gate.passed:
-                print_stderr("gate missed: ", verdict(gate))
-        if caveat := report.comparison and too_little_data(report.comparison.goals, report.comparison.feeds):
-            print_stderr("warning: ", caveat)
+    is_unseen = as_json or markdown or quiet or not sys.stdout.isatty()
+    for miss in missed * is_unseen if missed else program_misses(report.program):
+        print_stderr("gate missed: ", miss)
+    for caveat in filter(None, caveats if is_unseen or isinstance(report, FolderReport) else ()):
+        print_stderr("warning: ", caveat)
     if not report.passed:
         sys.exit(MISSED)
-
-
-def _refuse_other_content(path: Path) -> None:
-    """Refuse to overwrite a file that is not a web page, as `--html model.onnx` would."""
-    if path.suffix.lower() not in (".html", ".htm") and path.is_file() and path.stat().st_size:
-        with path.open("rb") as file:
-            if not file.read(14).lower().startswith(b"<!doctype html"):
-                raise InputError(path, "exists and is not a web page", "give --html a name that ends in .html")

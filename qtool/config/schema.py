@@ -24,6 +24,7 @@ LSTM_FAMILY, WRAPPER_FAMILY = FAMILIES = ("LSTM", "FloatFunctional")
 METHODS = ("mse", "cautious", "minmax", "percentile", "entropy")
 AUTO = "auto"
 EFFORTS = ("quick", "normal", "thorough")
+LINES, WORDS = COMPARED_UNITS = ("lines", "words")
 
 Auto = Annotated[str, one_of(AUTO)]
 Decibels = Annotated[float, between(-1000, 1000)]
@@ -159,6 +160,9 @@ class Config:
     max_metric_drop: Amount | None = setting()
     labels: str | None = setting()
     metric: str | None = setting()
+    compare: Annotated[str, one_of(*COMPARED_UNITS)] | None = setting()
+    tolerance: Amount | None = setting()
+    score: str | None = setting()
     output_kinds: Mapping[str, str] = setting({})
     batch_invariant: bool | None = setting()
     default_goals: bool = setting(False)

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+from rapidfuzz.distance import Levenshtein
 
 from qtool.metrics.classes import Classes, KeptScores
 from qtool.metrics.metric import NO_ANSWER, Call, Tally
 from qtool.metrics.signal import FLOOR_DB
 from qtool.numerics import logits as numerics
-from qtool.numerics.sequences import collapse, edit_distance, flips_matter
+from qtool.numerics.sequences import collapse, flips_matter
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class CTC(Classes):
         sides = (np.where(kept.best == NO_ANSWER, self.blank, side) for side in (kept.best, best))
         pairs = zip(*(self._sequences(kept, side) for side in sides), strict=True)
         for place, (wanted, got) in enumerate([collapse(side, self.blank) for side in pair] for pair in pairs):
-            edits = edit_distance(wanted, got)
+            edits = Levenshtein.distance(wanted.tolist(), got.tolist())
             tally.answers += max(len(wanted), edits)
             tally.changed += edits
             if edits:

@@ -7,7 +7,7 @@ of every number.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from qtool.errors import InputError, nearest
+from qtool.errors import InputError
 from qtool.metrics.chosen import ChosenClasses
 from qtool.metrics.classes import Classes, Tokens
 from qtool.metrics.ctc import CTC
@@ -51,9 +51,6 @@ def read_outputs(
     `stated` has the kinds that the user gave, `joins` the tensors that outputs are joined from, and `hinted` readings
     that the user's goals suggest.
     """
-    for name in stated:
-        if name not in clues.endings:
-            raise InputError(f"--output-kind {name}", "names no output of the model", nearest(name, clues.endings))
     groups, found = _detection_groups(clues, stated), []
     for name in clues.endings:
         own = clues.of(name)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from qtool.config.schema import Config
-from qtool.errors import InputError
+from qtool.errors import InputError, Refuse, nearest, refuse
 from qtool.feeds import Outputs
 from qtool.metrics.classes import Classes
 from qtool.metrics.embedding import KEPT_NEIGHBOURS, Embedding
@@ -40,6 +40,7 @@ Item = TypeVar("Item")
 _CLUE_CALLS, _MOST_CLUE_CALLS = 4, 64
 # All changes fall on the rare answers, so these may change this many times as often as answers in general.
 _RARE_CHANGES = 2.5
+_SET_KIND = "drop it, or set --output-kind"
 
 
 def take_clues(items: Iterator[Item], outputs_of: Callable[[Item], Outputs]) -> list[Item]:
@@ -74,7 +75,7 @@ class Scorecard:
     kinds, whether or not the config applies them.
 
     `carried` has the outputs that later calls read. A carried cache can be far larger than all else and has no goal, so
-    it is compared only `with_caches`.
+    it is compared only `with_caches`. `unused` gets the error for a kind or a goal that no output takes.
     """
 
     def __init__(
@@ -86,18 +87,23 @@ class Scorecard:
         own: OwnMetric | None = None,
         *,
         with_caches: bool = False,
+        unused: Refuse = refuse,
     ) -> None:
         clues, stated = Clues("", reference.endings, calls, carried, reference.cache), stated_goals(config)
         labelled = any(call.labels is not None for call in calls)
         self.padding = reference.padding.evidence  # it fills as the reference runs
-        self.readings = read_outputs(clues, config.output_kinds, reference.joins, {})
+        kinds = {name: kind for name, kind in config.output_kinds.items() if name in clues.endings}
+        for name in (name for name in config.output_kinds if name not in kinds):
+            unused(InputError(f"--output-kind {name}", "names no output of the model", nearest(name, clues.endings)))
+        self.readings = read_outputs(clues, kinds, reference.joins, {})
         for needed in (AGREEMENT, DIVERGENCE, ACCURACY, NEIGHBOURS):
             is_needed = needed in stated or (needed is ACCURACY and labelled)
-            if is_needed and not any(
-                needed.applies(r.metric) for r in self.readings if not isinstance(r.metric, Sides)
-            ):
-                hint = self._hint(needed, clues, config.output_kinds)
-                self.readings = read_outputs(clues, config.output_kinds, reference.joins, hint)
+            is_met = any(needed.applies(r.metric) for r in self.readings if not isinstance(r.metric, Sides))
+            if is_needed and not is_met and unused is refuse:
+                self.readings = read_outputs(clues, kinds, reference.joins, self._hint(needed, clues, kinds))
+            elif is_needed and not is_met:  # among several models, the goal is no sign of what this one's output holds
+                unused(InputError(needed.flag, "applies to no output of these models", _SET_KIND))
+                del stated[needed]
         self.judged = [r.metric for r in self.readings if not (isinstance(r.metric, State) and r.left_out)]
         self.metrics = [
             r.metric
@@ -107,7 +113,11 @@ class Scorecard:
         self.labelled = next((metric for metric in self.metrics if metric.takes_labels), None) if labelled else None
         self.metrics += [own] if own else []
         self.defaults = [goal for metric in self.judged for goal in _default_goals(metric, config)]
-        self.goals = [goal for known, limit in stated.items() for goal in self._stated(known, limit, own, stated)]
+        self.goals: list[Goal] = []
+        for known, limit in stated.items():
+            if not (goals := list(self._stated(known, limit, own, stated))):
+                unused(InputError(known.flag, "applies to no output of this model", _SET_KIND))
+            self.goals += goals
         if config.default_goals and OWN not in stated:
             self.goals += [goal for goal in self.defaults if not self._is_replaced(goal)]
 
@@ -154,8 +164,6 @@ class Scorecard:
         metrics: list[Metric] = [m for m in (*self.judged, own) if m and known.applies(m)]
         if known is ACCURACY:
             metrics = [metric for metric in metrics if metric is self.labelled]
-        if not metrics:
-            raise InputError(known.flag, "applies to no output of this model", "drop it, or set --output-kind")
         for metric in metrics:
             yield Goal(known, limit, metric)
             if known is AGREEMENT and RARE_AGREEMENT.applies(metric):

@@ -1,4 +1,4 @@
-"""Reading symbols from frames as CTC does, and comparing two such readings."""
+"""Reading symbols from frames as CTC does."""
 
 import numpy as np
 
@@ -19,13 +19,3 @@ def flips_matter(frames: np.ndarray, others: np.ndarray, blank: int) -> np.ndarr
         return np.stack([np.where(first < 0, second, first), np.where(first < 0, -1, second)])
 
     return (written(frames) != written(others)).any(axis=0)
-
-
-def edit_distance(first: np.ndarray, second: np.ndarray) -> int:
-    if np.array_equal(first, second):
-        return 0
-    row = places = np.arange(len(second) + 1)
-    for count, symbol in enumerate(first, 1):
-        kept = np.concatenate([[count], np.minimum(row[1:] + 1, row[:-1] + (second != symbol))])
-        row = np.minimum.accumulate(kept - places) + places
-    return int(row[-1])

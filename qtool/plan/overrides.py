@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from qtool.config.read import rule_table
 from qtool.config.schema import AUTO, Choice, Choices, Config, Override
-from qtool.errors import InputError, nearest
+from qtool.errors import InputError, Refuse, nearest, refuse
 from qtool.graph.modules import classes_of, former_names
 from qtool.graph.query import name_of, op_of, top_graphs
 from qtool.ops.patterns.trained import has_trained_weights
@@ -21,8 +21,10 @@ logger = logging.getLogger(__name__)
 _TRAINED: dict[str, Any] = {"ranges": "static", "per_row": False, "smoothing": 0, "rounding": "nearest"}
 
 
-def user_choices(config: Config, model: ir.Model, original: ir.Model, families: Mapping[str, str]) -> Choices:
-    """Return the config's choices for this model's nodes. A pattern that matches nothing is an error."""
+def user_choices(
+    config: Config, model: ir.Model, original: ir.Model, families: Mapping[str, str], unused: Refuse = refuse
+) -> Choices:
+    """Return the config's choices for this model's nodes. `unused` gets the error for a pattern that matches none."""
     nodes = {name_of(node): node for node in model.graph.all_nodes()}
 
     def classes(node: ir.Node) -> list[str]:
@@ -49,7 +51,8 @@ def user_choices(config: Config, model: ir.Model, original: ir.Model, families: 
         if not matched and _matches_original(override, original):
             logger.warning("%s matches only nodes that were folded away before quantizing", _subject(override))
         elif not matched:
-            raise _no_match(override, {key: {t for n in nodes.values() for t in traits[key](n)} for key in traits})
+            present = {key: {text for node in nodes.values() for text in traits[key](node)} for key in traits}
+            unused(_no_match(override, present))
         chosen.update((name, override.choice.over(chosen.get(name, Choice()))) for name in matched)
     _warn_of_absent_classes(config, {name for node in nodes.values() for name in classes(node)})
     return Choices(config.layers, chosen)

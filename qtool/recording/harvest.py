@@ -21,6 +21,7 @@ _WHY_NOTHING = {
     "with its own copy (onnxruntime-genai, sherpa-onnx), or run its models in a process that is given no PYTHONPATH",
     "opened": "the program imported onnxruntime, but opened no InferenceSession",
 }
+_UNATTACHED = "the recorder could not attach to the program's onnxruntime; it needs Python 3.7 or later"
 
 
 @dataclass(frozen=True)
@@ -76,10 +77,18 @@ def harvest(staging: Path, output: Path, limits: SampleLimits) -> tuple[list[Rec
             notes.append(f"{model} is gone or has changed since the program opened it; quantize the model that it was")
         found.append((chosen[0].time, _move_feeds(staged, chosen, model, folder)))
     if (staging / "unattached").exists():
-        notes.append("the recorder could not attach to the program's onnxruntime; it needs Python 3.7 or later")
+        notes.append(_UNATTACHED)
     if not found:
-        notes.append(f"nothing was recorded: {_why_nothing(staging, bool(notes))}")
+        why = "no feed could be saved, for the reasons above" if notes else why_nothing_ran(staging)
+        notes.append(f"nothing was recorded: {why}")
     return [model for _, model in sorted(found, key=lambda pair: pair[0])], notes
+
+
+def take_feeds(staged: StagedModel, limits: SampleLimits, folder: Path) -> int:
+    """Move one model's feeds into a new folder, and return how many there are."""
+    folder.mkdir()
+    chosen = sorted(_chosen(staged, limits), key=lambda candidate: candidate.time)
+    return _move_feeds(staged, chosen, Path(), folder).feeds
 
 
 def _folder_names(sources: Sequence[ModelSource]) -> Iterator[str]:
@@ -140,8 +149,8 @@ def _archive(arrays: Mapping[str, Path], path: Path) -> Path:
     return path
 
 
-def _why_nothing(staging: Path, has_notes: bool) -> str:
-    if has_notes:
-        return "no feed could be saved, for the reasons above"
+def why_nothing_ran(staging: Path) -> str:
+    if (staging / "unattached").exists():
+        return _UNATTACHED
     missing = (reason for event, reason in _WHY_NOTHING.items() if not (staging / event).exists())
     return next(missing, "the program opened a session, but no run of it succeeded")

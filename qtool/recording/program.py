@@ -12,10 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from qtool.errors import InputError
-from qtool.files import cause_of
+from qtool.recording.command import start_hooked
 
-_STARTUP = Path(__file__).resolve().with_name("startup")
 _RELAYED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM")
 _POLL_SECONDS, _WITNESS_SECONDS, _TIDY_SECONDS = 0.05, 0.2, 2.0
 # Says that it is ready, then echoes the number of each signal that it gets, until its input is closed.
@@ -97,16 +95,10 @@ def _witness(numbers: Sequence[int]) -> Iterator[int]:
 
 def run_program(command: Sequence[str], staging: Path, relay: SignalRelay, tidy: Callable[[], None]) -> int:
     """Return the program's exit code, or minus the signal that ended it. Call `tidy` now and then while it runs."""
-    search_path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": search_path, "QTOOL_RECORD_STAGING": str(staging)}
     if stopped_by := [number for number in list(relay.received) if number not in relay.ignored]:
         return -stopped_by[0]
     before_start = relay.ignore_again if relay.ignored and os.name == "posix" else None
-    try:
-        program = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=before_start)
-    except OSError as error:
-        raise InputError(command[0], f"cannot be run ({cause_of(error)})", _remedy(command[0])) from error
-    with program:
+    with start_hooked(command, staging, close_fds=False, preexec_fn=before_start) as program:
         due = time.monotonic() + _TIDY_SECONDS
         while True:
             with suppress(subprocess.TimeoutExpired):
@@ -116,9 +108,3 @@ def run_program(command: Sequence[str], staging: Path, relay: SignalRelay, tidy:
                 with suppress(OSError):
                     tidy()
                 due = time.monotonic() + _TIDY_SECONDS
-
-
-def _remedy(name: str) -> str:
-    if " " in name or "=" in name:
-        return "give the command as separate words, and set variables before `qtool`"
-    return f"start it with its Python, as in `-- python {name}`" if name.endswith(".py") else "check the command"

@@ -12,6 +12,7 @@ from qtool.errors import counted
 from qtool.metrics.assessment import Scores
 from qtool.metrics.classes import Tokens
 from qtool.render import fidelity
+from qtool.render.program import program_caveats, program_facts
 from qtool.render.quantize_summary import rate_lines
 
 Fact = tuple[str, str]  # a label and a text
@@ -35,6 +36,7 @@ def subtitle_of(report: Report) -> str:
 
 def fidelity_facts(report: Report) -> Iterator[Fact]:
     """Yield what a report leads with: answers, accuracy, then SQNR. State and caches are left to the tables."""
+    yield from ((label.capitalize(), text) for label, text in program_facts(report.program))
     if not (comparison := report.comparison):
         return
     outputs = comparison.read_outputs
@@ -76,6 +78,7 @@ def other_facts(report: Report) -> Iterator[Fact]:
 
 def caveats_of(report: Report) -> Iterator[Fact]:
     """Yield a sentence for what stays in float, and for a gate that the data is too little to settle."""
+    yield from ((label.capitalize(), text) for label, text in program_caveats(report.program))
     yield from (("Float", sentence) for sentence in remainder_sentences(report.left_in_float)[:2])
     if report.comparison and (caveat := fidelity.too_little_data(report.comparison.goals, report.comparison.feeds)):
         yield "Data", caveat

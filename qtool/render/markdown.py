@@ -1,13 +1,15 @@
 """Renders a report as GitHub-flavoured Markdown, for a CI job summary."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from qtool.analysis.report import Finding, Report
+from qtool.analysis.report import Finding, Gate, Report
 from qtool.errors import listed, printable
 from qtool.render.gates import verdict
 from qtool.render.headlines import caveats_of, fidelity_facts, other_facts, subtitle_of, title_of
-from qtool.render.tables import TextTable, detail_tables, item_table
+from qtool.render.overview import Overview
+from qtool.render.program import program_caveats
+from qtool.render.tables import TextTable, changes_table, detail_tables, item_table
 
 _SPECIAL = re.compile(r"[\\`*_\[\]<>|&~#$!]")
 # GitHub makes links of these even when they are escaped; in a code span it does not.
@@ -19,10 +21,8 @@ def render_markdown(report: Report, *, with_nodes: bool = False) -> str:
     facts = (*fidelity_facts(report), *other_facts(report), *caveats_of(report))
     blocks = [f"## qtool inspect: {_code(title_of(report))}", _text(subtitle_of(report))]
     blocks.append("\n".join(f"- **{label}**: {_text(text)}" for label, text in facts))
-    if report.gates:
-        rows = tuple(("passed" if gate.passed else "MISSED", verdict(gate)) for gate in report.gates)
-        gates = TextTable("Gates " + ("passed" if report.passed else "MISSED"), ("Result", "Gate"), ("word",) * 2, rows)
-        blocks += [f"### {gates.title}", _table(gates)]
+    blocks += _gates(report.gates, passed=report.passed)
+    blocks += [block for table in changes_table(report.program) for block in _folded(table)]
     blocks += ["### Findings", "\n".join(map(_finding, report.findings)) or "None."]
     for index, table in enumerate(detail_tables(report)):
         blocks += [f"### {table.title}", _table(table)] if report.comparison and not index else _folded(table)
@@ -31,6 +31,21 @@ def render_markdown(report: Report, *, with_nodes: bool = False) -> str:
     elif report.calibration:
         blocks += _folded(item_table(report, marked_first=True))
     return "\n\n".join(blocks) + "\n"
+
+
+def render_overview_markdown(overview: Overview, *, passed: bool) -> str:
+    facts = (*overview.facts(), *program_caveats(overview.program))
+    models, *changes = overview.tables()
+    blocks = [f"## qtool inspect: {_code(overview.title)}", _table(models)]
+    blocks.append("\n".join(f"- **{label.capitalize()}**: {_text(text)}" for label, text in facts))
+    blocks += [*_gates(overview.gates, passed=passed), *(block for table in changes for block in _folded(table))]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _gates(gates: Sequence[Gate], *, passed: bool) -> list[str]:
+    rows = tuple(("passed" if gate.passed else "MISSED", verdict(gate)) for gate in gates)
+    table = TextTable("Gates " + ("passed" if passed else "MISSED"), ("Result", "Gate"), ("word",) * 2, rows)
+    return [f"### {table.title}", _table(table)] if gates else []
 
 
 def _text(text: str) -> str:

@@ -40,6 +40,16 @@ def fidelity_lines(found: Assessment) -> Iterator[tuple[str, str]]:
         yield "SQNR", f"{figure}  {output.name}, read as {fidelity.readings_of(output)}"
     if len(worst_first) > _SHOWN_OUTPUTS:
         yield "SQNR", f"and {counted(len(worst_first) - _SHOWN_OUTPUTS, 'more output')}"
+    yield from _closing_lines(found)
+
+
+def verdict_lines(found: Assessment) -> Iterator[tuple[str, str]]:
+    """Yield what a model's goals came to, and what they leave out. Without goals of its own, there is nothing."""
+    if found.goals:
+        yield from _closing_lines(found)
+
+
+def _closing_lines(found: Assessment) -> Iterator[tuple[str, str]]:
     yield from (("left out", text) for text in fidelity.left_out_lines(found.outputs))
     for text in fidelity.batch_lines(found.batch_dependent, found.batches):
         yield "batches", f"{text}; --batch-invariant rules that out"

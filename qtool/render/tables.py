@@ -7,11 +7,12 @@ from typing import Literal, TypeVar
 from qtool.analysis.fidelity.comparison import ChangedAnswer, Comparison
 from qtool.analysis.report import UNDECIDED, Report
 from qtool.analysis.wording import amount, in_decibels, interval, percent
+from qtool.programs.criteria import ProgramResult
 from qtool.render import fidelity
 from qtool.render.headlines import sqnr_of
 
 T = TypeVar("T")
-Kind = Literal["name", "word", "number", "prose"]  # a name comes from the model, and keeps its end when cut
+Kind = Literal["name", "word", "number", "prose", "text"]  # a name comes from the model, and keeps its end when cut
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,9 @@ class TextTable:
     note: str = ""
 
 
-def _table(title: str, items: Iterable[T], *columns: tuple[str, Kind, Callable[[T], str]], note: str = "") -> TextTable:
+def table_of(
+    title: str, items: Iterable[T], *columns: tuple[str, Kind, Callable[[T], str]], note: str = ""
+) -> TextTable:
     """Build a table with a row for each item, leaving out the columns that are empty."""
     items = list(items)
     filled = [(heading, kind, cells) for heading, kind, cell in columns if any(cells := [*map(cell, items)])]
@@ -35,6 +38,17 @@ def _number(value: float | None, form: str) -> str:
     return format(value, form) if value is not None else ""
 
 
+def changes_table(program: ProgramResult | None) -> list[TextTable]:
+    """Return the table of a program's changed lines, if it has any."""
+    if not (program and program.changes):
+        return []
+    cut = f" (first {len(program.changes)} of {program.changed_lines:,})" * (
+        program.changed_lines > len(program.changes)
+    )
+    rows = tuple((f"{line.number:,}", line.reference or "", line.model or "") for line in program.changes)
+    return [TextTable(f"Changed lines{cut}", ("Line", "Float", "Quantized"), ("number", "text", "text"), rows)]
+
+
 def detail_tables(report: Report) -> list[TextTable]:
     """Return the tables that go between the findings and the node table, without the empty ones."""
     measured = _comparison_tables(report.comparison) if report.comparison else ()
@@ -42,7 +56,7 @@ def detail_tables(report: Report) -> list[TextTable]:
 
 
 def _comparison_tables(comparison: Comparison) -> Iterator[TextTable]:
-    yield _table(
+    yield table_of(
         f"Outputs, over {comparison.feeds:,} feeds",
         comparison.outputs,
         ("Output", "name", lambda output: output.name),
@@ -54,7 +68,7 @@ def _comparison_tables(comparison: Comparison) -> Iterator[TextTable]:
         ("Largest error", "number", lambda output: _number(output.max_error, ".3g")),
     )
     readings = [reading for output in comparison.outputs if not output.is_carried for reading in output.readings]
-    yield _table(
+    yield table_of(
         "Readings",
         readings,
         ("Output", "name", lambda reading: reading.name),
@@ -69,7 +83,7 @@ def _comparison_tables(comparison: Comparison) -> Iterator[TextTable]:
         ("Evidence", "prose", lambda reading: reading.evidence),
     )
     several = len({change.output for change in comparison.changes}) > 1
-    yield _table(
+    yield table_of(
         "Answers that changed",
         comparison.changes,
         ("File", "name", lambda change: change.file or ""),
@@ -83,7 +97,7 @@ def _comparison_tables(comparison: Comparison) -> Iterator[TextTable]:
         ("Effect", "word", _effect),
         note="Up to 50, and the first few of each feed. Samples, feeds and places count from 0.",
     )
-    yield _table(
+    yield table_of(
         "Layers that add most error",
         comparison.worst_layers,
         ("Node", "name", lambda layer: layer.node),
@@ -93,7 +107,7 @@ def _comparison_tables(comparison: Comparison) -> Iterator[TextTable]:
         ("Range", "number", lambda layer: interval(layer.range) if layer.range else "float"),
     )
     total = sum(time.ms for time in comparison.kernel_times)
-    yield _table(
+    yield table_of(
         "Time by kernel, per feed",
         comparison.kernel_times,
         ("Kernel", "word", lambda time: time.kernel),
@@ -112,7 +126,7 @@ def _effect(change: ChangedAnswer) -> str:
 
 
 def _model_tables(report: Report) -> Iterator[TextTable]:
-    yield _table(
+    yield table_of(
         "What each fallback bought and cost",
         report.fallbacks,
         ("Node", "name", lambda group: group.nodes[0]),
@@ -122,7 +136,7 @@ def _model_tables(report: Report) -> Iterator[TextTable]:
         ("Reason", "prose", lambda group: group.reason.partition(":")[0]),
         note="The search's estimates when it made each move: the nodes' share of the noise that was left.",
     )
-    yield _table(
+    yield table_of(
         "Kernels that run",
         () if report.comparison else report.kernels,
         ("Kernel", "word", lambda kernel: kernel.kernel),
@@ -134,7 +148,7 @@ def _model_tables(report: Report) -> Iterator[TextTable]:
 def group_tables(report: Report) -> Iterator[TextTable]:
     total, ruled = sum(group.multiply_adds for group in report.operators), report.config is not None
     for heading, groups in (("Family", report.families), ("Operator", report.operators)):
-        yield _table(
+        yield table_of(
             f"By {heading.lower()}",
             groups,
             (heading, "word", lambda group: group.name),
@@ -149,7 +163,7 @@ def group_tables(report: Report) -> Iterator[TextTable]:
 def item_table(report: Report, *, marked_first: bool = False) -> TextTable:
     """Return the long table: a calibration file's tensors, or a model's nodes."""
     if report.calibration:
-        return _table(
+        return table_of(
             "Ranges",
             sorted(report.calibration.tensors, key=lambda found: marked_first and not (found.outliers or found.masked)),
             ("Tensor", "name", lambda tensor: tensor.name),
@@ -158,7 +172,7 @@ def item_table(report: Report, *, marked_first: bool = False) -> TextTable:
             ("Marks", "word", lambda tensor: " ".join(["outliers"] * tensor.outliers + ["mask"] * tensor.masked)),
         )
     previewed = report.is_preview
-    return _table(
+    return table_of(
         "Nodes",
         report.nodes,
         ("Node", "name", lambda row: row.name),

@@ -12,8 +12,11 @@ from qtool.analysis.wording import in_decibels, percent, shorten
 from qtool.errors import listed, printable
 from qtool.ops.kernels import is_layer
 from qtool.ops.table import spec_of_kernel
+from qtool.programs.criteria import ProgramResult
 from qtool.render.gates import verdict
 from qtool.render.headlines import Fact, caveats_of, fidelity_facts, other_facts, subtitle_of, title_of
+from qtool.render.overview import Overview
+from qtool.render.program import change_lines, program_caveats
 from qtool.render.tables import TextTable, detail_tables, group_tables, item_table
 
 _SCREEN_LINES = 23  # and one for the prompt
@@ -33,7 +36,7 @@ def render_terminal(report: Report, chosen: Report | None, columns: int | None, 
     width, table_width = (min(columns, _WIDEST), columns) if columns else (80, sys.maxsize)
     about = printable(subtitle_of(report))
     title = Text.assemble((shorten(title_of(report), max(width - len(about) - 2, 20)), "bold"), f": {about}")
-    fidelity = _labelled(fidelity_facts(report), width)
+    fidelity = _labelled([*fidelity_facts(report), *_changes(report.program)], width)
     head = [_cut(title, width), Text(), *fidelity, *[Text()] * bool(fidelity)]
     gates = (("passed" if gate.passed else "MISSED", verdict(gate)) for gate in report.gates)
     before, after = list(other_facts(report)), [*caveats_of(report), *gates]
@@ -57,6 +60,24 @@ def render_terminal(report: Report, chosen: Report | None, columns: int | None, 
         count = Text(f"{len(table.rows):,} of {len(item_table(report).rows):,} listed", "dim")
         lines = [*_table(table, table_width, whole=True), count, Text(), *lines]
     return Text("\n").join(lines)
+
+
+def render_overview_text(overview: Overview, heading: str, verdicts: Iterable[Fact], columns: int | None) -> Text:
+    width = min(columns, _WIDEST) if columns else _WIDEST
+    facts = [
+        *overview.facts(),
+        *_changes(overview.program),
+        *program_caveats(overview.program),
+        *overview.other_models(),
+    ]
+    gates = (("passed" if gate.passed else "MISSED", verdict(gate)) for gate in overview.gates)
+    table = _table(overview.tables()[0], columns or sys.maxsize)
+    labelled = _labelled([*((label.capitalize(), text) for label, text in (*facts, *verdicts)), *gates], width)
+    return Text("\n").join([Text(printable(heading), "bold"), Text(), *table, Text(), *labelled])
+
+
+def _changes(program: ProgramResult | None) -> Iterator[Fact]:
+    return (("" if at else "Changed", line) for at, line in enumerate(change_lines(program)))
 
 
 def _highlights(report: Report) -> Iterator[Fact]:

@@ -26,6 +26,14 @@ class Deadline:
             raise InputError("--time-limit", f"is {seconds}", "give a number of seconds above 0")
         return cls() if seconds is None else cls(seconds, time.monotonic())
 
+    @property
+    def left(self) -> float:
+        return self.seconds - (time.monotonic() - self.start)
+
+    def part(self, share: float) -> Deadline:
+        """Return a deadline that starts now, and takes this share of the time that is left."""
+        return Deadline(max(share * self.left, 0.0), time.monotonic())
+
     def has_passed(self, share: float = 1.0) -> bool:
         return time.monotonic() - self.start > share * self.seconds
 

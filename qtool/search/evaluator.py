@@ -1,6 +1,7 @@
 """Measuring recipes on onnxruntime's kernels, and counting the work that this takes."""
 
 import functools
+import math
 from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple
 
@@ -64,6 +65,7 @@ class RecipeEvaluator:
         self._evaluations: dict[Recipe, Evaluation] = {}
         self._probes: dict[Hashable, np.ndarray] = {}
         self._units: np.ndarray | None = None
+        self.noise_limit = math.inf  # a goal beside the others, for a judge that looks at no output
 
     @property
     def work(self) -> float:
@@ -92,7 +94,24 @@ class RecipeEvaluator:
                 known = (loss > 0) & (distance.upper > 0)
                 self._units = np.where(known, distance.upper / np.where(known, loss, 1), 1 / noise_ratio(FLOOR_DB))
             self._evaluations[recipe] = Evaluation(loss * self._units, distance)
-        return self._evaluations[recipe]
+        noise, distance = self._evaluations[recipe]
+        return Evaluation(noise, distance._replace(excess=np.maximum(distance.excess, noise / self.noise_limit)))
+
+    def count_noise_from(self, recipe: Recipe) -> float:
+        """Make this recipe's noise the unit, and return what it was in multiples of what the default goals allow."""
+        noise = float(self.evaluate(recipe).noise.max(initial=0))
+        if noise > 0 and self._units is not None:
+            self._units = self._units / noise
+            self._evaluations.clear()
+        return noise
+
+    def purpose(self, recipe: Recipe) -> str:
+        """Return, in words, what this recipe is furthest from."""
+        self.evaluate(recipe)
+        noise, distance = self._evaluations[recipe]
+        if noise.max(initial=0) / self.noise_limit > distance.excess.max(initial=0):
+            return "to keep the program's answers"
+        return f"to reach {distance.goal.wording}" if distance.goal else ""
 
     def distance(self, tallies: list[Tallied]) -> Distance:
         verdict = self.roles.verdict

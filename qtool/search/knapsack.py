@@ -51,6 +51,15 @@ class Knapsack:
                     best[group] = after
         return best
 
+    def path(self) -> list[Figures]:
+        """Return the figures after each greedy step."""
+        rungs = np.zeros_like(self._groups)
+        figures = [self._figures(rungs)]
+        while step := self._best_step(rungs):
+            rungs[step[0]] = step[1]
+            figures.append(self._figures(rungs))
+        return figures
+
     def next_steps(self, rungs: np.ndarray, count: int) -> list[np.ndarray]:
         """Return these rungs with one group a rung higher, for each of the groups where that removes most noise."""
         higher = np.minimum(rungs + 1, self._noise.shape[1] - 1)

@@ -6,7 +6,7 @@ A candidate is any value that can be compared. The loop never looks inside one.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, Protocol, TypeVar
 
 from qtool.progress import track
@@ -38,10 +38,15 @@ class Trial(Generic[Candidate]):
 
 
 class History(Generic[Candidate]):
-    """All trials in the order they were made, and the best of them."""
+    """All trials in the order they were made, and the best of them. The first `earlier` were made for other goals."""
 
     def __init__(self, first: Trial[Candidate]) -> None:
-        self.trials, self.best = [first], first
+        self.trials, self.best, self.earlier = [first], first, 0
+
+    def reconsider(self, evaluator: Evaluator[Candidate]) -> None:
+        """Take all figures anew, after the goals have changed."""
+        self.trials = [replace(trial, figures=evaluator.measure(trial.candidate)) for trial in self.trials]
+        self.best, self.earlier = min(self.trials, key=lambda trial: cost(trial.figures)), len(self.trials)
 
     def add(self, candidate: Candidate, figures: Figures) -> None:
         self.trials.append(Trial(candidate, figures, self.best))
@@ -90,12 +95,20 @@ class Evaluator(Protocol[Measured]):
 def search(
     start: Candidate, proposers: Sequence[Proposer[Candidate]], evaluator: Evaluator[Candidate], budget: Budget
 ) -> History[Candidate]:
+    return resume(History(Trial(start, evaluator.measure(start))), proposers, evaluator, budget)
+
+
+def resume(
+    history: History[Candidate],
+    proposers: Sequence[Proposer[Candidate]],
+    evaluator: Evaluator[Candidate],
+    budget: Budget,
+) -> History[Candidate]:
     """Let the proposers take turns until none has a promising move that the budget allows.
 
     Each turn gets an equal part of the work that is left, and spends up to half of it on probes. The last proposer is
     the one that can always reach the goals, so the budget does not stop it while a goal is missed.
     """
-    history = History(Trial(start, evaluator.measure(start)))
     limit = budget.seconds
     if not history.best.figures.meets_goals:
         limit = max(limit, evaluator.work + MIN_TRIALS * evaluator.trial_work)

@@ -89,7 +89,12 @@ class NoiseMap(Proposer[Recipe]):
 
     def matters(self, noise: float) -> bool:
         """Return whether the objective would notice if this much noise were gone."""
-        return beats(Figures(1, 1, max(self._level - noise, 0), 0), Figures(1, 1, self._level, 0))
+        level = min(self._level / self._allowed, 1.0)
+        return beats(Figures(1, 1, max(level - noise / self._allowed, 0), 0), Figures(1, 1, level, 0))
+
+    @property
+    def _allowed(self) -> float:
+        return min(self.evaluator.noise_limit, 1.0)
 
     def fitted(self, history: History[Recipe]) -> Noise:
         """Return the noise of any setting: from the probes, scaled to agree with each trial in turn."""
@@ -123,6 +128,7 @@ class NoiseMap(Proposer[Recipe]):
         """Brittle runs come last. Of runs that each miss the goals alone, the dearest to send to float comes first."""
         tops = [setting.group.ladder[-1] for setting in run]
         price = sum(top.time + SIZE_WEIGHT * top.size for top in tops)
+        noise /= self._allowed
         return not (noise > 1 and self.is_brittle(run[0].group)), min(noise, 1.0), price
 
     def is_brittle(self, group: LayerGroup) -> bool:

@@ -70,7 +70,7 @@ def search_model(setup: SearchSetup, config: Config) -> SearchResult:
     with stage("trying candidates", 0.7):
         history, noise = searched(setup.start)
     with stage("judging the result", 0.1):
-        result, roles = _judged(history, setup, config), evaluator.roles
+        result, roles = judged(history.best.candidate, history, setup, config), evaluator.roles
         missed = [goal.batching for goal in result.assessment.goals if not goal.passed]
         batchings = tuple(dict.fromkeys([*evaluator.batchings, *(missed if result.assessment.batches else ())]))
         has_more_to_see = not roles.overlap or batchings != evaluator.batchings
@@ -78,20 +78,18 @@ def search_model(setup: SearchSetup, config: Config) -> SearchResult:
             evaluator.steer_by(roles if roles.overlap else roles.reused(), batchings)
             del result  # it holds a whole model
             history, noise = searched(history.best.candidate)
-            result = _judged(history, setup, config)
+            result = judged(history.best.candidate, history, setup, config)
         result = replace(result, costly_guess=costly_guess(history, evaluator))
         if result.assessment.passed:
             return result
         return replace(result, at_fault=_at_fault(history.best.candidate, noise, setup))
 
 
-def _judged(history: History[Recipe], setup: SearchSetup, config: Config) -> SearchResult:
-    """Build the best candidate as it will be written, and run it on the verdict's feeds."""
-    evaluator, recipe = setup.evaluator, history.best.candidate
+def judged(recipe: Recipe, history: History[Recipe], setup: SearchSetup, config: Config) -> SearchResult:
+    """Build a candidate as it will be written, and run it on the verdict's feeds."""
+    evaluator = setup.evaluator
     recipes, judge, roles = evaluator.recipes, evaluator.judge, evaluator.roles
-    evaluator.end_probing()
-    plan = recipes.plan(recipe)
-    model, steered = _polished(recipes.candidates.build(plan), plan, evaluator.tallies(recipe), setup, config)
+    plan, (model, steered) = recipes.plan(recipe), as_written(recipe, setup, config)
     session = functools.cache(lambda: Session(model, evaluator.threads))
     feeds = roles.steering if roles.overlap else roles.verdict
 
@@ -108,13 +106,14 @@ def _judged(history: History[Recipe], setup: SearchSetup, config: Config) -> Sea
     return SearchResult(recipes.choices(recipe), plan, model, recipes.subject.sizes, found, frontier=frontier)
 
 
-def _polished(
-    model: ir.Model, plan: Plan, before: list[Tallied], setup: SearchSetup, config: Config
-) -> tuple[ir.Model, list[Tallied]]:
-    """Apply the last float rewrites if they leave the outputs as good as they were. Return the comparison too."""
+def as_written(recipe: Recipe, setup: SearchSetup, config: Config) -> tuple[ir.Model, list[Tallied]]:
+    """Build a candidate, with the last float rewrites if they leave the outputs as good. Return the comparison too."""
+    evaluator, judge = setup.evaluator, setup.evaluator.judge
+    evaluator.end_probing()
+    plan = evaluator.recipes.plan(recipe)
+    model, before = evaluator.recipes.candidates.build(plan), evaluator.tallies(recipe)
     if (polished := polish(model, config.skip, setup.target.channel_block)) is None:
         return model, before
-    evaluator, judge = setup.evaluator, setup.evaluator.judge
     try:
         after = evaluator.tally(Session(polished, evaluator.threads).run, plan, evaluator.roles.steering)
     except RuntimeRefusal:

@@ -63,18 +63,6 @@ def test_a_flip_matters_if_and_only_if_the_reading_changes():
         assert sequences.flips_matter(frames, flipped, 0)[:, place].tolist() == changed
 
 
-def test_edit_distance_is_the_least_number_of_edits():
-    def slow(a, b):
-        if not a or not b:
-            return len(a) + len(b)
-        return min(slow(a[1:], b) + 1, slow(a, b[1:]) + 1, slow(a[1:], b[1:]) + (a[0] != b[0]))
-
-    rng = np.random.default_rng(0)
-    for _ in range(100):
-        a, b = (rng.integers(0, 3, rng.integers(6)) for _ in range(2))
-        assert sequences.edit_distance(a, b) == slow(list(a), list(b))
-
-
 def test_boxes_overlap_by_area_and_pair_off_once():
     first = boxes.as_corners(np.array([[1.0, 1, 2, 2], [5, 5, 0, 0]]), corners=False)
     assert boxes.overlaps(first, np.array([[1.0, 0, 3, 2], [5, 5, 5, 5]])).tolist() == [[1 / 3, 0], [0, 1]]

@@ -14,7 +14,7 @@ from qtool.analysis.fidelity.distance import Distance
 from qtool.analysis.fidelity.regrouped import Regrouped
 from qtool.config.schema import Config
 from qtool.data.regroup import shapes_of
-from qtool.errors import InputError
+from qtool.errors import InputError, Refuse, refuse
 from qtool.feeds import Feed, Feeds, Outputs, Run
 from qtool.graph.load import ModelFile
 from qtool.metrics.assessment import Assessment, assess
@@ -40,6 +40,7 @@ class Criteria:
     config: Config
     own: OwnMetric | None = None
     labels: np.ndarray | None = None
+    unused: Refuse = refuse
 
 
 def compare_outputs(
@@ -52,7 +53,9 @@ def compare_outputs(
     first = take_clues(pairs, lambda pair: pair[1][0][1])
     clues = [Call(*wanted[0], criteria.labels) for _, wanted, _ in first]
     carried = feeds.workload.carried(feeds)
-    scorecard = Scorecard(reference, clues, carried, criteria.config, criteria.own, with_caches=True)
+    scorecard = Scorecard(
+        reference, clues, carried, criteria.config, criteria.own, with_caches=True, unused=criteria.unused
+    )
     del clues
     labels, log = _LabelQueue(scorecard, criteria.labels), ChangeLog(scorecard, feeds)
     # Rows that are matched as a set have no distance number by number.

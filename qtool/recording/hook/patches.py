@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import atexit
 import functools
-import hashlib
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Callable, Mapping
@@ -13,10 +13,12 @@ from typing import Any, Callable, Mapping
 import numpy as np
 
 from .recorder import Recorder
-from .staging import ModelSource, StagedModel, leave_note, read_limits
+from .staging import StagedModel, leave_note, note_opened, read_limits, read_swaps, source_of
 from .tensors import Pointer, Unrecordable, tensors_of
 
 _OPENED, _BOUND = "_qtool_opened", "_qtool_bound"
+# The calling thread works for as long as a run lasts, and a busy machine does not add to its CPU time.
+_clock = getattr(time, "thread_time", time.perf_counter)
 
 
 class _OpenedModel:
@@ -26,13 +28,7 @@ class _OpenedModel:
         inputs = [*session.get_inputs(), *session.get_overridable_initializers()]
         self.declared = {value.name: value.type for value in inputs}
         self.content = model if isinstance(model, bytes) else None
-        if self.content is None:
-            path = Path(model).absolute()  # not resolved: a download cache links good names to hashes
-            status = path.stat()
-            identity = os.fsencode(f"{path.resolve()} {status.st_size} {status.st_mtime_ns}")
-            self.source = ModelSource(hashlib.sha256(identity).hexdigest(), str(path), status.st_mtime_ns)
-        else:
-            self.source = ModelSource(hashlib.sha256(self.content).hexdigest())
+        self.source = source_of(model)
 
 
 class _Hook:
@@ -69,7 +65,7 @@ class _Hook:
 
     def opened(self, session: Any, path_or_bytes: Any, *_: Any, **__: Any) -> None:
         setattr(session, _OPENED, _OpenedModel(session, path_or_bytes))
-        (self._staging / "opened").touch()
+        note_opened(self._staging, getattr(session, _OPENED).source)
 
     def _recorder(self, session: Any) -> Recorder:
         model = getattr(session, _OPENED, None)
@@ -79,7 +75,7 @@ class _Hook:
         if key not in self._recorders:
             recorder = Recorder(StagedModel(self._staging / key), self._limits)
             self.guarded(recorder, recorder.staged.create, model.source)
-            if self._recorders.setdefault(key, recorder) is recorder and model.content is not None:
+            if self._recorders.setdefault(key, recorder) is recorder and model.content and not recorder.stopped:
                 self.guarded(recorder, recorder.staged.add_copy, model.content)
         return self._recorders[key]
 
@@ -93,11 +89,13 @@ class _Hook:
             recorder = self.guarded(None, self._recorder, session)
             active = recorder is not None and not recorder.stopped
             pending = self.guarded(recorder, consider, recorder, session, args, kwargs) if active else None
+            began = _clock()
             result = method(session, *args, **kwargs)  # a feed that the model refuses is not recorded
+            seconds = _clock() - began
             if pending:
                 self.guarded(recorder, recorder.keep, pending)
             if recorder:
-                self.guarded(recorder, recorder.count_run)
+                self.guarded(recorder, recorder.count_run, seconds)
             return result
 
         return run
@@ -110,6 +108,16 @@ class _Hook:
             return result
 
         return observed
+
+
+def _swapping(method: Callable[..., None], swaps: Mapping[str, str]) -> Callable[..., None]:
+    @functools.wraps(method)
+    def open_session(session: Any, path_or_bytes: Any, *args: Any, **kwargs: Any) -> None:
+        with suppress(OSError, TypeError, ValueError):  # onnxruntime says what is wrong with it
+            path_or_bytes = swaps.get(source_of(path_or_bytes).key, path_or_bytes)
+        method(session, path_or_bytes, *args, **kwargs)
+
+    return open_session
 
 
 # These take the arguments of the methods that they watch, under the same names.
@@ -169,6 +177,9 @@ def attach(sessions: Any, staging: str) -> None:
     """Wrap the methods in `sessions`, the module that defines onnxruntime's classes. Old releases lack some."""
     hook = _Hook(Path(staging))
     sessions.InferenceSession.__init__ = hook.followed_by(sessions.InferenceSession.__init__, hook.opened)
+    swaps = read_swaps(Path(staging))
+    if swaps:
+        sessions.InferenceSession.__init__ = _swapping(sessions.InferenceSession.__init__, swaps)
     for name, feed_of in _RUNS.items():
         with suppress(AttributeError):
             setattr(sessions.Session, name, hook.recording(getattr(sessions.Session, name), feed_of))

@@ -13,6 +13,7 @@ from .staging import StagedModel, unique_name
 from .tensors import Tensor, arrays_of, check_values, checksums_of, traits_of
 
 _COUNTED_SINGLY, _COUNTED_EVERY = 1000, 100  # a write for each run would slow a long loop over a tiny model
+_TIME_STEP = 1.02  # so that the time is about right even for a process that ends without warning
 
 
 class Pending(NamedTuple):
@@ -32,12 +33,12 @@ class Recorder:
     def __init__(self, staged: StagedModel, limits: SampleLimits) -> None:
         self.staged, self._limits = staged, limits
         self._name, self._lock = unique_name(), threading.RLock()
-        self._runs = 0
+        self._runs, self._seconds, self._written_seconds = 0, 0.0, 0.0
         self._kept: list[Candidate] = []
         self._kinds: dict[Hashable, _StepKind] = {}
         self._values: dict[str, set[str]] = {}
         self._varying: set[str] = set()
-        self.stopped = False
+        self.stopped = not limits.feeds  # runs are still counted
 
     def consider(self, tensors: Mapping[str, Tensor], copy: bool) -> Pending | None:
         """Return the feed if it belongs in the sample. Set `copy` if the coming run may overwrite its inputs."""
@@ -77,14 +78,19 @@ class Recorder:
                 if kind and dropped.digest not in digests:
                     kind.cutoff = min(kind.cutoff, dropped.rank)
 
-    def count_run(self) -> None:
+    def count_run(self, seconds: float) -> None:
         with self._lock:
             self._runs += 1
-            if self._runs <= _COUNTED_SINGLY or self._runs % _COUNTED_EVERY == 0:
+            self._seconds += seconds
+            if self._seconds > _TIME_STEP * self._written_seconds:
                 self.write_count()
+            elif self._runs <= _COUNTED_SINGLY or self._runs % _COUNTED_EVERY == 0:
+                self.staged.count_runs(self._name, self._runs)
 
     def write_count(self) -> None:
         self.staged.count_runs(self._name, self._runs)
+        self.staged.count_seconds(self._name, self._seconds)
+        self._written_seconds = self._seconds
 
     def _key(self, traits: Traits) -> Hashable:
         return traits.branch(self._varying), traits.sizes

@@ -22,6 +22,9 @@ class SampleLimits(NamedTuple):
     size: int | None = None
 
 
+DEFAULT_LIMITS = SampleLimits(feeds=64, size=512_000_000)
+
+
 class Traits(NamedTuple):
     """What tells kinds of step apart. `layout` and `scalars` make the branch, and `sizes` the kind within it."""
 

@@ -1,17 +1,18 @@
 """The folder through which the program's processes hand their feeds to qtool.
 
 All is on disk as soon as it is known, since a process may end without warning. No file is held open, and no two
-processes write the same one. The staging folder holds the limits, an empty file for each event, and a folder for
-each model:
+processes write the same one. The staging folder holds the limits, the models to swap, an empty file for each event,
+a KEY.opened file for each model that was opened, and a folder for each that ran:
 
     source.json, model.onnx   where the model came from; the model itself, if it was given as bytes
     NAME/, NAME.feed.json     a feed as one .npy file for each input, and its description once the feed is whole
-    NAME.runs                 as long in bytes as one process has run the model
+    NAME.runs, NAME.time      as long in bytes as one process has run the model; the seconds that those runs took
     TEXT.note                 why something was not recorded; empty, so that a full disk can take it
 """
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import shutil
@@ -37,6 +38,15 @@ class ModelSource(NamedTuple):
     modified: int = 0
 
 
+def source_of(model: str | os.PathLike[str] | bytes) -> ModelSource:
+    if isinstance(model, bytes):
+        return ModelSource(hashlib.sha256(model).hexdigest())
+    path = Path(model).absolute()  # not resolved: a download cache links good names to hashes
+    status = path.stat()
+    identity = os.fsencode(f"{path.resolve()} {status.st_size} {status.st_mtime_ns}")
+    return ModelSource(hashlib.sha256(identity).hexdigest(), str(path), status.st_mtime_ns)
+
+
 def unique_name() -> str:
     return os.urandom(8).hex()
 
@@ -47,6 +57,25 @@ def write_limits(staging: Path, limits: SampleLimits) -> None:
 
 def read_limits(staging: Path) -> SampleLimits:
     return SampleLimits(*json.loads((staging / "limits.json").read_text()))
+
+
+def write_swaps(staging: Path, swaps: Mapping[str, str]) -> None:
+    """`swaps` has the file to open in a model's place, by the key of that model."""
+    (staging / "swaps.json").write_text(json.dumps(swaps))
+
+
+def read_swaps(staging: Path) -> dict[str, str]:
+    path = staging / "swaps.json"
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def note_opened(staging: Path, source: ModelSource) -> None:
+    (staging / "opened").touch()
+    _write_whole(staging / f"{source.key}.opened", json.dumps(source).encode())
+
+
+def read_opened(staging: Path) -> list[ModelSource]:
+    return sorted(ModelSource(*json.loads(path.read_text())) for path in staging.glob("*.opened"))
 
 
 def leave_note(folder: Path, text: str) -> None:
@@ -65,12 +94,12 @@ class StagedModel:
 
     def create(self, source: ModelSource) -> None:
         self.folder.mkdir(exist_ok=True)
-        self._write(self.folder / "source.json", json.dumps(source).encode())
+        _write_whole(self.folder / "source.json", json.dumps(source).encode())
 
     def add_copy(self, content: bytes) -> None:
         if not self.copy.exists():
             self._check_room(len(content))
-            self._write(self.copy, content)
+            _write_whole(self.copy, content)
 
     def source(self) -> ModelSource:
         return ModelSource(*json.loads((self.folder / "source.json").read_text()))
@@ -81,6 +110,12 @@ class StagedModel:
 
     def runs(self) -> int:
         return sum(path.stat().st_size for path in self.folder.glob("*.runs"))
+
+    def count_seconds(self, process: str, seconds: float) -> None:
+        _write_whole(self.folder / f"{process}.time", repr(seconds).encode())
+
+    def seconds(self) -> float:
+        return sum(float(path.read_text()) for path in self.folder.glob("*.time"))
 
     def array_files(self, candidate: Candidate) -> dict[str, Path]:
         return {name: self.folder / candidate.name / f"{index}.npy" for index, name in enumerate(candidate.checksums)}
@@ -94,7 +129,7 @@ class StagedModel:
             for name, path in self.array_files(candidate).items():
                 if not self._link(candidate, name, path, kept):
                     np.save(path, arrays[name], allow_pickle=False)
-            self._write(self.folder / f"{candidate.name}.feed.json", json.dumps(candidate).encode())
+            _write_whole(self.folder / f"{candidate.name}.feed.json", json.dumps(candidate).encode())
         except BaseException:
             self.remove(candidate)
             raise
@@ -129,11 +164,12 @@ class StagedModel:
         if disk.total and disk.free - size < min(_SPARE_BYTES, disk.total // 20):
             raise OSError("the disk is nearly full")
 
-    def _write(self, path: Path, content: bytes) -> None:
-        partial = self.folder / f"{unique_name()}.partial"
-        try:
-            partial.write_bytes(content)
-            partial.replace(path)
-        finally:
-            with suppress(FileNotFoundError):
-                partial.unlink()
+
+def _write_whole(path: Path, content: bytes) -> None:
+    partial = path.with_name(f"{unique_name()}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        with suppress(FileNotFoundError):
+            partial.unlink()

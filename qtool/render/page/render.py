@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import re
+import shlex
 
 import jinja2
 
@@ -13,14 +14,44 @@ from qtool.errors import counted, printable
 from qtool.ops.table import spec_of_kernel
 from qtool.render.gates import verdict
 from qtool.render.headlines import caveats_of, fidelity_facts, other_facts, subtitle_of, title_of
+from qtool.render.overview import Overview
 from qtool.render.page.charts import error_chart, histogram_chart, time_chart
-from qtool.render.tables import detail_tables, item_table
+from qtool.render.program import program_caveats
+from qtool.render.tables import changes_table, detail_tables, item_table
 from qtool.version import __version__
 
 _FILTERS = (counted, in_decibels, interval, milliseconds, percent, shorten, verdict)
 
 
 def render_html(report: Report) -> str:
+    return _filled(
+        "report.html",
+        report=report,
+        title=title_of(report),
+        subtitle=subtitle_of(report),
+        tiles=[_tile(*fact) for fact in (*fidelity_facts(report), *other_facts(report))],
+        caveats=caveats_of(report),
+        changes=changes_table(report.program),
+        tables=detail_tables(report),
+        items=item_table(report),
+        marks=_marks(report),
+        **{chart.__name__: chart for chart in (error_chart, histogram_chart, time_chart)},
+    )
+
+
+def render_overview(overview: Overview) -> str:
+    program = overview.program
+    caveats = (*program_caveats(program), *overview.other_models())
+    return _filled(
+        "overview.html",
+        overview=overview,
+        command=shlex.join(program.command) if program else "",
+        tiles=[_tile(label.capitalize(), text) for label, text in overview.facts()],
+        caveats=[*(text for _, text in caveats), *overview.notes],
+    )
+
+
+def _filled(template: str, **content: object) -> str:
     loader = jinja2.PackageLoader(__package__)
     templates = jinja2.Environment(
         loader=loader,
@@ -33,20 +64,9 @@ def render_html(report: Report) -> str:
     )
     templates.filters |= {function.__name__: function for function in _FILTERS}
     style, script = (loader.get_source(templates, name)[0] for name in ("page.css", "page.js"))
-    return templates.get_template("report.html").render(
-        report=report,
-        policy=f"default-src 'none'; style-src '{_digest(style)}'; script-src '{_digest(script)}'",
-        style=style,
-        script=script,
-        title=title_of(report),
-        subtitle=subtitle_of(report),
-        tiles=[_tile(*fact) for fact in (*fidelity_facts(report), *other_facts(report))],
-        caveats=caveats_of(report),
-        tables=detail_tables(report),
-        items=item_table(report),
-        marks=_marks(report),
-        version=__version__,
-        **{chart.__name__: chart for chart in (error_chart, histogram_chart, time_chart)},
+    policy = f"default-src 'none'; style-src '{_digest(style)}'; script-src '{_digest(script)}'"
+    return templates.get_template(template).render(
+        policy=policy, style=style, script=script, version=__version__, **content
     )
 
 

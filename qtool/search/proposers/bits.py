@@ -11,6 +11,7 @@ from qtool.search.judge import MARGIN
 from qtool.search.knapsack import Knapsack
 from qtool.search.loop import History, Move, Proposer
 from qtool.search.noise import NoiseMap
+from qtool.search.objective import Figures
 from qtool.search.recipes import Recipe, Setting
 
 _NEXT_STEPS = 3
@@ -44,6 +45,10 @@ class Bits(Proposer[Recipe]):
             settings = self._explained(history, lowest, rungs, knapsack)
             yield self._noise.move_to(history, history.best.candidate.with_settings(settings))
 
+    def estimates(self, history: History[Recipe]) -> list[Figures]:
+        """Return the figures that are expected on the way from the lowest rungs to the highest."""
+        return self._knapsack(history)[1].path() if self._noise.groups(history) else []
+
     def _knapsack(self, history: History[Recipe]) -> tuple[list[Setting], Knapsack]:
         """Return each group's setting on its lowest rung, and the problem of choosing the rungs."""
         best, fitted = history.best.candidate, self._noise.fitted(history)
@@ -58,7 +63,8 @@ class Bits(Proposer[Recipe]):
 
     def _caution(self, history: History[Recipe]) -> float:
         """Return how much more than the goals to aim for. It grows with each move that fell short of them."""
-        misses = sum(any(setting.rung for setting in trial.candidate.settings) for trial in history.trials)
+        trials = history.trials[history.earlier :]
+        misses = sum(any(setting.rung for setting in trial.candidate.settings) for trial in trials)
         return 1.0 if history.best.figures.meets_goals else MARGIN ** (2 ** min(misses, 10) - 1)
 
     def _is_trained(self, setting: Setting) -> bool:
@@ -73,17 +79,13 @@ class Bits(Proposer[Recipe]):
         self, history: History[Recipe], lowest: list[Setting], rungs: np.ndarray, knapsack: Knapsack
     ) -> Iterator[Setting]:
         """Yield the settings on these rungs, each with the reason that reports give for it."""
-        goal = self._noise.evaluator.evaluate(history.trials[0].candidate).distance.goal
+        goal = self._noise.evaluator.purpose(history.trials[0].candidate)
         shares, needed = knapsack.shares(), knapsack.needed(rungs)
         for index, setting in enumerate(lowest):
             rung, percent = setting.group.ladder[rungs[index]], 100 * float(shares[index])
             why = Choice()
             if rung.choice.path or rung.choice.format:
-                purpose = (
-                    f"to reach {goal.wording}"
-                    if goal and needed[index]
-                    else "as that saves enough noise to be worth its time"
-                )
+                purpose = goal if goal and needed[index] else "as that saves enough noise to be worth its time"
                 reason = f"{'kept in float' if rung.choice.path == FLOAT else 'given more bits'} {purpose}"
                 reason += f": it made about {percent:.0f}% of the noise" if percent >= 1 else ""
                 cost = 100 * (rung.time / knapsack.time if rung.choice.path else self._share_of_weights(setting))

@@ -1,0 +1,1 @@
+"""Folders of models, and the program that uses them as their judge."""

@@ -1,0 +1,198 @@
+"""How much of what a program printed has stayed the same, by lines or by words."""
+
+import bisect
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rapidfuzz.distance import Indel, Levenshtein
+
+from qtool.numerics.estimates import Estimate, clustered_share
+from qtool.programs.text import Parsed, value_of
+from qtool.programs.varying import Expected, pieces_of, shared_places, unmatched
+
+_FEW_EDITS = 64  # to expect them makes the alignment of long, like texts quick
+
+
+@dataclass(frozen=True)
+class ChangedLine:
+    """`number` counts the lines that hold text. A line that is lost or new has None on the other side."""
+
+    number: int
+    reference: str | None
+    model: str | None
+
+
+@dataclass(frozen=True)
+class Difference:
+    """For each line, how many of its lines or words count, and how many of those changed."""
+
+    totals: Sequence[int]
+    changed: Sequence[int]
+    lines: Sequence[ChangedLine]
+
+    @property
+    def agreement(self) -> Estimate:
+        """In percent. A line is one draw, since a text changes for good at its first close call."""
+        return clustered_share(self.changed, self.totals).mapped(lambda share: 100 * (1 - share))
+
+
+def by_lines(expected: Sequence[Expected], got: Sequence[str], tolerance: float | None) -> Difference:
+    """Compare the lines as multisets: those in both, over the larger count."""
+    wanted = [line.text for line in expected]
+    is_plain = tolerance is None and not any(line.varies for line in expected)
+    lost, new = unmatched(wanted, got), unmatched(got, wanted)
+    if not is_plain:
+        # An exact match can take the only line that would fit another, so matching all anew may do better.
+        starts = (lost, new), (range(len(wanted)), range(len(got)))
+        lost, new = min((_left_over(expected, got, a, b, tolerance) for a, b in starts), key=lambda r: len(r[0]))
+    # A line in which all varies is left out, and so is one new line for it.
+    void = {at for at, line in enumerate(expected) if _is_void(line)}
+    spare = sum(at in void for at in lost)
+    lost, new = [at for at in lost if at not in void], new[spare:]
+    count = len(expected) - len(void) + max(len(new) - len(lost), 0)
+    changed = max(len(lost), len(new))
+    return Difference([1] * count, [1] * changed + [0] * (count - changed), _paired(wanted, got, lost, new))
+
+
+def _is_void(line: Expected) -> bool:
+    if line.other is not None:
+        return not any(piece.isalnum() for piece in line.steady_pieces())
+    parsed = Parsed.of(line.text)
+    return bool(line.free) and len(line.free) == len(parsed.numbers) and not any(parsed.frame)
+
+
+def _left_over(
+    expected: Sequence[Expected], got: Sequence[str], lost: Sequence[int], new: Sequence[int], tolerance: float | None
+) -> tuple[list[int], list[int]]:
+    """Match these lines but for the tolerance and what varies, and return those that stay unmatched on each side."""
+    wanted, found = {at: Parsed.of(expected[at].text) for at in lost}, {at: Parsed.of(got[at]) for at in new}
+    groups: dict[tuple[Hashable, frozenset[int]], list[int]] = defaultdict(list)
+    for at, line in wanted.items():
+        groups[line.frame, expected[at].free].append(at)
+    by_frame: dict[Hashable, set[int]] = defaultdict(set)
+    for at, line in found.items():
+        by_frame[line.frame].add(at)
+    left, reach = [], 1.001 * (tolerance or 0)
+    for (frame, free), places in sorted(groups.items(), key=lambda group: len(group[0][1])):
+        # The number that tells most lines apart finds the few that can fit.
+        counted = [place for place in range(len(wanted[places[0]].numbers)) if place not in free]
+        telling = max(counted, key=lambda place: len({wanted[at].numbers[place] for at in places}), default=None)
+        offers = sorted((_values(found[at], telling, counted), at) for at in by_frame[frame])
+        for values, at in sorted((_values(wanted[at], telling, counted), at) for at in places):
+            start = bisect.bisect_left(offers, values[0] - reach, key=lambda offer: offer[0][0])
+            stop = bisect.bisect_right(offers, values[0] + reach, key=lambda offer: offer[0][0])
+            fits = (i for i in range(start, stop) if wanted[at].fits(found[offers[i][1]], tolerance, free))
+            fitting = next(fits, None)
+            if fitting is None:
+                left.append(at)
+            else:
+                by_frame[frame].remove(offers.pop(fitting)[1])
+    rest = sorted(at for places in by_frame.values() for at in places)
+    return _without_look_alikes(expected, got, sorted(left), rest)
+
+
+def _values(line: Parsed, telling: int | None, counted: Sequence[int]) -> list[float]:
+    return [0.0] if telling is None else [value_of(line.numbers[place]) for place in (telling, *counted)]
+
+
+def _without_look_alikes(
+    expected: Sequence[Expected], got: Sequence[str], lost: list[int], new: list[int]
+) -> tuple[list[int], list[int]]:
+    """Match each line whose text varies with one that has all its steady pieces."""
+    pieces, left = {at: pieces_of(got[at]) for at in new}, []
+    for at in lost:
+        line = expected[at]
+        steady = line.steady_pieces() if line.other is not None and not _is_void(line) else None
+        twin = steady and next((to for to, own in pieces.items() if _holds(own, steady)), None)
+        if isinstance(twin, int):
+            del pieces[twin]
+        else:
+            left.append(at)
+    return left, list(pieces)
+
+
+def _holds(pieces: Sequence[str], wanted: Sequence[str]) -> bool:
+    return Indel.similarity(pieces, wanted) == 2 * len(wanted)
+
+
+class _Word(NamedTuple):
+    """`free` has the places of its numbers that vary, and is None if all of it does."""
+
+    text: str
+    line: int
+    free: frozenset[int] | None
+
+
+def by_words(expected: Sequence[Expected], got: Sequence[str], tolerance: float | None) -> Difference:
+    """Count the edits that turn the reference's words into the others, and lay each to a line of the reference."""
+    wanted = [word for at, line in enumerate(expected) for word in _words(line, at)]
+    found = [_Word(text, at, frozenset()) for at, line in enumerate(got) for text in line.split()]
+    keys = [lambda word: word.text]
+    if tolerance is not None or any(word.free for word in wanted):
+        keys.append(lambda word: "0".join(Parsed.of(word.text).frame))
+    # Closeness is no equivalence, so words are aligned as they stand, and again without their numbers.
+    alignments = (_edits(wanted, found, [[*map(key, side)] for side in (wanted, found)], tolerance) for key in keys)
+    edits = min(alignments, key=len)
+    totals, changed = [0] * len(expected), [0] * len(expected)
+    for word in wanted:
+        totals[word.line] += word.free is not None and not word.free
+    for line, _ in edits:
+        changed[line] += 1
+    partners = dict(reversed(edits))
+    lines = [ChangedLine(at + 1, expected[at].text, None if to is None else got[to]) for at, to in partners.items()]
+    return Difference(totals, changed, lines[::-1])
+
+
+def _words(line: Expected, number: int) -> list[_Word]:
+    texts, words, first = line.text.split(), [], 0
+    steady = range(len(texts)) if line.other is None else set(shared_places(texts, line.other.split()))
+    for at, text in enumerate(texts):
+        count = len(Parsed.of(text).numbers) if line.free else 0
+        free = frozenset(place for place in range(count) if first + place in line.free)
+        words.append(_Word(text, number, free if at in steady else None))
+        first += count
+    return words
+
+
+def _edits(
+    wanted: Sequence[_Word], found: Sequence[_Word], keys: Sequence[Sequence[str]], tolerance: float | None
+) -> list[tuple[int, int | None]]:
+    """Return the reference's line of each edit that counts, and the line of the other output that stands there."""
+
+    def is_same(word: _Word, other: _Word) -> bool:
+        if word.free is None or word.text == other.text:
+            return True
+        return Parsed.of(word.text).fits(Parsed.of(other.text), tolerance, word.free)
+
+    edits: list[tuple[int, int | None]] = []
+    partners: dict[int, int] = {}
+    for block in Levenshtein.opcodes(keys[0], keys[1], score_hint=_FEW_EDITS):
+        tag, start = block.tag, block.src_start
+        own, others = wanted[start : block.src_end], found[block.dest_start : block.dest_end]
+        if tag == "insert":
+            for other in others:
+                # A new word joins the word before it, unless it opens a line.
+                joins = start and (start == len(wanted) or partners.get(wanted[start - 1].line) == other.line)
+                beside = wanted[start - 1 if joins else start]
+                edits += [(beside.line, other.line)] * (beside.free is not None)
+        elif tag == "delete":
+            edits += [(word.line, None) for word in own if word.free is not None]
+        else:
+            partners |= {word.line: other.line for word, other in zip(own, others, strict=True)}
+            edits += [(a.line, b.line) for a, b in zip(own, others, strict=True) if not is_same(a, b)]
+    return [(line, partners.get(line) if other is None else other) for line, other in edits]
+
+
+def _paired(wanted: Sequence[str], got: Sequence[str], lost: Sequence[int], new: Sequence[int]) -> list[ChangedLine]:
+    """Show a lost line beside the new one that stands where it stood."""
+    lost_set, new_set, lines = set(lost), set(new), []
+    for block in Levenshtein.opcodes(wanted, got, score_hint=_FEW_EDITS):
+        own = [at for at in range(block.src_start, block.src_end) if at in lost_set]
+        others = [at for at in range(block.dest_start, block.dest_end) if at in new_set]
+        for at, to in itertools.zip_longest(own, others):
+            number = (to if at is None else at) + 1
+            lines.append(ChangedLine(number, None if at is None else wanted[at], None if to is None else got[to]))
+    return lines

@@ -1,0 +1,52 @@
+"""Printed text as lines, words and numbers."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+
+# A time of day is one number. Digits that follow a letter belong to a name, such as img7.
+_NUMBER = re.compile(r"(\d\d?:\d\d(?::\d\d)?(?:[.,]\d+)?(?!\d)|(?<!\w)[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
+_SLACK = 1e-9  # so that 0.30 and 0.29 lie within 0.01
+
+
+def lines_of(text: str) -> list[str]:
+    """Return the lines that hold anything, with one space between words. Empty ones would agree for free."""
+    return [line for raw in text.splitlines() if (line := " ".join(raw.split()))]
+
+
+@dataclass(frozen=True)
+class Parsed:
+    """A line or a word: its numbers as they were printed, and its `frame`, which is the text around them."""
+
+    frame: tuple[str, ...]
+    numbers: tuple[str, ...]
+
+    @classmethod
+    def of(cls, text: str) -> Parsed:
+        parts = _NUMBER.split(text)
+        # Tables pad their numbers, so the spaces beside one change with its sign and size.
+        return cls(tuple(part.strip() for part in parts[::2]), tuple(parts[1::2]))
+
+    def fits(self, other: Parsed, tolerance: float | None, free: frozenset[int]) -> bool:
+        """Return whether the two are equal but for the tolerance, and for the numbers at the `free` places."""
+        pairs = enumerate(zip(self.numbers, other.numbers, strict=False))
+        return self.frame == other.frame and all(at in free or _are_close(*pair, tolerance) for at, pair in pairs)
+
+
+def with_numbers_hidden(text: str, places: frozenset[int]) -> str:
+    return "".join("*" if at % 2 and at // 2 in places else part for at, part in enumerate(_NUMBER.split(text)))
+
+
+def value_of(number: str) -> float:
+    """Return a number's value, or that of a time of day in its last unit."""
+    if ":" not in number:
+        return float(number)
+    return sum(float(part) * 60**power for power, part in enumerate(reversed(number.replace(",", ".").split(":"))))
+
+
+def _are_close(first: str, second: str, tolerance: float | None) -> bool:
+    if first == second or tolerance is None:
+        return first == second
+    return math.isclose(value_of(first), value_of(second), rel_tol=0, abs_tol=tolerance * (1 + _SLACK))
