@@ -78,7 +78,7 @@ def quantize_folder(
                 written.append(FolderModel(model.as_posix(), result, models.timings.get(root / model)))
     notes = [*notes, *models.notes, *(f"{model.name}: {note}" for model in written for note in model.result.notes)]
     if copied and not command:
-        notes.append(f"there are no feeds for {listed(map(str, copied))}, so the folder has that in float")
+        notes.append(f"there are no feeds for {listed(map(str, copied), quote='')}, so the folder has that in float")
     return FolderResult(
         output=output,
         size=sum(model.result.size for model in written),

@@ -46,7 +46,8 @@ class ProgressLines(Display):
         own = description == stage
         try:
             for done, item in enumerate(items):
-                self._loop = f"{'' if own else f'{description}, '}{done + 1}{f' of {total}' if total else ''}"
+                count = "" if total == 1 else f"{done + 1}{f' of {total}' if total else ''}"
+                self._loop = ", ".join(filter(None, ["" if own else description, count]))
                 if own and total:
                     self._reached = max(self._reached, start + (end - start) * min(done / total, 1))
                 yield item

@@ -36,6 +36,8 @@ class Difference:
     @property
     def agreement(self) -> Estimate:
         """In percent. A line is one draw, since a text changes for good at its first close call."""
+        if not any(self.totals):
+            return Estimate(100.0)
         return clustered_share(self.changed, self.totals).mapped(lambda share: 100 * (1 - share))
 
 

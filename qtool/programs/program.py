@@ -24,7 +24,7 @@ from qtool.runtime.scratch import no_room
 _NO_FEEDS = SampleLimits(0)
 _HANG_SECONDS = 5.0
 _FEWER_RUNS = 0.9
-_KEPT_LINES = 200
+_FEW, _KEPT_LINES = 20, 200
 _CACHE_REMEDY = "switch the program's cache off, or let the command clear it first"
 
 
@@ -120,7 +120,7 @@ class Program:
         try:
             shutil.rmtree(self._staging, ignore_errors=True)
             self._staging.mkdir()
-            with activity(f"running the program, run {self.runs}"):
+            with activity(f"run {self.runs} of the program"):
                 ran = run_captured(self._command, self._staging, limits, swaps, timeout)
             staged = {source.key: StagedModel(self._staging / source.key) for source in read_opened(self._staging)}
             uses = {key: Use(model.runs(), model.seconds()) for key, model in staged.items()}
@@ -199,6 +199,11 @@ class Program:
         steady = "seed what it draws at random, and print times on standard error"
         if criteria.min_agreement is not None and not again.count:
             raise InputError(self._subject, "printed nothing that was the same in two runs on the float models", steady)
+        if criteria.min_agreement is not None and again.count < _FEW:
+            printed = counted(again.count, criteria.compare.removesuffix("s"))
+            self.notes.append(
+                f"the program prints only {printed}, which says little about the models: give it more work"
+            )
         if not again.agrees:
             fact = f"agrees with itself on only {again.agreement:.1f}% of its {criteria.compare} in a second float run"
             raise InputError(self._subject, fact, f"use --compare lines if their order varies, or {steady}")

@@ -13,6 +13,7 @@ from qtool.config.read import PRESETS
 from qtool.config.schema import Choice, Profile, Rule, setting_fields
 from qtool.formats.registry import LAYER_FORMATS
 from qtool.passes.pipeline import REWRITE_NAMES
+from qtool.programs.criteria import ProgramResult
 
 ROOT = Path(__file__).parents[2]
 PAGES = [page for folder in (".", "docs", "samples", "benchmarks") for page in sorted((ROOT / folder).glob("*.md"))]
@@ -68,6 +69,7 @@ def test_every_rewrite_is_explained():
 
 def test_every_field_of_a_result_is_explained():
     results = qtool.QuantizeResult, qtool.CalibrateResult, qtool.RecordResult, qtool.MeasureResult
+    results += qtool.FolderResult, ProgramResult
     assert unexplained([field.name for result in results for field in dataclasses.fields(result)], "python.md") == []
 
 
