@@ -138,6 +138,7 @@ def test_the_public_namespace():
     verbs = {"calibrate", "quantize", "inspect", "measure", "record"}
     assert set(qtool.__all__) == verbs | {
         "CalibrateResult",
+        "FolderResult",
         "MeasureResult",
         "QuantizeResult",
         "RecordResult",

@@ -67,7 +67,8 @@ JSON_TYPES = {bool: "flag", int: "number", float: "number", str: "text", list: "
 def command_line():
     for name, command in {"qtool": main, **main.commands}.items():
         arguments = [parameter.name for parameter in command.params if isinstance(parameter, click.Argument)]
-        yield f"command {name} takes {len(arguments)} arguments"
+        needed = [parameter for parameter in command.params if parameter.name in arguments and parameter.required]
+        yield from (f"command {name} takes {count} arguments" for count in range(len(needed), len(arguments) + 1))
         for option in (parameter for parameter in command.params if isinstance(parameter, click.Option)):
             for flag in option.opts:
                 yield f"flag {name} {flag} {'stands alone' if option.is_flag else 'takes a value'}"

@@ -79,10 +79,12 @@ def test_two_outputs_never_share_a_path(other):
     "name", ["feeds", "model.onnx/out", "loop", "x" * 300, "new/" + "x" * 300, "pipe"], ids=lambda name: name[:14]
 )
 def test_an_output_that_cannot_be_written_is_refused_before_the_model_is_read(inputs, command, name):
+    if name == "feeds" and command.startswith("quantize") and command.endswith(" -o"):
+        name = "model.onnx/"  # a folder would take the model under its own name
     Path("loop").symlink_to("loop")
     os.mkfifo("pipe")
     Path("split.onnx").write_bytes(b"")
-    assert refusal(command, name).startswith(f"error: {name}: ")
+    assert refusal(command, name).startswith(f"error: {name}")
 
 
 def test_a_bad_config_is_refused_before_the_model_is_read():
@@ -111,7 +113,7 @@ os.fsync = flush
 """
 FULL_DISK = "resource.setrlimit(resource.RLIMIT_FSIZE, ({0}, {0}))"
 WHEN_SAVING = """
-import qtool.api.quantize as verb
+import qtool.api.model_run as verb
 save = verb.save_model
 verb.save_model = lambda *arguments: ({}, save(*arguments))[1]
 """

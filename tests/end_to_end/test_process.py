@@ -21,7 +21,7 @@ ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 
 def test_a_fault_exits_70_and_says_how_to_report_it(monkeypatch):
     monkeypatch.delenv("QTOOL_TRACEBACK", raising=False)
-    monkeypatch.setattr("qtool.api.quantize.search_model", lambda *arguments, **options: 1 / 0)
+    monkeypatch.setattr("qtool.api.model_run.search_model", lambda *arguments, **options: 1 / 0)
     result = invoke("quantize model.onnx --data feeds.npy -o out")
     assert result.exit_code == 70 and "ZeroDivisionError" in result.stderr and "Traceback" not in result.stderr
     assert "QTOOL_TRACEBACK=1 and report" in result.stderr
