@@ -29,6 +29,18 @@ class Verification:
     notes: tuple[str, ...]
     decisions: Mapping[str, Decision]
     rates: tuple[Rate, ...] = ()
+    has_int8_layers: bool = True
+
+    def speed_notes(self, *, is_at_hand: bool) -> list[str]:
+        """Say so if int8 brings no speed. This machine's timing says nothing about a target that is not at hand."""
+        speedup = self.speedup if is_at_hand else None
+        if not self.has_int8_layers:
+            is_faster = speedup is not None and speedup > _FASTER
+            gain = "the speed-up comes from rewrites in float" if is_faster else "int8 gains nothing on this model"
+            return [f"{gain}: no layer runs on an int8 kernel"]
+        if speedup is not None and speedup < _SLOWER:
+            return ["int8 gains no speed here: the result is slower than the float model; try --tune"]
+        return []
 
 
 def verify_model(
@@ -53,16 +65,13 @@ def verify_model(
     if original:
         latency, rates, _ = measure_speed(original, session, feeds, workload, _TIMING_SECONDS, None)
         speedup = latency.speedup.median
-    if not any(kernel.int8 and spec_of_kernel(kernel.op).layer for kernel in kernels.values()):
-        faster = speedup is not None and speedup > _FASTER
-        gain = "the speed-up comes from rewrites in float" if faster else "int8 gains nothing on this model"
-        notes.append(f"{gain}: no layer runs on an int8 kernel")
-    elif speedup is not None and speedup < _SLOWER:
-        notes.append("int8 gains no speed here: the result is slower than the float model; try --tune")
+    has_int8 = any(kernel.int8 and spec_of_kernel(kernel.op).layer for kernel in kernels.values())
     done = {node: work.get(name_of(node), 0.0) for node, kernel in execution.kernels.items() if kernel.runs}
     reasons = {name: decision.reason for name, decision in decisions.items()}
     notes += remainder_sentences(float_remainder(execution, done, reasons))
-    return Verification(execution.int8_percent(done), speedup, tuple(notes), _corrected(decisions, execution), rates)
+    return Verification(
+        execution.int8_percent(done), speedup, tuple(notes), _corrected(decisions, execution), rates, has_int8
+    )
 
 
 def _corrected(decisions: Mapping[str, Decision], execution: Execution) -> dict[str, Decision]:

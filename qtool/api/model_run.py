@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qtool.analysis.suspect_data import data_warnings
+from qtool.analysis.verification import Verification
 from qtool.api.calibration_files import from_calibrations, read_calibrations
 from qtool.api.goals import GoalOptions, check_labels_arrived, own_metric, stored_with_labels
+from qtool.api.never_slower import never_slower
 from qtool.api.quantize_result import QuantizeResult, result_of
 from qtool.api.reference import open_reference
 from qtool.api.stages import calibrate_model, heeding_training, prepare_model, wanted_by
@@ -33,9 +35,11 @@ from qtool.runtime.saturation import open_without_saturation
 from qtool.runtime.scratch import move_weights_to_disk
 from qtool.runtime.session import RuntimeRefusal
 from qtool.search.budget import Deadline
+from qtool.search.frontier import ModelFrontier
 from qtool.search.judge import Judge
 from qtool.search.run import SearchResult, search_model, without_data
 from qtool.search.setup import SearchSetup, set_up
+from qtool.search.speed import Corrections
 from qtool.targets.choose import ChosenTarget
 
 logger = logging.getLogger(__name__)
@@ -95,6 +99,8 @@ class ModelRun:
             if searches or stated_goals(settings) or make_plan(prepared.info, prepared.choices).observers:
                 remedy = "give --data or --calibration, or use --config dynamic without a goal"
                 raise InputError("no data", f"this run of the config '{settings.preset}' needs some", remedy)
+        self._checked: tuple[SearchResult, Verification] | None = None
+        self._correction = ""
         self._found, (self.settings, self._prepared) = found, heeding_training(settings, prepared)
 
     def search(self) -> SearchResult:
@@ -103,20 +109,51 @@ class ModelRun:
         if not self._found.feed_count:
             with stage("quantizing", 0.4):
                 return without_data(prepared.model, prepared.info, prepared.choices, [*prepared.floats.feeds], threads)
-        try:
+
+        def search(corrections: Corrections) -> tuple[None, SearchResult]:
             with stage("searching", 0.6):
-                return search_model(self.set_up(), self.settings)
+                return None, search_model(self._set_up(corrections), self.settings)
+
+        try:
+            if not self._is_timed:
+                return search(Corrections())[1]
+            _, outcome, checked, self._correction = never_slower(search, prepared.floats, self._found, threads)
+            self._checked = outcome, checked
+            return outcome
         except RuntimeRefusal:
             for file, part in self._parts.items():
                 check_feeds(part, file, prepared.model, threads)
             raise
 
-    def set_up(self) -> SearchSetup:
+    def frontier(self, deadline: Deadline) -> ModelFrontier:
+        """Return the search for a judge from outside. `deadline` is that of the whole run."""
+
+        def search(corrections: Corrections) -> tuple[ModelFrontier, SearchResult]:
+            found = ModelFrontier(self._set_up(corrections), self.settings, deadline)
+            return found, found.result(found.first.candidate)
+
+        with stage("searching", 0.7):
+            if not self._is_timed:
+                return ModelFrontier(self._set_up(Corrections()), self.settings, deadline)
+            frontier, _, _, self._correction = never_slower(
+                search, self._prepared.floats, self._found, self._request.threads
+            )
+            return frontier
+
+    @property
+    def _is_timed(self) -> bool:
+        """Whether this machine's timings may correct the prices. `--tune` times its candidates itself."""
+        request = self._request
+        return request.cpu.is_auto and self.settings.search_speed and not request.tune
+
+    def _set_up(self, corrections: Corrections) -> SearchSetup:
         prepared, request = self._prepared, self._request
         check_labels_arrived(self._found, self.settings)
         subject = prepared.model, prepared.info, prepared.choices, self.settings, self._found, self._judge
         with stage("running the float model", 0.2):
-            return set_up(*subject, request.deadline, request.cpu.prices, timed=request.tune, threads=request.threads)
+            return set_up(
+                *subject, request.deadline, request.cpu.prices, corrections, timed=request.tune, threads=request.threads
+            )
 
     def _judge(self, feeds: Sequence[Feed]) -> Judge:
         floats, threads, workload = self._prepared.floats, self._request.threads, self._found.workload
@@ -140,12 +177,18 @@ class ModelRun:
             logger.warning("with one feed, fidelity is measured on the data that set the ranges, which flatters it")
         with stage("checking and writing", 0.1):
             move_weights_to_disk(outcome.model)
-            checked = verify(self._prepared.floats, outcome, found, self._request.threads)
+            if self._checked and self._checked[0] is outcome:
+                checked = self._checked[1]
+            else:
+                checked = verify(self._prepared.floats, outcome, found, self._request.threads)
             decisions = replace(outcome.plan.decisions(self.settings.preset), target=cpu.name, nodes=checked.decisions)
             outcome.model.metadata_props[METADATA_KEY] = decisions.to_json()
             size = save_model(outcome.model, destination)
-        checked = replace(checked, notes=(*self._notes(outcome), *checked.notes))
-        return replace(result_of(destination, size, self._source, self.settings, outcome, checked), target=cpu.name)
+        is_at_hand = cpu.is_at_hand
+        notes = *self._notes(outcome), *checked.speed_notes(is_at_hand=is_at_hand), *checked.notes
+        result = result_of(destination, size, self._source, self.settings, outcome, replace(checked, notes=notes))
+        estimate = 1 / outcome.time if outcome.time and cpu.source else None
+        return replace(result, target=cpu.name, target_is_at_hand=is_at_hand, estimated_speedup=estimate)
 
     def save_config(self, outcome: SearchResult, asked: Config) -> None:
         """`asked` is the config that still has the program's limits."""
@@ -160,8 +203,7 @@ class ModelRun:
         notes = data_warnings(found, self._prepared.info) if found.feed_count else []
         if feeds and feeds.count and found.feed_count < feeds.count:
             notes.append(f"the time limit left room for {found.feed_count:,} of the {feeds.count:,} feeds")
-        if outcome.costly_guess:
-            notes.append(outcome.costly_guess)
+        notes += filter(None, [outcome.costly_guess, self._correction])
         if judged.unjudged:
             notes.append(nothing_judged(judged.unjudged))
         if doubt := too_little_data(judged.goals, judged.feeds):

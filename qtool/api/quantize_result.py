@@ -1,7 +1,7 @@
 """What `quantize` gives back. Field names are JSON keys."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qtool.analysis.fidelity.comparison import Rate
@@ -47,6 +47,8 @@ class QuantizeResult:
     batch_dependent: bool = False
     batches: tuple[BatchFidelity, ...] = ()
     program: ProgramResult | None = None
+    target_is_at_hand: bool = True
+    estimated_speedup: float | None = None
 
     @property
     def assessment(self) -> Assessment:
@@ -60,7 +62,8 @@ class QuantizeResult:
         return Overview(str(self.output), (row,), self.program, notes=self.notes, misses=tuple(self.misses()))
 
     def row(self, name: str, timing: Timing | None) -> ModelRow:
-        return ModelRow(name, self.float_size, self.size, self.int8_percent, self.speedup, self.outputs, timing)
+        row = ModelRow(name, self.float_size, self.size, self.int8_percent, self.speedup, self.outputs, timing)
+        return row if self.target_is_at_hand else replace(row, estimate=self.estimated_speedup)
 
     def misses(self) -> Iterator[str]:
         yield from (miss_of(goal) for goal in self.goals if not goal.passed)

@@ -67,8 +67,7 @@ class SeveralModels:
                 run = self._runs[path] = ModelRun(source, own, feeds, calibrations, shared.unused_in(path))
                 self._sizes[path] = source.size
                 if judge:
-                    with stage("searching", 0.7):
-                        frontiers[path] = ModelFrontier(run.set_up(), run.settings, request.deadline)
+                    frontiers[path] = run.frontier(request.deadline)
                 else:
                     self._outcomes[path] = run.search()
                     move_weights_to_disk(self._outcomes[path].model)

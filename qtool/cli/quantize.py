@@ -105,10 +105,19 @@ def _summary(result: QuantizeResult) -> list[str]:
         *program_caveats(program),
         *fidelity_lines(result.assessment),
         *([("judged", judged_line(program))] if program else []),
-        ("speed-up", "not measured" if result.speedup is None else f"{result.speedup:.2f}x on this CPU"),
-        *rate_lines(result.rates),
+        *(("speed-up", text) for text in _speedups(result)),
+        *rate_lines(result.rates if result.target_is_at_hand else ()),
         ("int8", f"{result.int8_percent:.1f}% of multiply-adds, {result.int8_layers} of {result.layers} layers"),
         ("size", sizes),
         *([("target", result.target)] if result.target else []),
     ]
     return [f"Wrote {result.output}", *labelled(lines)]
+
+
+def _speedups(result: QuantizeResult) -> list[str]:
+    here = "not measured" if result.speedup is None else f"{result.speedup:.2f}x on this CPU"
+    if result.target_is_at_hand:
+        return [here]
+    estimate = result.estimated_speedup
+    there = f"about {estimate:.1f}x on {result.target}, an estimate from its prices" if estimate else "not estimated"
+    return [there, *([f"{here}, which is not that target"] if result.speedup else [])]

@@ -17,7 +17,7 @@ from qtool.passes.check.equivalence import Expected
 from qtool.passes.check.feeds import choose_check_feeds, made_up_feeds
 from qtool.passes.decoder import attention, cached_keys, packed_qkv, rotary, tied_table
 from qtool.passes.fuse import affine, gelu, hard_swish, layer_norm, softmax, unmasked_attention
-from qtool.passes.layout import blocked_layout, short_conv
+from qtool.passes.layout import blocked_layout, grouped_conv, short_conv
 from qtool.passes.pattern import Edit, apply
 from qtool.passes.shared_axes import contradicts_names, hide_shared_names
 from qtool.passes.simplify import equal_weights, no_ops, one_token, shape_arithmetic
@@ -65,6 +65,7 @@ REWRITES = (
     Rewrite("canonical", canonical.rewrite, keeps_shapes=True),
     Rewrite("affine", affine.rewrite, keeps_shapes=True),
     Rewrite("short-conv", short_conv.rewrite, keeps_shapes=True),
+    Rewrite("grouped-conv", grouped_conv.rewrite, keeps_shapes=True),
     Rewrite("unmasked-attention", unmasked_attention.rewrite),
     Rewrite("one-token", one_token.rewrite),
     Rewrite("equal-weights", equal_weights.rewrite),

@@ -25,6 +25,7 @@ class ModelRow:
     outputs: Sequence[OutputFidelity]
     timing: Timing | None
     findings: str = ""
+    estimate: float | None = None  # of the speed-up on a target that is not at hand
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ class Overview:
             ("int8", "number", lambda row: percent(row.int8_percent, 100)),
             ("Size", "number", lambda row: f"{row.size / row.reference_size:.2f}x"),
             ("SQNR", "number", _lowest_sqnr),
-            ("Speed", "number", lambda row: f"{x:.2f}x" if (x := (row.timing or row).speedup) else ""),
+            ("Estimated on target", "number", lambda row: f"{row.estimate:.1f}x" if row.estimate else ""),
+            ("Speed here", "number", lambda row: f"{x:.2f}x" if (x := (row.timing or row).speedup) else ""),
             ("In onnxruntime", "number", lambda row: times_of(row.timing) if row.timing else ""),
             ("Findings", "prose", lambda row: row.findings),
         )

@@ -1,5 +1,10 @@
-"""Timing sessions against each other. They take turns, so that a busy machine slows them all alike."""
+"""Timing sessions against each other, so that a busy machine does not mislead.
 
+The clock is the calling thread's CPU time: that thread works or spins for as long as a run lasts. The sessions take
+turns, so that what a neighbour does to the caches slows them all alike.
+"""
+
+import platform
 import time
 from collections.abc import Sequence
 
@@ -9,6 +14,8 @@ from qtool.feeds import Feed
 from qtool.runtime.session import Session
 
 TURN_SECONDS = 0.02  # how long one session runs before the next takes over
+# Windows counts a thread's time in ticks of 16 ms.
+clock = time.perf_counter if platform.system() == "Windows" else time.thread_time
 
 
 def alternate(sessions: Sequence[Session], feeds: Sequence[Feed], seconds: float, rounds: int = 9) -> np.ndarray:
@@ -22,9 +29,9 @@ def alternate(sessions: Sequence[Session], feeds: Sequence[Feed], seconds: float
 
 def _turn(session: Session, feeds: Sequence[Feed]) -> float:
     session.run(feeds[0])  # brings its weights back into the cache, and outlasts the other's spinning threads
-    start, done = time.perf_counter(), 0
-    while not done or time.perf_counter() - start < TURN_SECONDS:
+    start, done = clock(), 0
+    while not done or clock() - start < TURN_SECONDS:
         for feed in feeds:
             session.run(feed)
         done += len(feeds)
-    return 1000 * (time.perf_counter() - start) / done
+    return 1000 * (clock() - start) / done

@@ -58,7 +58,7 @@ class Recipes:
     """
 
     def __init__(self, subject: Subject, start: Choices, speed: SpeedModel, *, moves_layers: bool) -> None:
-        self.subject, self.candidates, self._speed, self._moves_layers = (
+        self.subject, self.candidates, self.speed, self._moves_layers = (
             subject,
             subject.candidates,
             speed,
@@ -92,7 +92,7 @@ class Recipes:
         """Return all that rounds anything under these methods, each group with its ladder."""
         plan = self.plan(Recipe(methods))
         groups = noisy_groups(self.candidates.info, plan)
-        times = self._speed.time_added_by_float(group.nodes for group in groups)
+        times = self.speed.time_added_by_float(group.nodes for group in groups)
         return [
             replace(group, ladder=(*group.ladder, *self._rungs(group, plan, time)))
             for group, time in zip(groups, times, strict=True)
@@ -101,7 +101,7 @@ class Recipes:
     def _rungs(self, group: LayerGroup, plan: Plan, float_time: float) -> Iterable[Rung]:
         planned, requests = [plan.nodes[name] for name in group.nodes], map(self.subject.requested.of, group.layers)
         stores = {request.store for request in requests}
-        if not self._speed.pinned.isdisjoint(group.layers or group.nodes):
+        if not self.speed.pinned.isdisjoint(group.layers or group.nodes):
             return
         if all(node.choice.path == FLOAT for node in planned):  # it is in float for speed, and keeps that reason
             if self._moves_layers or stores == {AUTO}:
@@ -110,7 +110,7 @@ class Recipes:
         if not self._moves_layers:
             return
         if wider := next((n.weight_format.next_rung for n in planned if n.weight_format), None):
-            yield Rung(wider, self._speed.time_added_by_bits(group.layers, 8), self._size.added(plan, group.layers, 8))
+            yield Rung(wider, self.speed.time_added_by_bits(group.layers, 8), self._size.added(plan, group.layers, 8))
         storable = any(node.layer and node.layer.worth_storing and node.format.own_kernel for node in planned)
         if storable and stores <= {AUTO, True}:
             yield Rung(_STORED, float_time, self._size.added(plan, group.layers, 8))
@@ -119,13 +119,13 @@ class Recipes:
     def _price(self, recipe: Recipe) -> tuple[float, float]:
         """Return the time on the target and the size, as shares of the float model's."""
         plan = self.plan(recipe)
-        return self._speed.time(plan, self._floats(recipe)), self._size.of(plan)
+        return self.speed.time(plan, self._floats(recipe)), self._size.of(plan)
 
     def _choices(self, recipe: Recipe) -> Choices:
         choices = self._with_methods(tuple(name for name in METHODS if name in recipe.methods))
         settings = sorted(recipe.settings, key=lambda setting: setting.group.nodes)
         choices = choices.with_nodes({name: setting.choice for setting in settings for name in setting.group.layers})
-        choices = self._speed.settle(choices, self._floats(recipe))
+        choices = self.speed.settle(choices, self._floats(recipe))
         return self._with_stored_weights(choices)
 
     def _with_methods(self, names: tuple[str, ...]) -> Choices:
@@ -137,7 +137,7 @@ class Recipes:
         """Return the nodes that the recipe sends to float, each with its reason."""
         moved = (setting for setting in recipe.settings if setting.choice.path == FLOAT)
         reasons = {name: setting.why for setting in moved for name in setting.group.nodes}
-        return {name: reasons[name] for name in sorted(reasons) if name not in self._speed.pinned}
+        return {name: reasons[name] for name in sorted(reasons) if name not in self.speed.pinned}
 
     def _with_stored_weights(self, choices: Choices) -> Choices:
         """Keep in 8 bits the weights of the float layers, unless the user or the recipe says otherwise."""

@@ -41,7 +41,11 @@ _FLOAT = Switch("")  # stands for all that cannot be in int8
 class Regions:
     """A node is in int8 or not, and pays for each border with one that differs: a minimum cut settles them all."""
 
-    def __init__(self, info: Mapping[str, NodeInfo], plan: Plan, sizes: Sizes, target: Target) -> None:
+    def __init__(
+        self, info: Mapping[str, NodeInfo], plan: Plan, sizes: Sizes, target: Target, dearer: Mapping[str, float]
+    ) -> None:
+        """`dearer` has how many times their price some nodes take in int8."""
+        self._dearer = dearer
         self._info, self._plan, self._sizes, self._target = info, plan, sizes, target
         self.leaders = _leaders(info, plan)
         self._costs: dict[Switch, tuple[float, float]] = {}
@@ -125,7 +129,7 @@ class Regions:
         if switch == _FLOAT:
             self._fixed += in_float
         elif switch.node == name:
-            self._costs[switch] = in_float, in_int8
+            self._costs[switch] = in_float, in_int8 * self._dearer.get(name, 1.0)
         for position, value in enumerate(node.inputs):
             if value is not None and is_float(value) and not is_constant(value) and not spec_of(node).reads_shape:
                 self._add_edge(value, node, planned, position)

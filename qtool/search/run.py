@@ -40,7 +40,10 @@ _FLOAT_ROUNDING = 1e-8  # a loss this small is that of adding floats in another 
 
 @dataclass(frozen=True)
 class SearchResult:
-    """`frontier` has the candidates that no other beat in both time and noise, the fastest first."""
+    """`frontier` has the candidates that no other beat in both time and noise, the fastest first.
+
+    `time` is the estimate on the target, as a share of the float model's. `prices` is `SpeedModel.int8_prices`.
+    """
 
     choices: Choices
     plan: Plan
@@ -50,6 +53,8 @@ class SearchResult:
     at_fault: tuple[str, ...] = ()
     frontier: tuple[Figures, ...] = ()
     costly_guess: str = ""
+    time: float | None = None
+    prices: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
 
 def without_data(
@@ -103,7 +108,8 @@ def judged(recipe: Recipe, history: History[Recipe], setup: SearchSetup, config:
     found = with_batches(assessed(AS_GIVEN), {batching: assessed(batching) for batching in batchings})
     found = replace(found, verdict=roles.independence, batch_dependent=plan.shares_ranges and judge.takes_batches)
     frontier = tuple(trial.figures for trial in history.frontier)
-    return SearchResult(recipes.choices(recipe), plan, model, recipes.subject.sizes, found, frontier=frontier)
+    result = SearchResult(recipes.choices(recipe), plan, model, recipes.subject.sizes, found, frontier=frontier)
+    return replace(result, time=recipes.price(recipe)[0], prices=recipes.speed.int8_prices(plan))
 
 
 def as_written(recipe: Recipe, setup: SearchSetup, config: Config) -> tuple[ir.Model, list[Tallied]]:

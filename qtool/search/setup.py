@@ -21,7 +21,7 @@ from qtool.search.judge import Judge
 from qtool.search.methods import METHODS, Subject, plain
 from qtool.search.recipes import Recipe, Recipes
 from qtool.search.roles import assign_roles
-from qtool.search.speed import SpeedModel, adds_bias_apart
+from qtool.search.speed import Corrections, SpeedModel, adds_bias_apart
 from qtool.targets.costs import node_costs
 from qtool.targets.target import Target
 
@@ -53,6 +53,7 @@ def set_up(
     make_judge: Callable[[Sequence[Feed]], Judge],
     deadline: Deadline,
     target: Target,
+    corrections: Corrections,
     *,
     timed: bool,
     threads: int,
@@ -73,7 +74,7 @@ def set_up(
     searches = config.search_fidelity or choices != requested
     if requested.common.attention == AUTO and config.search_speed and config.search_fidelity:
         choices = choices.with_common(Choice(attention=True))  # each goes back to float if that is quicker or needed
-    speed = SpeedModel(candidates, choices, sizes, target, decides=config.search_speed or timed)
+    speed = SpeedModel(candidates, choices, sizes, target, corrections, decides=config.search_speed or timed)
 
     seconds = {name: node_costs(target, known.node, known.layer, sizes)[0] / 1e9 for name, known in info.items()}
     float_feed = max(sum(seconds.values()), 1e-9)

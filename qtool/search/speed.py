@@ -1,6 +1,7 @@
 """The time of a candidate on the target, and leaving in float what int8 would slow down."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from qtool.runtime.timing import alternate
 from qtool.search.candidates import Candidates
 from qtool.search.regions import Regions, Switch
 from qtool.targets.costs import node_costs
-from qtool.targets.target import Target
+from qtool.targets.target import INT8_PRICES, Target
 
 _SLOWER = "int8 would not be faster here, counting the passes that convert to it and back"
 _TIMED_SLOWER = "int8 was not faster here when timed on the CPU that made this model"
@@ -28,22 +29,40 @@ _INT8_FACTORS = (1.0, 0.01, 0.35, 0.6, 1.5, 2.2, 1e3)
 _CLEARLY_FASTER = 1.02
 
 
+@dataclass(frozen=True)
+class Corrections:
+    """What timings on the target have shown: how many times its price some `nodes` take in int8, and all int8 does."""
+
+    nodes: Mapping[str, float] = field(default_factory=dict)
+    int8_factor: float = 1.0
+
+
 class SpeedModel:
     """Times are shares of the float model's. Nodes for which the user set a path stay as they are.
 
     Unless it `decides`, no node goes to float for speed, and so none counts as faster there.
     """
 
-    def __init__(self, candidates: Candidates, start: Choices, sizes: Sizes, target: Target, *, decides: bool) -> None:
+    def __init__(
+        self,
+        candidates: Candidates,
+        start: Choices,
+        sizes: Sizes,
+        target: Target,
+        corrections: Corrections,
+        *,
+        decides: bool,
+    ) -> None:
         self._candidates, self._sizes, self._target, self._decides = candidates, sizes, target, decides
         self._start = candidates.plan(start)
-        self._regions = Regions(candidates.info, self._start, sizes, target)
+        self._regions = Regions(candidates.info, self._start, sizes, target, corrections.nodes)
         self._float_time = self._regions.float_time or 1.0
         self._work = {name: multiply_adds(known.node, sizes) for name, known in candidates.info.items()}
         self._all_work = sum(self._work.values()) or 1.0
         self.pinned = {name for name, choice in start.nodes.items() if choice.path}
         self._held = self.pinned if decides else self._regions.leaders
-        self._int8_factor, self._reason = 1.0, _SLOWER
+        self._int8_factor = corrections.int8_factor
+        self._reason = _SLOWER if corrections == Corrections() else _TIMED_SLOWER
 
     def time(self, plan: Plan, floats: Collection[str]) -> float:
         """Return the time of a plan in which `floats` were sent to float."""
@@ -54,6 +73,15 @@ class SpeedModel:
         time += sum(self._layer_time(plan, name) - self._layer_time(self._start, name) for name in alike)
         more_bits = self.time_added_by_bits(widened, 8) + self.time_added_by_bits(floats, 32)
         return time / self._float_time + more_bits + (0.0 if self._decides else self._share_of_work(floats))
+
+    def int8_prices(self, plan: Plan) -> dict[str, tuple[float, float]]:
+        """Return the float and int8 nanoseconds of the plan's int8 nodes that may go to float for speed."""
+        free = (name for name in self._regions.leaders if plan.nodes[name].format.own_kernel and name not in self._held)
+        formats = {name: form.name if (form := plan.nodes[name].weight_format) else INT8_PRICES for name in free}
+        info, target, sizes = self._candidates.info, self._target, self._sizes
+        return {
+            name: node_costs(target, info[name].node, info[name].layer, sizes, form) for name, form in formats.items()
+        }
 
     def time_added_by_float(self, groups: Iterable[Collection[str]]) -> Iterator[float]:
         """Yield what it costs to send each group of nodes alone to float."""

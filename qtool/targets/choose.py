@@ -6,17 +6,27 @@ from typing import NamedTuple
 
 from qtool.config.read import target_names
 from qtool.config.schema import AUTO, Config
-from qtool.targets.detect import nearest_class, possible_classes
+from qtool.targets.detect import is_near, nearest_class, possible_classes
+from qtool.targets.local import kept_prices, measure_and_keep
 from qtool.targets.target import Target, load_target
 
 TARGET_VARIABLE = "QTOOL_TARGET"
 
 
 class ChosenTarget(NamedTuple):
-    """A run's target. `source` is a class's name or a file's path, and empty if the run uses no prices."""
+    """A run's target. `source` is a class's name or a file's path, and empty if the run uses no prices.
+
+    `is_auto` says that qtool chose it for this machine, whose timings may then correct it.
+    """
 
     prices: Target
     source: str
+    is_auto: bool = False
+
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether a timing on this machine says anything about the target."""
+        return self.is_auto or not self.source or is_near(self.prices)
 
     @property
     def name(self) -> str | None:
@@ -24,10 +34,12 @@ class ChosenTarget(NamedTuple):
 
     @property
     def files(self) -> tuple[Path, ...]:
-        return () if self.source in ("", *target_names()) else (Path(self.source),)
+        return () if self.source in ("", AUTO, *target_names()) else (Path(self.source),)
 
     def as_setting(self, folder: Path) -> str | None:
         """Return the `target` setting with which a config in this folder gets the same target."""
+        if self.is_auto and self.files:
+            return AUTO  # the cache is no place to point to
         if not self.files:
             return self.source or None
         file, folder = self.files[0].resolve(), folder.resolve()
@@ -41,4 +53,7 @@ def choose_target(config: Config, *, timed: bool) -> ChosenTarget:
         return ChosenTarget(load_target(source, "target" if config.target else TARGET_VARIABLE), source)
     if not (config.search_speed or config.search_fidelity or timed):
         return ChosenTarget(possible_classes()[0], "")
-    return ChosenTarget(found := nearest_class(), found.name)
+    if kept := kept_prices():
+        return ChosenTarget(*kept, is_auto=True)
+    found = nearest_class()
+    return ChosenTarget(*((found, found.name) if is_near(found) else measure_and_keep()), is_auto=True)

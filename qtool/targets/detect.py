@@ -1,22 +1,25 @@
-"""Telling which shipped class the running CPU is nearest to. Its flags cannot: only a measurement does."""
+"""Telling which shipped class the running CPU is nearest to. Its flags narrow them down, and a measurement decides."""
 
 import functools
 import math
 import platform
 import statistics
-import time
 
 from qtool.config.read import target_names
 from qtool.ops.layers.product import PRODUCT
+from qtool.runtime.cpu import int8_features
+from qtool.runtime.saturation import can_saturate
 from qtool.runtime.session import Session, open_optimized
+from qtool.runtime.timing import clock
 from qtool.targets.benchmarks import WRITERS, BenchmarkModel
 from qtool.targets.kernels import LayerShape
-from qtool.targets.target import FLOAT_PRICES, INT8_PRICES, Target, shipped_target
+from qtool.targets.target import FLOAT_PRICES, INT8_PRICES, ONNXRUNTIME, Target, shipped_target
 
 _ARCHITECTURES = {"x86_64": "x86-64", "amd64": "x86-64", "aarch64": "arm64"}
 # Rows, inputs and outputs: large enough that arithmetic is all their time, and small enough to stay in the cache.
 _PRODUCTS = ((192, 512, 256), (128, 1024, 256))
 _TURNS = 40
+_FAR = 1.45  # times the speed-up of a class; between two classes, no CPU is that far from both
 
 
 def architecture() -> str:
@@ -46,8 +49,6 @@ def int8_speedup() -> float:
         for rows, inputs, outputs in _PRODUCTS:
             net.keep(WRITERS[PRODUCT][format_name](net, LayerShape(PRODUCT, rows, inputs, outputs, rows * inputs)))
         runs.append(functools.partial(Session(net.model(), threads=1).run, net.feed))
-    # Windows counts a thread's time in ticks of 16 ms.
-    clock = time.perf_counter if platform.system() == "Windows" else time.thread_time
     ratios = []
     for _ in range(_TURNS):
         seconds = []
@@ -60,11 +61,28 @@ def int8_speedup() -> float:
     return statistics.median(ratios)
 
 
+def features() -> set[str]:
+    """Return the instruction sets that onnxruntime's kernels use here. A flag alone does not show that for VNNI."""
+    return {*int8_features()} - ({"VNNI", "AMX"} if can_saturate() else set())
+
+
 def possible_classes() -> list[Target]:
-    """Return the classes with this CPU's architecture and channel block, if there are any. Nothing is timed."""
-    classes = [shipped_target(name) for name in target_names()]
+    """Return the classes with this CPU's architecture, channel block and most of its features. Nothing is timed."""
+    classes = [target for target in map(shipped_target, target_names()) if target.runtime == ONNXRUNTIME]
     classes = [target for target in classes if target.architecture == architecture()] or classes
-    return [target for target in classes if target.channel_block == channel_block()] or classes
+    classes = [target for target in classes if target.channel_block == channel_block()] or classes
+    classes = [target for target in classes if features().issuperset(target.features)] or classes
+    return [target for target in classes if len(target.features) == max(len(other.features) for other in classes)]
+
+
+def is_near(target: Target) -> bool:
+    """Return whether these prices can stand for this CPU's."""
+    is_alike = (target.runtime, target.architecture, target.channel_block) == (
+        ONNXRUNTIME,
+        architecture(),
+        channel_block(),
+    )
+    return is_alike and abs(math.log(target.int8_speedup / int8_speedup())) <= math.log(_FAR)
 
 
 def nearest_class() -> Target:

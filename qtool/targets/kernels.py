@@ -8,9 +8,19 @@ from qtool.ops.layers.product import PRODUCT
 from qtool.ops.layers.recurrent import RECURRENT
 
 Kernel = Literal[
-    "product", "batched", "recurrent", "dense", "pointwise", "stem", "unfolded", "depthwise", "odd-depthwise"
+    "product",
+    "batched",
+    "recurrent",
+    "dense",
+    "pointwise",
+    "stem",
+    "unfolded",
+    "grouped",
+    "multiplied",
+    "depthwise",
+    "odd-depthwise",
 ]
-Term = Literal["call", "multiply_add", "weight", "read", "written", "row", "gathered", "reread"]
+Term = Literal["call", "multiply_add", "weight", "read", "written", "row", "gathered", "reread", "group"]
 Terms = dict[Term, float]
 KERNELS: tuple[Kernel, ...] = get_args(Kernel)
 TERMS: tuple[Term, ...] = get_args(Term)
@@ -18,6 +28,9 @@ TERMS: tuple[Term, ...] = get_args(Term)
 BATCHED = "batched"  # a product of two activations
 _FLOAT_ALIGNMENT = 4  # the blocked float kernels take channel counts that are multiples of this
 _INT8_BLOCK = 16
+_FILTER_BLOCKS = 4  # the blocked float kernels read their input once for so many blocks of outputs
+GROUPED: tuple[Kernel, ...] = ("grouped", "multiplied")  # the second has one input channel in each group
+_UNFOLDING = ("unfolded", *GROUPED)
 
 
 class LayerShape(NamedTuple):
@@ -62,15 +75,20 @@ def kernel_terms(shape: LayerShape, block: int, *, int8: bool) -> tuple[Kernel, 
     if shape.kind == RECURRENT:
         terms["reread"] = shape.steps * weights
     if shape.kind == CONVOLUTION:
-        terms["row"] = shape.rows * shape.taps * (shape.groups if kernel == "unfolded" else 1)
-    if kernel == "unfolded" and shape.taps > 1:
-        terms["gathered"] = shape.rows * shape.groups * shape.inputs * shape.taps
+        terms["row"] = shape.rows * shape.taps * (shape.groups if kernel in _UNFOLDING else 1)
+    windows = shape.rows * shape.groups * shape.inputs * shape.taps
+    if shape.taps > 1 and (kernel in _UNFOLDING or (kernel == "odd-depthwise" and shape.planar and not int8)):
+        terms["gathered"] = windows
+    elif kernel in ("dense", "pointwise") and not int8:
+        terms["gathered"] = windows * math.ceil(shape.outputs / (_FILTER_BLOCKS * block))
+    if kernel in GROUPED:
+        terms["group"] = shape.calls * shape.groups
     return kernel, terms
 
 
 def _float_convolution(shape: LayerShape, block: int) -> tuple[Kernel, LayerShape]:
     if not is_blocked(shape, block):
-        return "odd-depthwise" if _is_depthwise(shape) else "unfolded", shape
+        return "odd-depthwise" if _is_depthwise(shape) else _unfolding(shape), shape
     if _is_depthwise(shape):
         return "depthwise", shape._replace(groups=_padded(shape.groups, block))
     shape = shape._replace(outputs=_padded(shape.outputs, block))
@@ -86,7 +104,11 @@ def _int8_convolution(shape: LayerShape) -> tuple[Kernel, LayerShape]:
     if shape.groups == 1 and shape.inputs < 4:
         return "stem", padded
     symmetric = shape.groups == 1 and shape.inputs % 4 == 0 and shape.outputs >= _INT8_BLOCK and shape.outputs % 8 == 0
-    return "unfolded" if not symmetric else "dense" if shape.taps > 1 else "pointwise", padded
+    return _unfolding(shape) if not symmetric else "dense" if shape.taps > 1 else "pointwise", padded
+
+
+def _unfolding(shape: LayerShape) -> Kernel:
+    return "unfolded" if shape.groups == 1 else "multiplied" if shape.inputs == 1 else "grouped"
 
 
 def _is_depthwise(shape: LayerShape) -> bool:

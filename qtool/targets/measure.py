@@ -6,10 +6,11 @@ import math
 import statistics
 import timeit
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
+from msgspec.structs import replace
 
 from qtool.progress import track
 from qtool.runtime.profiler import profile_calls
@@ -18,7 +19,7 @@ from qtool.targets import survey
 from qtool.targets.benchmarks import WRITERS, BenchmarkModel
 from qtool.targets.detect import architecture, channel_block, int8_speedup, nearest_class
 from qtool.targets.kernels import TERMS, Kernel, LayerShape, Terms, kernel_terms
-from qtool.targets.target import FLOAT_PRICES, FORMAT_VERSION, INT8_PRICES, Passes, Target
+from qtool.targets.target import FLOAT_PRICES, INT8_PRICES, Target
 
 logger = logging.getLogger(__name__)
 
@@ -35,36 +36,47 @@ _REORDERS = ("ReorderInput", "ReorderOutput")
 
 def measure_target(name: str, rounds: int = 5) -> Target:
     """Measure this CPU's prices, from each kernel's best time. Those that cannot be run are the nearest class's."""
-    benchmarks = dict(_benchmarks())
-    times, reorders = _best_times(benchmarks, rounds)
+    times, reorders = _best_times(dict(benchmarks({kind: _runnable(kind) for kind in WRITERS})), rounds)
+    base = nearest_class()
+    return fit_target(
+        times,
+        replace(
+            base,
+            name=name,
+            architecture=architecture(),
+            channel_block=channel_block(),
+            int8_speedup=_rounded(int8_speedup()),
+            node=_rounded(_node_time()),
+            passes=replace(base.passes, reorder=_rounded(statistics.median(reorders)) if reorders else 0.0),
+        ),
+    )
+
+
+def fit_target(times: Mapping[tuple, float], base: Target) -> Target:
+    """Return `base` with the prices that fit these times, which go by the keys of `benchmarks`."""
 
     def per_element(key: tuple[str, str], shapes: Sequence[tuple[int, ...]], *, attends: bool = False) -> float:
         counts = {shape: math.prod(shape) * (2 * shape[1] if attends else 1) for shape in shapes}
         return _rounded(statistics.median(times[*key, shape] / count for shape, count in counts.items()))
 
-    base, samples = nearest_class(), defaultdict(list)
+    samples = defaultdict(list)
     for (shape, format_name, *_), time in times.items():
         if isinstance(shape, LayerShape):
-            kernel, terms = kernel_terms(shape, channel_block(), int8=format_name != FLOAT_PRICES)
+            kernel, terms = kernel_terms(shape, base.channel_block, int8=format_name != FLOAT_PRICES)
             samples[kernel, format_name].append((terms, time))
     kernels: dict[Kernel, dict[str, Terms]] = {kernel: dict(formats) for kernel, formats in base.kernels.items()}
     for (kernel, format_name), measured in samples.items():
-        kernels[kernel][format_name] = fit_prices(measured)
+        kernels.setdefault(kernel, {})[format_name] = fit_prices(measured)
     operators = {
         op: (per_element((op, FLOAT_PRICES), shapes), per_element((op, INT8_PRICES if int8 else FLOAT_PRICES), shapes))
         for table, shapes in ((survey.MAP_OPERATORS, survey.MAPS), (survey.SEQUENCE_OPERATORS, survey.SEQUENCES))
         for op, (_, int8) in table.items()
     }
     passes = {key: per_element((key, ""), survey.MAPS) for key in survey.PASSES}
-    return Target(
-        version=FORMAT_VERSION,
-        name=name,
-        architecture=architecture(),
-        channel_block=channel_block(),
-        int8_speedup=_rounded(int8_speedup()),
-        node=_rounded(_node_time()),
+    return replace(
+        base,
         other_operators=operators["Add"],
-        passes=Passes(**passes, reorder=_rounded(statistics.median(reorders)) if reorders else 0.0),
+        passes=replace(base.passes, **passes),
         operators=operators,
         attention={op: per_element((op, ""), survey.SEQUENCES, attends=True) for op in survey.ATTENTION},
         kernels=kernels,
@@ -86,11 +98,13 @@ def fit_prices(samples: Sequence[tuple[Terms, float]]) -> Terms:
     return {present[index]: _rounded(price) for index, price in zip(chosen, prices, strict=True)}
 
 
-def _benchmarks() -> Iterator[tuple[tuple[Hashable, ...], Benchmark]]:
-    """Yield each kernel to time. The formats of one shape are neighbours, so that a busy moment slows them alike."""
-    runnable = {kind: _runnable(kind) for kind in WRITERS}
+def benchmarks(formats: Mapping[str, Sequence[str]]) -> Iterator[tuple[tuple[Hashable, ...], Benchmark]]:
+    """Yield each kernel to time, in the `formats` of each kind of layer.
+
+    The formats of one shape are neighbours, so that a busy moment slows them alike.
+    """
     for shape in survey.layer_shapes():
-        for format_name in runnable[shape.kind]:
+        for format_name in formats[shape.kind]:
             yield (shape, format_name), (WRITERS[shape.kind][format_name], shape)
     for table, shapes in ((survey.MAP_OPERATORS, survey.MAPS), (survey.SEQUENCE_OPERATORS, survey.SEQUENCES)):
         for size, (op, pair) in itertools.product(shapes, table.items()):
@@ -116,16 +130,16 @@ def _runnable(kind: str) -> list[str]:
     return names
 
 
-def _best_times(benchmarks: dict[tuple, Benchmark], rounds: int) -> tuple[dict[tuple, float], list[float]]:
+def _best_times(writers: dict[tuple, Benchmark], rounds: int) -> tuple[dict[tuple, float], list[float]]:
     """Return each kernel's nanoseconds, and those per element of each large reordering that the runtime added."""
-    keys = list(benchmarks)
+    keys = list(writers)
     batches = [range(start, min(start + _PER_MODEL, len(keys))) for start in range(0, len(keys), _PER_MODEL)]
     best: dict[tuple[int, str], float] = defaultdict(lambda: math.inf)
     reordered: dict[tuple[int, str], float] = {}
     for batch in track(batches * rounds, TIMING, len(batches) * rounds):
         net = BenchmarkModel()
         for index in batch:
-            net.label, (write, shape) = str(index), benchmarks[keys[index]]
+            net.label, (write, shape) = str(index), writers[keys[index]]
             net.keep(write(net, shape))
         for call in profile_calls(net.model(), [net.feed] * _RUNS, threads=1):
             best[batch.start, call.node] = min(best[batch.start, call.node], 1000 * call.microseconds)

@@ -13,10 +13,15 @@ from qtool.config.read import TARGET_FOLDER, target_names
 from qtool.config.schema import Profile
 from qtool.errors import InputError, nearest
 from qtool.files import read_toml, refusing
-from qtool.targets.kernels import KERNELS, Kernel, LayerShape, Term, kernel_terms
+from qtool.ops.layers.convolution import CONVOLUTION
+from qtool.targets.kernels import GROUPED, KERNELS, Kernel, LayerShape, Term, kernel_terms
 
 FORMAT_VERSION = 1
-FLOAT_PRICES, INT8_PRICES = "float", "int8"  # the second serves every format that has no prices of its own
+FLOAT_PRICES, INT8_PRICES = _BOTH = "float", "int8"  # the second serves every format that has no prices of its own
+
+ONNXRUNTIME = "onnxruntime"
+# The class that lends its prices of grouped convolutions to a file that has none, and the layer that scales them.
+_LENDER, _YARDSTICK = "avx2-slow", LayerShape(CONVOLUTION, 784, 10, 18, 7840, taps=9, planar=True)
 
 Price = Annotated[float, msgspec.Meta(ge=0, le=1e7)]
 Pair = tuple[Price, Price]  # in float, in int8
@@ -46,10 +51,13 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
     attention: dict[str, Price]  # per multiply-add
     kernels: dict[Kernel, dict[str, dict[Term, Price]]]
     profile: Profile = Profile()
+    features: tuple[str, ...] = ()  # the instruction sets without which "auto" does not take the class
+    runtime: str = ONNXRUNTIME  # "auto" takes no other
 
     def __post_init__(self) -> None:
         for kernel in KERNELS:
-            if missing := {FLOAT_PRICES, INT8_PRICES} - set(self.kernels.get(kernel, ())):
+            missing = {*_BOTH} - set(self.kernels.get(kernel, ()))
+            if missing and (kernel in self.kernels or kernel not in GROUPED):
                 raise ValueError(f"[kernels.{kernel}.{min(missing)}] is missing")
 
     def layer_time(self, shape: LayerShape, format_name: str) -> float:
@@ -63,7 +71,7 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
 
 @functools.cache
 def shipped_target(name: str) -> Target:
-    return _read(TARGET_FOLDER / f"{name}.toml")
+    return _completed(_read(TARGET_FOLDER / f"{name}.toml"))
 
 
 def load_target(name: str, subject: str = "target") -> Target:
@@ -73,7 +81,23 @@ def load_target(name: str, subject: str = "target") -> Target:
     if not os.path.isfile(name):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         remedy = nearest(name, ("auto", *target_names()))
         raise InputError(f"{subject} '{name}'", "is neither a CPU class nor a file", remedy)
-    return _read(Path(name))
+    return _completed(_read(Path(name)))
+
+
+def _completed(target: Target) -> Target:
+    """Return the target with prices for grouped convolutions, which the files of qtool 0.2.0 do not have."""
+    if not (missing := [kernel for kernel in GROUPED if kernel not in target.kernels]):
+        return target
+    lender = shipped_target(_LENDER)
+    alike = msgspec.structs.replace(target, channel_block=lender.channel_block)
+    scales = {name: alike.layer_time(_YARDSTICK, name) / lender.layer_time(_YARDSTICK, name) for name in _BOTH}
+    lent = {
+        kernel: {
+            name: {term: price * scales[name] for term, price in lender.kernels[kernel][name].items()} for name in _BOTH
+        }
+        for kernel in missing
+    }
+    return msgspec.structs.replace(target, kernels=target.kernels | lent)
 
 
 def _read(path: Path) -> Target:

@@ -131,6 +131,14 @@ CASES = {
         (IMAGE, lambda n, x: n.Add(n.Mul(0.5, n.conv(x)), 3.0), "Conv"),
         (IMAGE, lambda n, x: n.Add(n.Relu(n.conv(x)), 3.0), None),
     ],
+    "grouped-conv": [
+        (IMAGE, lambda n, x: n.Conv(x, n.random(2 * WIDTH, 1, 3, 3), n.random(2 * WIDTH), group=WIDTH), "Gather Conv"),
+        (IMAGE, lambda n, x: n.Conv(x, n.random(2 * WIDTH, 4, 3, 3), group=WIDTH // 4, strides=[2, 2]), "Conv"),
+        (IMAGE, lambda n, x: n.Conv(x, n.random(WIDTH, 2, 1, 3), group=WIDTH // 2), "Conv"),
+        (IMAGE, lambda n, x: n.Conv(x, n.random(WIDTH, 1, 3, 3), group=WIDTH), None),
+        (IMAGE, lambda n, x: n.Conv(x, n.random(8 * WIDTH, 1, 3, 3), group=WIDTH), None),
+        (IMAGE, lambda n, x: n.Conv(x, n.random(WIDTH, 8, 3, 3), group=WIDTH // 8), None),
+    ],
     "short-conv": [
         (SIGNAL, lambda n, x: short(n, x, pads=[1, 1]), "Transpose Pad Gather Reshape MatMul Add Transpose"),
         (SIGNAL, lambda n, x: short(n, x, 4, strides=[2]), "Transpose Reshape Gather Reshape MatMul Add Transpose"),

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from unittest import mock
 
+import msgspec
 import numpy as np
 import onnx
 import pytest
@@ -14,7 +15,7 @@ from written import override, quantized, untimed
 import qtool
 from qtool.cli import main
 from qtool.config.read import target_names
-from qtool.targets import detect, survey
+from qtool.targets import detect, local, survey
 from qtool.targets.target import load_target
 
 
@@ -30,8 +31,8 @@ def products(net, rows):
     return net.linear(net.Relu(net.linear(net.input((1, rows, 256)), "up", 256, 512)), "down", 512, 256)
 
 
-def cpu(machine, block, speedup):
-    found = {"architecture": machine, "channel_block": block, "int8_speedup": speedup}
+def cpu(machine, block, speedup, features=""):
+    found = {"architecture": machine, "channel_block": block, "int8_speedup": speedup, "features": {*features.split()}}
     return mock.patch.multiple(detect, **{name: mock.Mock(side_effect=[value] * 99) for name, value in found.items()})
 
 
@@ -79,28 +80,38 @@ def test_channels_are_padded_to_the_block_of_the_class(name, pads):
 
 
 @pytest.mark.parametrize(
-    ("machine", "block", "speedup", "name"),
+    ("machine", "block", "speedup", "features", "name"),
     [
-        ("x86-64", 16, 9.0, "vnni-amd"),
-        ("x86-64", 16, 3.5, "vnni-amd"),
-        ("x86-64", 16, 2.4, "vnni-intel"),
-        ("x86-64", 16, 1.4, "avx512"),
-        ("x86-64", 8, 3.6, "avx2"),
-        ("x86-64", 8, 1.8, "avx2"),
-        ("x86-64", 8, 1.1, "avx2-slow"),
-        ("arm64", 16, AssertionError("timed"), "arm64"),
-        ("riscv64", 1, AssertionError("timed"), "arm64"),
+        ("x86-64", 16, 9.0, "VNNI", "vnni-amd"),
+        ("x86-64", 16, 3.5, "VNNI", "vnni-amd"),
+        ("x86-64", 16, 2.4, "VNNI", "vnni-intel"),
+        ("x86-64", 16, 2.4, "VNNI AMX", "amx"),
+        ("x86-64", 16, 2.4, "", "avx512"),
+        ("x86-64", 8, 1.8, "VNNI", "avx-vnni"),
+        ("x86-64", 8, 3.6, "", "avx2"),
+        ("x86-64", 8, 1.8, "", "avx2"),
+        ("x86-64", 8, 1.1, "", "avx2-slow"),
+        ("arm64", 16, AssertionError("timed"), "", "arm64"),
     ],
 )
-def test_auto_takes_the_nearest_class(machine, block, speedup, name):
-    with cpu(machine, block, speedup):
+def test_auto_takes_the_nearest_class(machine, block, speedup, features, name):
+    with cpu(machine, block, speedup, features):
         assert detect.nearest_class().name == name
+
+
+@pytest.mark.parametrize("machine", [("x86-64", 16, 9.0, "VNNI"), ("x86-64", 4, 2.0), ("riscv64", 1, 2.0)])
+def test_auto_measures_a_cpu_that_is_far_from_every_class_once(machine, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    measured = msgspec.structs.replace(load_target(str(prices(0.02))), name="odd")
+    with cpu(*machine), mock.patch.object(local, "measure_target", return_value=measured) as measure:
+        results = [quantize("--data feeds.npy --target auto")[0] for _ in range(2)]
+    assert measure.call_count == 1 and [(r["target"], r["int8_layers"]) for r in results] == [("odd", 0)] * 2
 
 
 def test_classes_that_only_a_measurement_tells_apart_lie_well_apart():
     classes = [load_target(name) for name in target_names()]
     for one, other in ((a, b) for a in classes for b in classes if a.int8_speedup >= b.int8_speedup and a is not b):
-        if (one.architecture, one.channel_block) == (other.architecture, other.channel_block):
+        if len({(each.runtime, each.architecture, each.channel_block, each.features) for each in (one, other)}) == 1:
             assert one.int8_speedup / other.int8_speedup > 1.5, (one.name, other.name)
 
 
@@ -117,7 +128,7 @@ def test_the_class_is_reported_stored_and_saved_and_gives_the_same_bytes():
 def test_a_calibration_serves_any_target():
     qtool.calibrate("model.onnx", "feeds.npy", "calibration", threads=1)
     layers = [
-        quantize(f"--calibration calibration --target {name}")[0]["int8_layers"] for name in ("avx2-slow", "avx2")
+        quantize(f"--calibration calibration --target {name}")[0]["int8_layers"] for name in (prices(0.02), "avx2")
     ]
     assert layers == [0, 2]
 

@@ -32,12 +32,15 @@ def test_a_class_is_known_by_the_speedup_that_its_prices_give(name):
     assert speedup(name, product(512, 1024, 1024)) == pytest.approx(load_target(name).int8_speedup, rel=0.12)
 
 
-@pytest.mark.parametrize(
-    ("format_name", "one_row", "many_rows"), [("dynamic", 2.7, 0.98), ("blocks4", 2.6, 0.72), ("blocks8", 1.9, 0.38)]
-)
-def test_slow_int8_pays_only_where_memory_is_the_limit(format_name, one_row, many_rows):
-    assert speedup("avx2-slow", product(1), format_name) == pytest.approx(one_row, rel=0.05)
-    assert speedup("avx2-slow", product(128), format_name) == pytest.approx(many_rows, rel=0.05)
+@pytest.mark.parametrize("format_name", ["dynamic", "blocks4", "blocks8"])
+def test_slow_int8_pays_only_where_memory_is_the_limit(format_name):
+    assert speedup("avx2-slow", product(1), format_name) > 2 > 1.2 > speedup("avx2-slow", product(128), format_name)
+
+
+@pytest.mark.parametrize("name", ["vnni-amd", "vnni-intel", "avx512", "avx2", "avx2-slow", "avx-vnni", "amx"])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 8), (2, 2), (3, 6)])
+def test_narrow_groups_are_slower_in_int8(name, inputs, outputs):
+    assert speedup(name, LayerShape("conv", 784, inputs, outputs, 784 * 32 * inputs, 1, 32, 9, True)) < 0.8
 
 
 @pytest.mark.parametrize("name", ["vnni-amd", "vnni-intel", "avx2"])

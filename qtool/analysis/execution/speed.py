@@ -20,7 +20,7 @@ from qtool.runtime.timing import alternate
 
 _PHASE_SECONDS = 0.5
 _ROUNDS, _MOST_ROUNDS = 9, 576
-_MOST_SECONDS = 30.0
+_MOST_SECONDS, _SETTLING_SECONDS = 30.0, 3.0
 _RISK = 0.0025  # of a wrong bound, on each side; so small because up to seven looks add theirs up
 _PROFILED_MS = 1000.0
 _PROFILED_PASSES = (3, 15)  # the fewest and the most passes over the feeds
@@ -35,8 +35,7 @@ def measure_speed(
 
     A phase is timed on its first call. A language model's latency is that of a step, since a reply takes many.
     """
-    phases = {found[0]: (found[1], call) for call in reversed(calls) if (found := workload.phase_of(call))}
-    timed = [phases["step" if "step" in phases else "prompt"][1]] if phases else calls
+    phases, timed = _phases(calls, workload)
     times = _rounds([reference, model], timed, seconds, limit)
     rates = []
     for phase, (tokens, call) in sorted(phases.items()):
@@ -49,9 +48,23 @@ def measure_speed(
     return latency, tuple(rates), timed
 
 
-def _rounds(sessions: list[Session], feeds: list[Feed], seconds: float, limit: float | None) -> np.ndarray:
+def is_below(reference: Session, model: Session, calls: list[Feed], workload: Workload, limit: float) -> bool:
+    """Return whether the speed-up is below the limit: by its interval, or by its median once time is up."""
+    times = _rounds([reference, model], _phases(calls, workload)[1], 0, limit, _SETTLING_SECONDS)
+    return bool(np.median(times[:, 0] / times[:, 1]) < limit)
+
+
+def _phases(calls: list[Feed], workload: Workload) -> tuple[dict[str, tuple[int, Feed]], list[Feed]]:
+    """Return the tokens and the first call of each phase, and the calls whose time is the latency."""
+    phases = {found[0]: (found[1], call) for call in reversed(calls) if (found := workload.phase_of(call))}
+    return phases, [phases["step" if "step" in phases else "prompt"][1]] if phases else calls
+
+
+def _rounds(
+    sessions: list[Session], feeds: list[Feed], seconds: float, limit: float | None, most_seconds: float = _MOST_SECONDS
+) -> np.ndarray:
     """Time both models. With a `limit`, double the rounds until the speed-up is surely on one side, or time is up."""
-    deadline = time.perf_counter() + _MOST_SECONDS
+    deadline = time.perf_counter() + most_seconds
     times = alternate(sessions, feeds, seconds if limit is None else math.inf, _ROUNDS)
     while limit is not None and (ends := median_bounds(times[:, 0] / times[:, 1])) and ends[0] < limit <= ends[1]:
         if len(times) >= _MOST_ROUNDS or (left := deadline - time.perf_counter()) <= 0:
