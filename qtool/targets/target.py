@@ -19,6 +19,8 @@ from qtool.targets.kernels import GROUPED, KERNELS, Kernel, LayerShape, Term, ke
 FORMAT_VERSION = 1
 FLOAT_PRICES, INT8_PRICES = _BOTH = "float", "int8"  # the second serves every format that has no prices of its own
 
+STORED_PRICES = "stored"  # given where a runtime keeps a float layer's weights in 8 bits, and so has a kernel for that
+
 ONNXRUNTIME = "onnxruntime"
 # The class that lends its prices of grouped convolutions to a file that has none, and the layer that scales them.
 _LENDER, _YARDSTICK = "avx2-slow", LayerShape(CONVOLUTION, 784, 10, 18, 7840, taps=9, planar=True)
