@@ -34,6 +34,7 @@ class OpSpec:
     clamps: bool = False  # it only limits values to a range
     fill_input: int | None = None  # where it takes a constant that defaults to zero
     gain_inputs: tuple[int, ...] = ()  # of a normalization: the gain and the shift per channel that it ends with
+    is_ramp: bool = False  # alpha * x + beta, clipped to 0 and 1
     flat_outside: tuple[float, float] | None = None  # beyond these, it is within about 1e-4 of its limit
 
     # What commutes with it.

@@ -37,7 +37,7 @@ SPECS: dict[str, OpSpec] = {
     "Relu": replace(_ELEMENTWISE, homogeneous=True, clamps=True),
     "LeakyRelu": replace(_ELEMENTWISE, homogeneous=True),
     "Clip": replace(_ELEMENTWISE, clamps=True),
-    "HardSigmoid": _ELEMENTWISE,
+    "HardSigmoid": replace(_ELEMENTWISE, is_ramp=True),
     "HardSwish": replace(_ELEMENTWISE, flat_outside=(-3.0, math.inf)),
     "Sigmoid": replace(_ELEMENTWISE, flat_outside=(-11.0, 11.0)),
     "Tanh": replace(_ELEMENTWISE, flat_outside=(-5.0, 5.0)),

@@ -16,6 +16,7 @@ from qtool.config.schema import (
 from qtool.formats.attention import INT8_ATTENTION
 from qtool.formats.format import Format, NodePlan
 from qtool.formats.operators import CLAMP, FUSED, ON_CODES, OPERAND
+from qtool.formats.ramp import RAMP, slope_of
 from qtool.graph.query import name_of
 from qtool.ops.layers.attention import ATTENTION, is_plain_attention
 from qtool.ops.patterns.attention import in_attention
@@ -111,7 +112,9 @@ def _own_range(
         return builder.in_float(info, PROPAGATE, "its output lies far from zero, and would be left a few codes")
     if info.rule.max_narrowing and spans[0].width > info.rule.max_narrowing * output.width:
         return builder.in_float(info, PROPAGATE, "its output is too small beside its input for the int8 kernel")
-    planned = _quantized(builder, info, FUSED, PROPAGATE, reason)
+    if (is_ramp := spec_of(info.node).is_ramp) and not slope_of(info.node) > 0:
+        return builder.in_float(info, PROPAGATE, "only a rising one has an int8 form")
+    planned = _quantized(builder, info, RAMP if is_ramp else FUSED, PROPAGATE, reason)
     builder.write(info, planned)
     return planned
 

@@ -140,8 +140,13 @@ class Regions:
     def _host(self, node: ir.Node) -> ir.Node | None:
         """The convolution that takes this node in while both are float. A clamp can follow what it has taken in."""
         spec, sources = spec_of(node), node.predecessors()
+        if any(spec_of(source).is_ramp and operand(source, 0) in node.inputs for source in sources):
+            # A blocked convolution takes in a whole hard-swish, and its gate's price stands for that pass.
+            return next((source for source in sources if spec_of(source).layer and source in self._blocked), None)
         hosts = [source for source in sources if spec_of(source).layer == CONVOLUTION]
         hosts += [self._hosts[source] for source in sources if spec.clamps and source in self._hosts]
+        # With a second reader, as in SiLU, the convolution must write its output as it is.
+        hosts = [host for host in hosts if len(host.successors()) == 1]
         return hosts[0] if hosts and spec.fuses_into_convolution else None
 
     def _is_blocked(self, info: NodeInfo) -> bool:
@@ -153,7 +158,8 @@ class Regions:
             return shape is not None and is_blocked(shape._replace(inputs=block) if padded else shape, block)
         maps = [value for value in node.inputs if value and not is_constant(value) and self._is_map(value)]
         joins_blocks = spec.movement == Movement.JOINS and not any(self._sizes.shape(v)[1] % block for v in maps)
-        return (spec.channel_wise or joins_blocks) and bool(maps) and all(v.producer() in self._blocked for v in maps)
+        is_even = spec.channel_wise and len({self._sizes.shape(value) for value in maps}) == 1  # unlike an SE gate
+        return (is_even or joins_blocks) and bool(maps) and all(v.producer() in self._blocked for v in maps)
 
     def _is_map(self, value: ir.Value) -> bool:
         return len(self._sizes.shape(value)) == 4

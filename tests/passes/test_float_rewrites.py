@@ -133,7 +133,7 @@ CASES = {
     ],
     "grouped-conv": [
         (IMAGE, lambda n, x: n.Conv(x, n.random(2 * WIDTH, 1, 3, 3), n.random(2 * WIDTH), group=WIDTH), "Gather Conv"),
-        (IMAGE, lambda n, x: n.Conv(x, n.random(2 * WIDTH, 4, 3, 3), group=WIDTH // 4, strides=[2, 2]), "Conv"),
+        (IMAGE, lambda n, x: n.Conv(x, n.random(WIDTH, 4, 3, 3), group=WIDTH // 4, strides=[2, 2]), "Conv"),
         (IMAGE, lambda n, x: n.Conv(x, n.random(WIDTH, 2, 1, 3), group=WIDTH // 2), "Conv"),
         (IMAGE, lambda n, x: n.Conv(x, n.random(WIDTH, 1, 3, 3), group=WIDTH), None),
         (IMAGE, lambda n, x: n.Conv(x, n.random(8 * WIDTH, 1, 3, 3), group=WIDTH), None),

@@ -26,6 +26,7 @@ OPERATORS = {
     "Mul": ("QLinearMul", lambda n, a, b: n.Mul(a, n.Sigmoid(b), name="it")),
     "Concat": ("QLinearConcat", lambda n, a, b: n.Concat(a, b, axis=1, name="it")),
     "Sigmoid": ("QLinearSigmoid", lambda n, a, b: n.Sigmoid(a, name="it")),
+    "HardSigmoid": ("QLinearAdd", lambda n, a, b: n.HardSigmoid(a, alpha=0.3, beta=0.4, name="it")),
     "LeakyRelu": ("QLinearLeakyRelu", lambda n, a, b: n.LeakyRelu(a, alpha=0.2, name="it")),
     "Softmax": ("QLinearSoftmax", lambda n, a, b: n.Softmax(a, name="it")),
     "AveragePool": ("QLinearAveragePool", lambda n, a, b: n.AveragePool(a, **SAME, name="it")),

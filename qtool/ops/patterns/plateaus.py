@@ -14,7 +14,7 @@ _SILU_FLAT_BELOW = -6.5
 
 def useful_range(value: ir.Value) -> tuple[float, float]:
     readers = value.consumers()
-    gate = next((node for node in readers if spec_of(node).flat_outside or op_of(node) == "HardSigmoid"), None)
+    gate = next((node for node in readers if spec_of(node).flat_outside or spec_of(node).is_ramp), None)
     if gate is None or value.is_graph_output():
         return WHOLE_LINE
     low, high = _bounds(gate)

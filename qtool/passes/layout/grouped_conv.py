@@ -13,7 +13,7 @@ from qtool.passes.pattern import at_each
 
 _MOST_REPEATS = 4  # more copies of the input take longer than the depthwise kernel saves
 _ALIGNMENT = 4  # of the channels that the quick float depthwise kernel takes
-_BLOCK, _MOST_INPUTS, _MOST_OUTPUTS = 16, 4, 8
+_BLOCK, _NARROW = 16, (2, 4)
 
 
 @at_each("Conv")
@@ -24,7 +24,7 @@ def rewrite(editor: Editor, conv: ir.Node) -> None:
     inputs, outputs = shape[1], shape[0] // groups
     if inputs == 1 and 1 < outputs <= _MOST_REPEATS and shape[0] % _ALIGNMENT == 0:
         _repeat_channels(editor, conv, groups, outputs)
-    elif 1 < inputs <= _MOST_INPUTS and outputs <= _MOST_OUTPUTS and _BLOCK % inputs == outputs % inputs == 0:
+    elif inputs == outputs and inputs in _NARROW:  # with more outputs, the zeros would slow the float kernel down
         _merge_groups(editor, conv, groups, _BLOCK // inputs)
 
 
