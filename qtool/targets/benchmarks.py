@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.feeds import Feed
+from qtool.numerics.ranges import CodeType
 from qtool.ops.layers.convolution import CONVOLUTION
 from qtool.ops.layers.product import PRODUCT
 from qtool.ops.layers.recurrent import RECURRENT
@@ -22,7 +23,8 @@ _WEIGHT_BLOCK = 32
 class BenchmarkModel:
     """A model of many kernels. A node's name starts with the `label` under which it was added, and a slash."""
 
-    def __init__(self) -> None:
+    def __init__(self, activation_type: CodeType = np.uint8) -> None:
+        self._activation_type = activation_type
         self.graph = ir.Graph([], [], nodes=[], opset_imports={"": 20, RUNTIME_DOMAIN: 1}, name="benchmarks")
         self.feed: Feed = {}
         self.label = ""
@@ -32,7 +34,7 @@ class BenchmarkModel:
         return ir.Model(self.graph, ir_version=9)
 
     def input(self, *shape: int, codes: bool = False) -> ir.Value:
-        return self.given(self._random(shape, np.uint8 if codes else np.float32))
+        return self.given(self._random(shape, self._activation_type if codes else np.float32))
 
     def given(self, array: np.ndarray) -> ir.Value:
         value = ir.val(name := self._name(), ir.DataType.from_numpy(array.dtype), list(array.shape))
@@ -56,8 +58,9 @@ class BenchmarkModel:
         return value
 
     def params(self, code: int = 128) -> tuple[ir.Value, ir.Value]:
-        """Return an activation's scale and zero point."""
-        return self.constant(np.float32(0.05)), self.constant(np.uint8(code))
+        """Return an activation's scale and zero point. `code` counts from the lowest that its type has."""
+        dtype = self._activation_type
+        return self.constant(np.float32(0.05)), self.constant(dtype(np.iinfo(dtype).min + code))
 
     def weight_params(self, *shape: int) -> tuple[ir.Value, ir.Value]:
         return self.constant(np.full(shape, 1e-3, np.float32)), self.constant(np.zeros(shape, np.int8))
@@ -143,7 +146,7 @@ def _lstm(net: BenchmarkModel, shape: LayerShape, *, int8: bool) -> ir.Value:
 def _convolution(net: BenchmarkModel, shape: LayerShape, *, int8: bool) -> ir.Value:
     axes, channels = 2 if shape.planar else 1, shape.groups * shape.inputs
     width, side, read = (round(n ** (1 / axes)) for n in (shape.taps, shape.rows, shape.read / channels))
-    x = net.fresh(1, channels, *[read] * axes, codes=int8)
+    x = net.fresh(1, *[read] * axes, channels, codes=True) if int8 else net.fresh(1, channels, *[read] * axes)
     outputs = shape.groups * shape.outputs
     weight = net.weights(outputs, shape.inputs, *[width] * axes, dtype=np.int8 if int8 else np.float32)
     attributes: dict[str, Any] = {
@@ -154,7 +157,7 @@ def _convolution(net: BenchmarkModel, shape: LayerShape, *, int8: bool) -> ir.Va
     if not int8:
         return net.op("Conv", x, weight, net.weights(outputs), **attributes)
     params = *net.weight_params(outputs), *net.params(), net.weights(outputs, dtype=np.int32)
-    return net.op("QLinearConv", x, *net.params(0), weight, *params, **attributes)
+    return net.op(runtime("QLinearConv"), x, *net.params(0), weight, *params, channels_last=1, **attributes)
 
 
 # By kind of layer, and by the name that the format has in a price file.

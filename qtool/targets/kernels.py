@@ -1,7 +1,9 @@
 """Which of onnxruntime's kernels runs a layer of some shape, and how much of each priced thing it does there."""
 
 import math
-from typing import Literal, NamedTuple, get_args
+from typing import Annotated, Literal, NamedTuple, get_args
+
+import msgspec
 
 from qtool.ops.layers.convolution import CONVOLUTION
 from qtool.ops.layers.product import PRODUCT
@@ -33,6 +35,29 @@ GROUPED: tuple[Kernel, ...] = ("grouped", "multiplied")  # the second has one in
 _UNFOLDING = ("unfolded", *GROUPED)
 
 
+Channels = Annotated[int, msgspec.Meta(ge=1, le=4096)]
+
+
+class Int8Convolutions(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """The channel counts that the quick int8 convolutions take. The defaults are those of onnxruntime on x86."""
+
+    depthwise_multiple: Channels = 16
+    input_multiple: Channels = 4
+    output_multiple: Channels = 8
+    least_inputs: Channels = 4
+    least_outputs: Channels = 16
+    any_pointwise: bool = False  # one kernel runs all that have one tap and one group
+
+    def takes(self, shape: "LayerShape") -> bool:
+        if shape.taps == 1 and self.any_pointwise:
+            return True
+        enough = shape.inputs >= self.least_inputs and shape.outputs >= self.least_outputs
+        return enough and shape.inputs % self.input_multiple == shape.outputs % self.output_multiple == 0
+
+
+_ON_X86 = Int8Convolutions()
+
+
 class LayerShape(NamedTuple):
     """The sizes of a layer. `rows` and `read` are totals over all `calls`. A convolution has a row per position."""
 
@@ -59,11 +84,11 @@ def is_blocked(shape: LayerShape, block: int) -> bool:
     return shape.inputs % block == shape.outputs % block == 0
 
 
-def kernel_terms(shape: LayerShape, block: int, *, int8: bool) -> tuple[Kernel, Terms]:
+def kernel_terms(shape: LayerShape, block: int, quick: Int8Convolutions = _ON_X86, *, int8: bool) -> tuple[Kernel, Terms]:
     """Return the kernel and its count of each priced term. Channels that are padded to the `block` count too."""
     kernel: Kernel = "recurrent" if shape.kind == RECURRENT else "product" if shape.kind == PRODUCT else "batched"
     if shape.kind == CONVOLUTION:
-        kernel, shape = _int8_convolution(shape) if int8 else _float_convolution(shape, block)
+        kernel, shape = _int8_convolution(shape, quick) if int8 else _float_convolution(shape, block)
     weights = shape.groups * shape.outputs * shape.inputs * shape.taps
     terms: Terms = {
         "call": shape.calls * (shape.groups if kernel == BATCHED else 1),
@@ -97,13 +122,13 @@ def _float_convolution(shape: LayerShape, block: int) -> tuple[Kernel, LayerShap
     return "dense" if shape.taps > 1 else "pointwise", shape._replace(inputs=_padded(shape.inputs, block))
 
 
-def _int8_convolution(shape: LayerShape) -> tuple[Kernel, LayerShape]:
+def _int8_convolution(shape: LayerShape, quick: Int8Convolutions) -> tuple[Kernel, LayerShape]:
     if _is_depthwise(shape):
-        return "odd-depthwise" if shape.groups % _INT8_BLOCK else "depthwise", shape
+        return "odd-depthwise" if shape.groups % quick.depthwise_multiple else "depthwise", shape
     padded = shape._replace(outputs=_padded(shape.outputs, _INT8_BLOCK))
     if shape.groups == 1 and shape.inputs < 4:
         return "stem", padded
-    symmetric = shape.groups == 1 and shape.inputs % 4 == 0 and shape.outputs >= _INT8_BLOCK and shape.outputs % 8 == 0
+    symmetric = shape.groups == 1 and quick.takes(shape)
     return _unfolding(shape) if not symmetric else "dense" if shape.taps > 1 else "pointwise", padded
 
 

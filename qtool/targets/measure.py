@@ -12,13 +12,14 @@ import numpy as np
 import onnx_ir as ir
 from msgspec.structs import replace
 
+from qtool.numerics.ranges import CodeType
 from qtool.progress import track
 from qtool.runtime.profiler import profile_calls
 from qtool.runtime.session import RuntimeRefusal, Session
 from qtool.targets import survey
 from qtool.targets.benchmarks import WRITERS, BenchmarkModel
 from qtool.targets.detect import architecture, channel_block, int8_speedup, nearest_class
-from qtool.targets.kernels import TERMS, Kernel, LayerShape, Terms, kernel_terms
+from qtool.targets.kernels import TERMS, Kernel, LayerShape, Terms
 from qtool.targets.target import FLOAT_PRICES, INT8_PRICES, Target
 
 logger = logging.getLogger(__name__)
@@ -36,8 +37,8 @@ _REORDERS = ("ReorderInput", "ReorderOutput")
 
 def measure_target(name: str, rounds: int = 5) -> Target:
     """Measure this CPU's prices, from each kernel's best time. Those that cannot be run are the nearest class's."""
-    times, reorders = _best_times(dict(benchmarks({kind: _runnable(kind) for kind in WRITERS})), rounds)
-    base = nearest_class()
+    base, writers = nearest_class(), dict(benchmarks({kind: _runnable(kind) for kind in WRITERS}))
+    times, reorders = _best_times(writers, rounds, base.profile.activation_type)
     return fit_target(
         times,
         replace(
@@ -62,7 +63,7 @@ def fit_target(times: Mapping[tuple, float], base: Target) -> Target:
     samples = defaultdict(list)
     for (shape, format_name, *_), time in times.items():
         if isinstance(shape, LayerShape):
-            kernel, terms = kernel_terms(shape, base.channel_block, int8=format_name != FLOAT_PRICES)
+            kernel, terms = base.kernel_terms(shape, format_name)
             samples[kernel, format_name].append((terms, time))
     kernels: dict[Kernel, dict[str, Terms]] = {kernel: dict(formats) for kernel, formats in base.kernels.items()}
     for (kernel, format_name), measured in samples.items():
@@ -130,14 +131,14 @@ def _runnable(kind: str) -> list[str]:
     return names
 
 
-def _best_times(writers: dict[tuple, Benchmark], rounds: int) -> tuple[dict[tuple, float], list[float]]:
+def _best_times(writers: dict[tuple, Benchmark], rounds: int, codes: CodeType) -> tuple[dict[tuple, float], list[float]]:
     """Return each kernel's nanoseconds, and those per element of each large reordering that the runtime added."""
     keys = list(writers)
     batches = [range(start, min(start + _PER_MODEL, len(keys))) for start in range(0, len(keys), _PER_MODEL)]
     best: dict[tuple[int, str], float] = defaultdict(lambda: math.inf)
     reordered: dict[tuple[int, str], float] = {}
     for batch in track(batches * rounds, TIMING, len(batches) * rounds):
-        net = BenchmarkModel()
+        net = BenchmarkModel(codes)
         for index in batch:
             net.label, (write, shape) = str(index), writers[keys[index]]
             net.keep(write(net, shape))

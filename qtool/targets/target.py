@@ -14,7 +14,7 @@ from qtool.config.schema import Profile
 from qtool.errors import InputError, nearest
 from qtool.files import read_toml, refusing
 from qtool.ops.layers.convolution import CONVOLUTION
-from qtool.targets.kernels import GROUPED, KERNELS, Kernel, LayerShape, Term, kernel_terms
+from qtool.targets.kernels import GROUPED, KERNELS, Int8Convolutions, Kernel, LayerShape, Term, Terms, kernel_terms
 
 FORMAT_VERSION = 1
 FLOAT_PRICES, INT8_PRICES = _BOTH = "float", "int8"  # the second serves every format that has no prices of its own
@@ -50,6 +50,7 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
     operators: dict[str, Pair]
     attention: dict[str, Price]  # per multiply-add
     kernels: dict[Kernel, dict[str, dict[Term, Price]]]
+    int8_convolutions: Int8Convolutions = Int8Convolutions()
     profile: Profile = Profile()
     features: tuple[str, ...] = ()  # the instruction sets without which "auto" does not take the class
     runtime: str = ONNXRUNTIME  # "auto" takes no other
@@ -60,8 +61,11 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
             if missing and (kernel in self.kernels or kernel not in GROUPED):
                 raise ValueError(f"[kernels.{kernel}.{min(missing)}] is missing")
 
+    def kernel_terms(self, shape: LayerShape, format_name: str) -> tuple[Kernel, Terms]:
+        return kernel_terms(shape, self.channel_block, self.int8_convolutions, int8=format_name != FLOAT_PRICES)
+
     def layer_time(self, shape: LayerShape, format_name: str) -> float:
-        kernel, terms = kernel_terms(shape, self.channel_block, int8=format_name != FLOAT_PRICES)
+        kernel, terms = self.kernel_terms(shape, format_name)
         prices = self.kernels[kernel].get(format_name, self.kernels[kernel][INT8_PRICES])
         return shape.calls * self.node + sum(price * terms.get(term, 0.0) for term, price in prices.items())
 
