@@ -120,7 +120,9 @@ def rewritten(text: str, target: Target) -> str:
         f"\n[kernels.{kernel}]\n" + "".join(f"{name} = {_inline(prices)}\n" for name, prices in formats.items())
         for kernel, formats in document.pop("kernels").items()
     )
-    rest = re.sub(r"\[\n(.*?),\n\]", lambda found: f"[{' '.join(found[1].split())}]", tomli_w.dumps(document), flags=re.S)
+    rest = re.sub(
+        r"\[\n(.*?),\n\]", lambda found: f"[{' '.join(found[1].split())}]", tomli_w.dumps(document), flags=re.S
+    )
     return comment + rest + tables
 
 

@@ -29,6 +29,19 @@ class Decision:
     cost_percent: float | None = None
 
 
+@dataclass(frozen=True)
+class Codes:
+    """The settings of a profile under which x86 no longer computes what the target does."""
+
+    signed_activations: bool = False
+    full_range_weights: bool = False
+
+    @property
+    def on_x86(self) -> str:
+        wrong = ["its weights give wrong outputs without VNNI"] * self.full_range_weights
+        return ", and ".join(wrong + ["its signed activations can leave layers in float"] * self.signed_activations)
+
+
 @dataclass(frozen=True, kw_only=True)
 class _DecisionGroup(Decision):
     nodes: list[str]
@@ -49,6 +62,7 @@ class _DecisionsDocument(_DecisionsHeader):
     groups: list[_DecisionGroup]
     rescaled: dict[str, int] = msgspec.field(default_factory=dict)
     target: str | None = None
+    codes: Codes = Codes()
 
 
 @dataclass(frozen=True)
@@ -60,6 +74,7 @@ class Decisions:
     rescaled: Mapping[str, int] = field(default_factory=dict)
     written_by: str = __version__
     target: str | None = None  # the CPU class that they were made for
+    codes: Codes = Codes()
 
     def to_json(self) -> str:
         alike = defaultdict(list)
@@ -67,10 +82,12 @@ class Decisions:
             alike[decision].append(name)
         groups = [_DecisionGroup(**vars(decision), nodes=names) for decision, names in alike.items()]
         document = _DecisionsDocument(
-            FORMAT_VERSION, self.written_by, self.config, groups, dict(self.rescaled), self.target
+            FORMAT_VERSION, self.written_by, self.config, groups, dict(self.rescaled), self.target, self.codes
         )
         content = msgspec.to_builtins(document)
         content["groups"] = [{key: v for key, v in group.items() if v is not None} for group in content["groups"]]
+        if self.codes == Codes():
+            del content["codes"]
         return json.dumps(content, separators=(",", ":"))
 
 
@@ -89,4 +106,4 @@ def stored_decisions(metadata: Mapping[str, str], subject: object) -> Decisions 
     nodes: dict[str, Decision] = {}
     for group in document.groups:
         nodes |= dict.fromkeys(group.nodes, group.decision())
-    return Decisions(document.config, nodes, document.rescaled, document.qtool, document.target)
+    return Decisions(document.config, nodes, document.rescaled, document.qtool, document.target, document.codes)

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Iterator
+from pathlib import Path
 
 from qtool.analysis.execution.work import Work
 from qtool.analysis.fidelity.comparison import Comparison
 from qtool.analysis.report import Gate, grouped
 from qtool.analysis.wording import scope_of
+from qtool.decisions import Decisions
 from qtool.errors import InputError
 from qtool.programs.criteria import ProgramResult, Timing
+from qtool.rewrite.emulation import is_foreign
 
 
 def check_limits(min_int8: float | None, min_speedup: float | None) -> None:
@@ -18,6 +21,12 @@ def check_limits(min_int8: float | None, min_speedup: float | None) -> None:
             raise InputError(flag, f"is {limit}", "give a finite number")
     if min_int8 is not None and not 0 <= min_int8 <= 100:
         raise InputError("--min-int8", f"is {min_int8:g}", "give a percentage from 0 to 100")
+
+
+def check_can_be_timed(path: Path, decisions: Decisions, min_speedup: float | None) -> None:
+    if min_speedup is not None and is_foreign(decisions.codes):
+        fact = f"cannot be measured on this CPU: {path} is made for {decisions.target or 'another one'}"
+        raise InputError("--min-speedup", fact, "run this gate there, or drop it")
 
 
 def int8_gate(limit: float, work: Work, int8_percent: float) -> Gate:

@@ -14,6 +14,7 @@ from qtool.analysis.fidelity.comparison import Comparison
 from qtool.analysis.wording import percent
 from qtool.decisions import Decisions
 from qtool.graph.query import name_of
+from qtool.rewrite.emulation import is_foreign
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ class Inspection:
     @property
     def execution(self) -> Execution:
         return self.inspected.execution
+
+    @property
+    def is_foreign(self) -> bool:
+        return is_foreign(self.decisions.codes)
 
     @functools.cached_property
     def estimates(self) -> Estimates:

@@ -15,7 +15,7 @@ from qtool.errors import listed
 from qtool.feeds import Feed, Workload
 from qtool.graph.query import is_constant, name_of
 from qtool.ops.table import spec_of, spec_of_kernel
-from qtool.runtime.session import Session, open_optimized
+from qtool.runtime.session import Session, fusing_signed, open_optimized
 
 _TIMING_SECONDS = 1.0
 _SLOWER, _FASTER = 0.95, 1.05  # between these, a speed-up may be noise
@@ -52,9 +52,14 @@ def verify_model(
     feeds: list[Feed],
     workload: Workload,
     threads: int,
+    *,
+    signed: bool = False,
 ) -> Verification:
-    """Load and time the model. `work` has each node's multiply-adds, and `promised` the layers planned as int8."""
-    session, optimized = open_optimized(model, threads)
+    """Load and time the model. `work` has each node's multiply-adds, and `promised` the layers planned as int8.
+
+    `signed` says that the target fuses signed activations.
+    """
+    session, optimized = open_optimized(model, threads, fusing_signed if signed else None)
     execution = execution_of(model, optimized)
     kernels = {name_of(node): kernel for node, kernel in execution.kernels.items() if kernel.runs}
     notes = []
@@ -63,6 +68,7 @@ def verify_model(
         notes.append(f"this onnxruntime runs {len(broken)} quantized layers in float ({names}); see `qtool inspect`")
     speedup, rates = None, tuple[Rate, ...]()
     if original:
+        session = Session(model, threads) if signed else session
         latency, rates, _ = measure_speed(original, session, feeds, workload, _TIMING_SECONDS, None)
         speedup = latency.speedup.median
     has_int8 = any(kernel.int8 and spec_of_kernel(kernel.op).layer for kernel in kernels.values())

@@ -7,18 +7,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from qtool.analysis.folder_report import FolderReport, InspectedFile
-from qtool.analysis.gates import program_gates
+from qtool.analysis.gates import check_can_be_timed, program_gates
 from qtool.analysis.report import Report
 from qtool.api.inspect_model import InspectRequest, inspect_model
 from qtool.api.with_program import SharedSettings, data_of_models, refuse_for_several, sample_limits
 from qtool.data.source import Data
+from qtool.decisions import Decisions, stored_decisions
 from qtool.errors import InputError
 from qtool.files import check_output
 from qtool.graph.load import load_model
+from qtool.graph.save import save_model
 from qtool.metrics.scorecard import stated_goals
 from qtool.programs.criteria import Criteria
 from qtool.programs.folder import ModelFolder
 from qtool.programs.program import Program
+from qtool.rewrite.emulation import emulated
 from qtool.runtime.scratch import scratch_folder
 
 logger = logging.getLogger(__name__)
@@ -35,11 +38,11 @@ def are_folders(model: Path, reference: Path, data: Data | None, *, has_command:
 
 
 def inspect_with_program(model: Path, reference: Path, command: Sequence[str], request: InspectRequest) -> Report:
-    for path in (model, reference):
-        load_model(path)  # a damaged file is bad input, and no missed gate
     with scratch_folder() as work:
+        runnable = _for_this_cpu(model, work / "emulated", request)
+        load_model(reference)
         program = _open_program(command, [reference], {reference: model}, request, work)
-        result = program.ask({reference: model}, _PATIENCE).result
+        result = program.ask({reference: runnable}, _PATIENCE).result
         # A model on which the program fails may fail on its feeds too, and that is a miss.
         feeds = None if result.failure else program.feeds.get(reference)
         own = _for_models(request, program)
@@ -69,13 +72,12 @@ def inspect_folder(
         if lost := next((model for model in sources if model not in pairs), None):
             fact = f"has no model to take the place of {lost}"
             raise InputError(folder.root, fact, f"give it one named {lost.relative_to(floats.root)}")
-        for model in sources:
-            load_model(pairs[model])  # a damaged file is bad input, and no missed gate
+        runnable = {m: _for_this_cpu(pairs[m], work / f"emulated-{at}", request) for at, m in enumerate(sources)}
         settings = own.settings
         refuse_for_several(
             sources, {"--labels": settings.labels, "--metric": settings.metric or own.goals.get("metric")}
         )
-        result, timings = program.ask({model: pairs[model] for model in sources}, _PATIENCE) if program else (None, {})
+        result, timings = program.ask(runnable, _PATIENCE) if program else (None, {})
         # With a command, the models' own outputs are compared only for a gate on them.
         compares = not result or (not result.failure and bool(stated_goals(settings)))
         if program and compares and (bare := [m for m, feeds in sources.items() if program.uses[m].runs and not feeds]):
@@ -94,6 +96,17 @@ def inspect_folder(
             replace(gate, output=" of ".join(filter(None, [gate.output, file.name]))) for gate in file.report.gates
         ]
     return FolderReport(str(folder.root), str(floats.root), tuple(files), tuple(gates), tuple(notes), result)
+
+
+def _for_this_cpu(path: Path, folder: Path, request: InspectRequest) -> Path:
+    """Return the file for the program to open: the model, or a copy in `folder` that computes what its target will."""
+    model = load_model(path).model  # a damaged file is bad input, and no missed gate
+    decisions = stored_decisions(model.metadata_props, path) or Decisions("")
+    check_can_be_timed(path, decisions, request.min_speedup)
+    if (copy := emulated(model, decisions.codes)) is model:
+        return path
+    save_model(copy, folder / path.name)
+    return folder / path.name
 
 
 def _open_program(

@@ -9,7 +9,7 @@ from qtool.analysis.execution.work import measure_work
 from qtool.analysis.fidelity.compare import check_interface, compare, first_feeds
 from qtool.analysis.fidelity.outputs import Criteria
 from qtool.analysis.findings import find_all
-from qtool.analysis.gates import comparison_gates, int8_gate
+from qtool.analysis.gates import check_can_be_timed, comparison_gates, int8_gate
 from qtool.analysis.inspection import Inspection
 from qtool.analysis.nodes import fallbacks, kernel_counts, left_in_float, node_rows, with_totals
 from qtool.analysis.quantized import is_quantized
@@ -30,6 +30,7 @@ from qtool.graph.query import output_names
 from qtool.metrics.scorecard import stated_goals
 from qtool.passes.standard.standard_form import check_constants
 from qtool.plan.planner import make_plan
+from qtool.rewrite.emulation import emulated
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +73,9 @@ def inspect_model(
     if original:
         check_constants(original)
 
-    inspected = open_inspected(source.model, path, threads)
+    check_can_be_timed(path, decisions, min_speedup)
+    model = emulated(source.model, decisions.codes)
+    inspected = open_inspected(model, path, threads, as_in_file=model is source.model)
     few = first_feeds(inspected, feeds) if feeds else []
     work = measure_work(inspected, few)
     int8_percent = inspected.execution.int8_percent(work.by_node)
@@ -101,7 +104,7 @@ def inspect_model(
         nodes=rows,
         comparison=inspection.comparison,
     )
-    del source, original, inspected, inspection, work  # a preview loads the model again
+    del source, model, original, inspected, inspection, work  # a preview loads the model again
     if not quantized:
         report = _with_preview(report, config, few, threads)
     return with_totals(report)

@@ -31,6 +31,7 @@ from qtool.metrics.scorecard import Scorecard, stated_goals
 from qtool.plan.planner import make_plan
 from qtool.progress import stage
 from qtool.render.fidelity import nothing_judged, too_little_data
+from qtool.rewrite.emulation import is_foreign
 from qtool.runtime.saturation import open_without_saturation
 from qtool.runtime.scratch import move_weights_to_disk
 from qtool.runtime.session import RuntimeRefusal
@@ -157,7 +158,9 @@ class ModelRun:
 
     def _judge(self, feeds: Sequence[Feed]) -> Judge:
         floats, threads, workload = self._prepared.floats, self._request.threads, self._found.workload
-        reference = open_reference(floats, threads, skip_padding=self.settings.skip_padding)
+        reference = open_reference(
+            floats, threads, self.settings.profile.codes, skip_padding=self.settings.skip_padding
+        )
         labels, carried = [self._found.provenance.labels_of(feed, workload) for feed in feeds], workload.carried(feeds)
         try:
             return Judge(
@@ -182,7 +185,7 @@ class ModelRun:
             else:
                 checked = verify(self._prepared.floats, outcome, found, self._request.threads)
             decisions = replace(outcome.plan.decisions(self.settings.preset), target=cpu.name, nodes=checked.decisions)
-            outcome.model.metadata_props[METADATA_KEY] = decisions.to_json()
+            outcome.model.metadata_props[METADATA_KEY] = replace(decisions, codes=self.settings.profile.codes).to_json()
             size = save_model(outcome.model, destination)
         is_at_hand = cpu.is_at_hand
         notes = *self._notes(outcome), *checked.speed_notes(is_at_hand=is_at_hand), *checked.notes
@@ -204,6 +207,8 @@ class ModelRun:
         if feeds and feeds.count and found.feed_count < feeds.count:
             notes.append(f"the time limit left room for {found.feed_count:,} of the {feeds.count:,} feeds")
         notes += filter(None, [outcome.costly_guess, self._correction])
+        if is_foreign(codes := self.settings.profile.codes) and any(node.int8 for node in outcome.plan.nodes.values()):
+            notes.append(f"run this model on its target only, or through `qtool inspect`: on x86, {codes.on_x86}")
         if judged.unjudged:
             notes.append(nothing_judged(judged.unjudged))
         if doubt := too_little_data(judged.goals, judged.feeds):

@@ -4,6 +4,7 @@ import logging
 
 import onnx_ir as ir
 
+from qtool.decisions import Codes
 from qtool.feeds import Workload
 from qtool.metrics.reference import Reference
 from qtool.ops.kernels import kernel_spec
@@ -16,12 +17,13 @@ from qtool.runtime.saturation import open_without_saturation
 logger = logging.getLogger(__name__)
 
 
-def open_reference(floats: FloatModels, threads: int, *, skip_padding: bool) -> Reference:
+def open_reference(floats: FloatModels, threads: int, codes: Codes, *, skip_padding: bool) -> Reference:
     """Return the reference, which runs without saturation unless the layers that qtool leaves as they are saturate.
 
-    No candidate could remove the error of those, so they saturate on both sides and the user is told.
+    No candidate could remove the error of those, so they saturate on both sides and the user is told. For a target
+    whose kernels never saturate, neither side does.
     """
-    inherited = _kept_layers_saturate(floats, threads)
+    inherited = not codes.full_range_weights and _kept_layers_saturate(floats, threads)
     if inherited:
         logger.warning(
             "the layers that were quantized already are inexact on this CPU, as weights that saturate are. The result "

@@ -19,6 +19,7 @@ from qtool.programs.criteria import Asked, ProgramResult, Shortfall, Timing
 from qtool.programs.program import Answer, Program
 from qtool.progress import stage
 from qtool.render.program import run_line
+from qtool.rewrite.emulation import emulated
 from qtool.runtime.scratch import move_weights_to_disk
 from qtool.search.allocation import RUNS, Allocation, Share, allocate
 from qtool.search.budget import EFFORTS
@@ -125,5 +126,5 @@ class SeveralModels:
         """Write a candidate for the program to open, in the place of the one before."""
         folder = self._work / f"model-{list(self._sizes).index(path)}"
         shutil.rmtree(folder, ignore_errors=True)
-        save_model(model, folder / "model.onnx")
+        save_model(emulated(model, self._asked.profile.codes), folder / "model.onnx")
         return folder / "model.onnx"

@@ -1,5 +1,7 @@
 """Handing the result of a search to the analysis that checks it."""
 
+import numpy as np
+
 from qtool.analysis.verification import Verification, verify_model
 from qtool.calibration.statistics import Calibration
 from qtool.feeds import Feed
@@ -18,7 +20,8 @@ def verify(prepared: FloatModels, outcome: SearchResult, calibration: Calibratio
     original = Session(prepared.reference, threads) if calibration.judging_feeds or prepared.feeds else None
     calls = timed_calls(original, calibration, prepared, outcome) if original else []
     decisions, work = outcome.plan.decisions("").nodes, _work(prepared, outcome)
-    return verify_model(outcome.model, work, promised, decisions, original, calls, calibration.workload, threads)
+    workload, signed = calibration.workload, outcome.plan.activation_type is np.int8
+    return verify_model(outcome.model, work, promised, decisions, original, calls, workload, threads, signed=signed)
 
 
 def timed_calls(

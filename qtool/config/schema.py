@@ -12,6 +12,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from qtool.config.validation import between, one_of
+from qtool.decisions import Codes
 from qtool.numerics.ranges import CodeType
 from qtool.ops.layers import LAYER_KINDS
 
@@ -132,6 +133,10 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
     @property
     def activation_type(self) -> CodeType:
         return np.int8 if self.signed_activations else np.uint8
+
+    @property
+    def codes(self) -> Codes:
+        return Codes(self.signed_activations, self.full_range_weights)
 
 
 def setting(default: Any = None, *, section: str = "", key: str = "") -> Any:

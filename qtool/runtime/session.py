@@ -79,7 +79,14 @@ def unoptimized(options: ort.SessionOptions) -> None:
     options.enable_cpu_mem_arena = False
 
 
-def open_optimized(model: ir.Model | Path, threads: int = 0) -> tuple[Session, onnx.GraphProto]:
+def fusing_signed(options: ort.SessionOptions) -> None:
+    """Configure a session to fuse signed activations as on Arm. On x86, the kernels that result are slow."""
+    options.add_session_config_entry("session.qdqisint8allowed", "1")
+
+
+def open_optimized(
+    model: ir.Model | Path, threads: int = 0, configure: Configure | None = None
+) -> tuple[Session, onnx.GraphProto]:
     """Return a default session, and the graph that it really runs, without the content of its large weights."""
     with scratch_folder() as folder:
         path = folder / "optimized.onnx"
@@ -87,6 +94,8 @@ def open_optimized(model: ir.Model | Path, threads: int = 0) -> tuple[Session, o
         def keep_graph(options: ort.SessionOptions) -> None:
             options.optimized_model_filepath = str(path)
             options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+            if configure:
+                configure(options)
 
         try:
             session = Session(model, threads, keep_graph)

@@ -6,8 +6,10 @@ from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from qtool.config.schema import FLOAT, OBSERVE, Choice
+from qtool.decisions import Codes
 from qtool.feeds import Run
 from qtool.metrics.batches import AS_GIVEN, IN_BATCHES, worse
 from qtool.metrics.scorecard import Tallied
@@ -15,6 +17,7 @@ from qtool.metrics.signal import FLOOR_DB
 from qtool.numerics.fidelity import noise_ratio
 from qtool.plan.node_info import weight_count
 from qtool.plan.types import Plan
+from qtool.rewrite.emulation import emulated
 from qtool.rewrite.model import rewrite
 from qtool.runtime.session import Session
 from qtool.search.judge import Distance, Judge
@@ -51,8 +54,16 @@ class RecipeEvaluator:
     """`seconds` has what each node takes for one feed in float. A probe runs the first `probed` steering feeds."""
 
     def __init__(
-        self, recipes: Recipes, judge: Judge, roles: FeedRoles, seconds: Mapping[str, float], probed: int, threads: int
+        self,
+        recipes: Recipes,
+        judge: Judge,
+        roles: FeedRoles,
+        seconds: Mapping[str, float],
+        probed: int,
+        threads: int,
+        codes: Codes,
     ) -> None:
+        self.codes = codes
         self.recipes, self.judge, self.roles, self.threads = recipes, judge, roles, threads
         self._candidates, self._seconds, self._probed = recipes.candidates, seconds, min(probed, len(roles.steering))
         info = self._candidates.info
@@ -75,6 +86,10 @@ class RecipeEvaluator:
     @property
     def _comparing(self) -> float:
         return _PRICES.compare_output * self.judge.comparisons + _PRICES.compare_value * self.judge.compared_values
+
+    def open(self, model: ir.Model) -> Session:
+        """Return a session that computes what the target will."""
+        return Session(emulated(model, self.codes), self.threads)
 
     def measure(self, recipe: Recipe) -> Figures:
         noise, distance = self.evaluate(recipe)
@@ -123,7 +138,7 @@ class RecipeEvaluator:
         tallies = self._tallies.setdefault((plan.key(), self.batchings_of(plan)), [])
         if missing := range(len(tallies), self.roles.steering.stop):
             before = self._running + self._comparing
-            tallies += self.tally(Session(self._candidates.build(plan), self.threads).run, plan, missing)
+            tallies += self.tally(self.open(self._candidates.build(plan)).run, plan, missing)
             runs = len(missing) * len(self.batchings_of(plan))
             self._running += self._loading + runs * self._float_feed * self.recipes.price(recipe)[0]
             self.trial_work = self._running + self._comparing - before
@@ -157,7 +172,7 @@ class RecipeEvaluator:
             return 1.0
         batched = self.evaluate(recipe).noise.max(initial=1e-30)
         self._running += self._loading + len(feeds) * self._float_feed * self.recipes.price(recipe)[0]
-        tallies = self.judge.tally(Session(self._candidates.build(plan), self.threads).run, feeds)
+        tallies = self.judge.tally(self.open(self._candidates.build(plan)).run, feeds)
         return float((self.judge.loss(tallies) * self._units).max(initial=0) / batched)
 
     def end_probing(self) -> None:
@@ -173,11 +188,11 @@ class RecipeEvaluator:
     def _run_probe(self, plan: Plan) -> list[Tallied]:
         if not self.judge.first_calls_stand_alone:
             self._running += self._loading + self._probed * self._float_feed
-            return self.judge.tally(Session(self._candidates.build(plan), self.threads).run, range(self._probed))
+            return self.judge.tally(self.open(self._candidates.build(plan)).run, range(self._probed))
         parameters, segments = self._candidates.solver.resolve(plan), self._segments
         rounding = (name for name, planned in plan.nodes.items() if planned.format.rounds)
         biases = (layer.bias[0] for layer in plan.layers().values() if layer.bias)
         span = segments.span([*rounding, *biases, *parameters.rescaled])
         self._running += segments.share_of_nodes(span) * self._loading + self._probed * segments.seconds_from(span)
-        results = segments.run(span, lambda piece: rewrite(piece, plan, parameters))
+        results = segments.run(span, lambda piece: emulated(rewrite(piece, plan, parameters), self.codes))
         return [self.judge.tally_first_call(index, outputs) for index, outputs in enumerate(results)]

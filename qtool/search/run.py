@@ -19,7 +19,7 @@ from qtool.passes.after_quantization import polish
 from qtool.plan.node_info import NodeInfo
 from qtool.plan.types import Plan
 from qtool.progress import stage
-from qtool.runtime.session import RuntimeRefusal, Session
+from qtool.runtime.session import RuntimeRefusal
 from qtool.runtime.trace import trace_shapes
 from qtool.search.candidates import Candidates
 from qtool.search.guesses import costly_guess
@@ -95,7 +95,7 @@ def judged(recipe: Recipe, history: History[Recipe], setup: SearchSetup, config:
     evaluator = setup.evaluator
     recipes, judge, roles = evaluator.recipes, evaluator.judge, evaluator.roles
     plan, (model, steered) = recipes.plan(recipe), as_written(recipe, setup, config)
-    session = functools.cache(lambda: Session(model, evaluator.threads))
+    session = functools.cache(lambda: evaluator.open(model))
     feeds = roles.steering if roles.overlap else roles.verdict
 
     def assessed(batching: str) -> Assessment:
@@ -121,7 +121,7 @@ def as_written(recipe: Recipe, setup: SearchSetup, config: Config) -> tuple[ir.M
     if (polished := polish(model, config.skip, setup.target.channel_block)) is None:
         return model, before
     try:
-        after = evaluator.tally(Session(polished, evaluator.threads).run, plan, evaluator.roles.steering)
+        after = evaluator.tally(evaluator.open(polished).run, plan, evaluator.roles.steering)
     except RuntimeRefusal:
         after = None
     if after is None or np.any(judge.loss(after) > np.maximum(MARGIN * judge.loss(before), _FLOAT_ROUNDING)):

@@ -93,5 +93,5 @@ def set_up(
     if is_language_model or any(adds_bias_apart(info[name], planned) for name, planned in nodes.items()):
         methods.add("dynamic")
     probed = max(int(PROBE_SHARE * budget.seconds / float_feed), 1)
-    evaluator = RecipeEvaluator(recipes, judge, roles, seconds, probed, threads)
+    evaluator = RecipeEvaluator(recipes, judge, roles, seconds, probed, threads, config.profile.codes)
     return SearchSetup(Recipe(frozenset(methods)), evaluator, budget, target, searches)

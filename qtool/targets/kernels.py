@@ -84,7 +84,9 @@ def is_blocked(shape: LayerShape, block: int) -> bool:
     return shape.inputs % block == shape.outputs % block == 0
 
 
-def kernel_terms(shape: LayerShape, block: int, quick: Int8Convolutions = _ON_X86, *, int8: bool) -> tuple[Kernel, Terms]:
+def kernel_terms(
+    shape: LayerShape, block: int, quick: Int8Convolutions = _ON_X86, *, int8: bool
+) -> tuple[Kernel, Terms]:
     """Return the kernel and its count of each priced term. Channels that are padded to the `block` count too."""
     kernel: Kernel = "recurrent" if shape.kind == RECURRENT else "product" if shape.kind == PRODUCT else "batched"
     if shape.kind == CONVOLUTION:

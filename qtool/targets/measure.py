@@ -131,7 +131,9 @@ def _runnable(kind: str) -> list[str]:
     return names
 
 
-def _best_times(writers: dict[tuple, Benchmark], rounds: int, codes: CodeType) -> tuple[dict[tuple, float], list[float]]:
+def _best_times(
+    writers: dict[tuple, Benchmark], rounds: int, codes: CodeType
+) -> tuple[dict[tuple, float], list[float]]:
     """Return each kernel's nanoseconds, and those per element of each large reordering that the runtime added."""
     keys = list(writers)
     batches = [range(start, min(start + _PER_MODEL, len(keys))) for start in range(0, len(keys), _PER_MODEL)]

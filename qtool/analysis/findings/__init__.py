@@ -1,10 +1,20 @@
 """This package finds the faults of a quantized model, each with its cause and a remedy. Each file is one check."""
 
-from qtool.analysis.findings import channels, conversions, float_layers, measured, saturation, scales, unfused, weights
+from qtool.analysis.findings import (
+    channels,
+    conversions,
+    float_layers,
+    measured,
+    other_cpu,
+    saturation,
+    scales,
+    unfused,
+    weights,
+)
 from qtool.analysis.inspection import Inspection
 from qtool.analysis.report import Finding
 
-_CHECKS = (scales, saturation, channels, unfused, weights, conversions, float_layers, measured)
+_CHECKS = (other_cpu, scales, saturation, channels, unfused, weights, conversions, float_layers, measured)
 _SEVERITIES = ("error", "warning", "note")
 
 

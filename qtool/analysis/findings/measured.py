@@ -37,7 +37,7 @@ def find(inspection: Inspection) -> Iterator[Finding]:
         )
     if poor := [o for o in comparison.read_outputs if o.sqnr_db < _POOR_DB.get(o.kind, _UNUSABLE_DB)]:
         yield _low_fidelity(min(poor, key=lambda output: output.sqnr_db), comparison)
-    if comparison.speedup < 1 and comparison.kernel_times:
+    if comparison.speedup < 1 and comparison.kernel_times and not inspection.is_foreign:
         grown = max(comparison.kernel_times, key=lambda time: time.ms - time.reference_ms)
         yield Finding(
             "slower",

@@ -24,7 +24,7 @@ def find(inspection: Inspection) -> Iterator[Finding]:
     layers = [node.origin for node in inspection.execution.nodes if node.spec.saturates and node.origin]
     counts = {node: sum(saturating_pairs(rows, _highest_code(node)) for rows in _weight_rows(node)) for node in layers}
     pairs = {node: count for node, count in counts.items() if count}
-    if pairs:
+    if pairs and not inspection.decisions.codes.full_range_weights:
         hidden = "" if can_saturate() else "; this one does not"
         yield Finding(
             "saturation",
