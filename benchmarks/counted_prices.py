@@ -24,15 +24,22 @@ import tomli_w
 
 from qtool.ops.layers.product import PRODUCT
 from qtool.targets.benchmarks import WRITERS, BenchmarkModel
-from qtool.targets.kernels import LayerShape
+from qtool.targets.kernels import Kernel, LayerShape
 from qtool.targets.measure import benchmarks, fit_target
 from qtool.targets.target import FLOAT_PRICES, INT8_PRICES, Target, load_target
 
-# Prices are nanoseconds. One factor for all changes no ratio: it is that of two instructions a cycle at 2.5 GHz.
-NANOSECONDS_EACH = 0.2
+# Prices are nanoseconds. One factor for all changes no ratio, and this one gives a search about the budget of x86.
+NANOSECONDS_EACH = 0.1
 _MOST_WORK = 13e6  # multiply-adds of one layer; counts grow in proportion, so larger ones only take longer
 _LARGE = LayerShape(PRODUCT, 512, 1024, 1024, 512 * 1024)
 _CHAIN = 200
+# Without blocks of channels no float layer reaches these kernels, so they get the prices of those that run instead.
+_UNBLOCKED: dict[Kernel, Kernel] = {
+    "dense": "unfolded",
+    "pointwise": "unfolded",
+    "stem": "unfolded",
+    "depthwise": "odd-depthwise",
+}
 
 
 class LoneKernel(BenchmarkModel):
@@ -64,7 +71,7 @@ def chain(length: int) -> BenchmarkModel:
     net = LoneKernel()
     value = net.input(1)
     for _ in range(length):
-        value = net.op("Add", value, net.weights(1))
+        value = net.op("Abs", value)
     net.keep(value)
     return net
 
@@ -96,6 +103,10 @@ def _multiply_adds(shape: LayerShape) -> float:
 def priced(target: Target, counts: Mapping[tuple, int], node: float) -> Target:
     base = msgspec.structs.replace(target, node=round(node * NANOSECONDS_EACH))
     fitted = fit_target({key: found * NANOSECONDS_EACH for key, found in counts.items()}, base)
+    if target.channel_block == 1:
+        fitted = msgspec.structs.replace(fitted, passes=msgspec.structs.replace(fitted.passes, reorder=0.0))
+        for kernel, instead in _UNBLOCKED.items():
+            fitted.kernels[kernel][FLOAT_PRICES] = fitted.kernels[instead][FLOAT_PRICES]
     speedup = fitted.layer_time(_LARGE, FLOAT_PRICES) / fitted.layer_time(_LARGE, INT8_PRICES)
     return msgspec.structs.replace(fitted, int8_speedup=round(speedup, 2))
 

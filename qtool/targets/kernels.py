@@ -29,7 +29,6 @@ TERMS: tuple[Term, ...] = get_args(Term)
 
 BATCHED = "batched"  # a product of two activations
 _FLOAT_ALIGNMENT = 4  # the blocked float kernels take channel counts that are multiples of this
-_INT8_BLOCK = 16
 _FILTER_BLOCKS = 4  # the blocked float kernels read their input once for so many blocks of outputs
 GROUPED: tuple[Kernel, ...] = ("grouped", "multiplied")  # the second has one input channel in each group
 _UNFOLDING = ("unfolded", *GROUPED)
@@ -45,13 +44,14 @@ class Int8Convolutions(msgspec.Struct, frozen=True, forbid_unknown_fields=True, 
     input_multiple: Channels = 4
     output_multiple: Channels = 8
     least_inputs: Channels = 4
-    least_outputs: Channels = 16
+    output_block: Channels = 16  # the least, and what any other count is padded to
+    pointwise_block: Channels = 1  # what the inputs of a pointwise one are padded to
     any_pointwise: bool = False  # one kernel runs all that have one tap and one group
 
     def takes(self, shape: "LayerShape") -> bool:
         if shape.taps == 1 and self.any_pointwise:
             return True
-        enough = shape.inputs >= self.least_inputs and shape.outputs >= self.least_outputs
+        enough = shape.inputs >= self.least_inputs and shape.outputs >= self.output_block
         return enough and shape.inputs % self.input_multiple == shape.outputs % self.output_multiple == 0
 
 
@@ -127,11 +127,14 @@ def _float_convolution(shape: LayerShape, block: int) -> tuple[Kernel, LayerShap
 def _int8_convolution(shape: LayerShape, quick: Int8Convolutions) -> tuple[Kernel, LayerShape]:
     if _is_depthwise(shape):
         return "odd-depthwise" if shape.groups % quick.depthwise_multiple else "depthwise", shape
-    padded = shape._replace(outputs=_padded(shape.outputs, _INT8_BLOCK))
+    padded = shape._replace(outputs=_padded(shape.outputs, quick.output_block))
     if shape.groups == 1 and shape.inputs < 4:
         return "stem", padded
-    symmetric = shape.groups == 1 and quick.takes(shape)
-    return _unfolding(shape) if not symmetric else "dense" if shape.taps > 1 else "pointwise", padded
+    if shape.groups > 1 or not quick.takes(shape):
+        return _unfolding(shape), padded
+    if shape.taps > 1:
+        return "dense", padded
+    return "pointwise", padded._replace(inputs=_padded(shape.inputs, quick.pointwise_block))
 
 
 def _unfolding(shape: LayerShape) -> Kernel:
