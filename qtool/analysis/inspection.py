@@ -15,6 +15,7 @@ from qtool.analysis.wording import percent
 from qtool.decisions import Decisions
 from qtool.graph.query import name_of
 from qtool.rewrite.emulation import is_foreign
+from qtool.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Inspection:
     decisions: Decisions
     comparison: Comparison | None = None
     kernel_ms: Mapping[OptimizedNode, float] = field(default_factory=dict)
+    target: Target | None = None  # the one that the user asked about
 
     @property
     def execution(self) -> Execution:

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from qtool.analysis.execution.elsewhere import execution_under
 from qtool.analysis.execution.kernels import execution_of
 from qtool.analysis.execution.remainder import float_remainder, remainder_sentences
 from qtool.analysis.execution.runs import Execution
 from qtool.analysis.execution.speed import measure_speed
 from qtool.analysis.fidelity.comparison import Rate
+from qtool.config.schema import Profile
 from qtool.decisions import BIAS_OF_PRODUCT, Decision
 from qtool.errors import listed
 from qtool.feeds import Feed, Workload
@@ -31,9 +33,11 @@ class Verification:
     rates: tuple[Rate, ...] = ()
     has_int8_layers: bool = True
 
-    def speed_notes(self, *, is_at_hand: bool) -> list[str]:
+    def speed_notes(self, *, is_at_hand: bool, estimate: float | None = None) -> list[str]:
         """Say so if int8 brings no speed. This machine's timing says nothing about a target that is not at hand."""
         speedup = self.speedup if is_at_hand else None
+        if not self.has_int8_layers and not is_at_hand and (estimate or 1) > _FASTER:
+            return ["the estimated speed-up comes from stored weights: no layer runs on an int8 kernel"]
         if not self.has_int8_layers:
             is_faster = speedup is not None and speedup > _FASTER
             gain = "the speed-up comes from rewrites in float" if is_faster else "int8 gains nothing on this model"
@@ -54,16 +58,18 @@ def verify_model(
     threads: int,
     *,
     signed: bool = False,
+    elsewhere: Profile | None = None,
 ) -> Verification:
     """Load and time the model. `work` has each node's multiply-adds, and `promised` the layers planned as int8.
 
-    `signed` says that the target fuses signed activations.
+    `signed` says that the target fuses signed activations. `elsewhere` is the profile of a target whose runtime is
+    not this one, and so tells the kernels in its place.
     """
     session, optimized = open_optimized(model, threads, fusing_signed if signed else None)
-    execution = execution_of(model, optimized)
+    execution = execution_of(model, optimized) if elsewhere is None else execution_under(model, elsewhere)
     kernels = {name_of(node): kernel for node, kernel in execution.kernels.items() if kernel.runs}
     notes = []
-    if broken := [name for name in promised if name in kernels and not kernels[name].int8]:
+    if elsewhere is None and (broken := [name for name in promised if name in kernels and not kernels[name].int8]):
         names = listed(broken, quote="")
         notes.append(f"this onnxruntime runs {len(broken)} quantized layers in float ({names}); see `qtool inspect`")
     speedup, rates = None, tuple[Rate, ...]()
@@ -75,9 +81,9 @@ def verify_model(
     done = {node: work.get(name_of(node), 0.0) for node, kernel in execution.kernels.items() if kernel.runs}
     reasons = {name: decision.reason for name, decision in decisions.items()}
     notes += remainder_sentences(float_remainder(execution, done, reasons))
-    return Verification(
-        execution.int8_percent(done), speedup, tuple(notes), _corrected(decisions, execution), rates, has_int8
-    )
+    if elsewhere is None:
+        decisions = _corrected(decisions, execution)
+    return Verification(execution.int8_percent(done), speedup, tuple(notes), decisions, rates, has_int8)
 
 
 def _corrected(decisions: Mapping[str, Decision], execution: Execution) -> dict[str, Decision]:

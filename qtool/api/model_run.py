@@ -21,11 +21,11 @@ from qtool.config.schema import Config
 from qtool.config.write import config_text
 from qtool.data.options import DataOptions
 from qtool.decisions import METADATA_KEY
-from qtool.errors import InputError, Refuse, refuse
+from qtool.errors import InputError, Refuse, listed, refuse
 from qtool.feeds import Feed, Feeds
 from qtool.files import check_output, write_text
 from qtool.graph.load import ModelFile
-from qtool.graph.query import output_names
+from qtool.graph.query import op_of, output_names
 from qtool.graph.save import save_model
 from qtool.metrics.scorecard import Scorecard, stated_goals
 from qtool.plan.planner import make_plan
@@ -42,6 +42,8 @@ from qtool.search.run import SearchResult, search_model, without_data
 from qtool.search.setup import SearchSetup, set_up
 from qtool.search.speed import Corrections
 from qtool.targets.choose import ChosenTarget
+from qtool.targets.support import missing_nodes, state_attributes
+from qtool.targets.target import ONNXRUNTIME
 
 logger = logging.getLogger(__name__)
 
@@ -183,14 +185,15 @@ class ModelRun:
             if self._checked and self._checked[0] is outcome:
                 checked = self._checked[1]
             else:
-                checked = verify(self._prepared.floats, outcome, found, self._request.threads)
+                elsewhere = None if cpu.prices.runtime == ONNXRUNTIME else self.settings.profile
+                checked = verify(self._prepared.floats, outcome, found, self._request.threads, elsewhere)
+            state_attributes(outcome.model, self.settings.profile)
             decisions = replace(outcome.plan.decisions(self.settings.preset), target=cpu.name, nodes=checked.decisions)
             outcome.model.metadata_props[METADATA_KEY] = replace(decisions, codes=self.settings.profile.codes).to_json()
             size = save_model(outcome.model, destination)
-        is_at_hand = cpu.is_at_hand
-        notes = *self._notes(outcome), *checked.speed_notes(is_at_hand=is_at_hand), *checked.notes
+        is_at_hand, estimate = cpu.is_at_hand, 1 / outcome.time if outcome.time and cpu.source else None
+        notes = *self._notes(outcome), *checked.speed_notes(is_at_hand=is_at_hand, estimate=estimate), *checked.notes
         result = result_of(destination, size, self._source, self.settings, outcome, replace(checked, notes=notes))
-        estimate = 1 / outcome.time if outcome.time and cpu.source else None
         return replace(result, target=cpu.name, target_is_at_hand=is_at_hand, estimated_speedup=estimate)
 
     def save_config(self, outcome: SearchResult, asked: Config) -> None:
@@ -209,6 +212,11 @@ class ModelRun:
         notes += filter(None, [outcome.costly_guess, self._correction])
         if is_foreign(codes := self.settings.profile.codes) and any(node.int8 for node in outcome.plan.nodes.values()):
             notes.append(f"run this model on its target only, or through `qtool inspect`: on x86, {codes.on_x86}")
+        profile, asked = self.settings.profile, self.settings.layers.format
+        if asked in profile.skip_formats:
+            notes.append(f"the target's runtime has no quick kernel for the format '{asked}', so no layer has it")
+        if missing := sorted({op_of(node) for node in missing_nodes(outcome.model, profile)}):
+            notes.append(f"the model will not load on the target, whose runtime lacks {listed(missing, quote='')}")
         if judged.unjudged:
             notes.append(nothing_judged(judged.unjudged))
         if doubt := too_little_data(judged.goals, judged.feeds):

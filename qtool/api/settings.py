@@ -8,13 +8,14 @@ from typing import Annotated, Any
 import msgspec
 
 from qtool.config.read import read_config
-from qtool.config.schema import Config, Profile
+from qtool.config.schema import Config, Profile, Table
 from qtool.config.validation import between, check_table, one_of
 from qtool.formats.registry import LAYER_FORMATS
 from qtool.formats.static import STATIC
 from qtool.metrics.goals import AGREEMENT, DIVERGENCE, NEIGHBOURS, SQNR
 from qtool.metrics.kinds import KINDS
 from qtool.passes.pipeline import REWRITE_NAMES, RUNTIME_ONLY
+from qtool.runtime.probe import known_operators
 
 # The settings whose words belong to folders that `config` may not import.
 _Kind = Annotated[str, one_of(*KINDS)]
@@ -43,10 +44,14 @@ def with_profile(config: Config, profile: Profile, subject: object) -> Config:
         "float_operators": tuple[Annotated[str, one_of(*config.rules)], ...],
         "skip_formats": tuple[Annotated[str, one_of(*_OPTIONAL_FORMATS)], ...],
         "skip_rewrites": _NARROWED["skip"],
+        "plain_weights": tuple[Annotated[str, one_of(*(op for op, row in config.rules.items() if row.weights))], ...],
+        "missing_operators": tuple[str, ...],
     }
     names = {key: list(getattr(profile, key)) for key in lists}
     check_table(names, lists, subject, " in [profile]")
     joined = {key: tuple(dict.fromkeys([*getattr(config.profile, key), *names[key]])) for key in lists}
-    both = msgspec.structs.replace(config.profile, **msgspec.to_builtins(profile) | joined)
+    check_table(profile.stated_attributes, dict.fromkeys(known_operators(), Table), subject, " in stated_attributes")
+    stated = {"stated_attributes": config.profile.stated_attributes | profile.stated_attributes}
+    both = msgspec.structs.replace(config.profile, **msgspec.to_builtins(profile) | joined | stated)
     skip = [*config.skip, *both.skip_rewrites, *(RUNTIME_ONLY if both.standard_rewrites_only else ())]
     return replace(config, profile=both, skip=tuple(dict.fromkeys(skip)))

@@ -4,6 +4,7 @@ import numpy as np
 
 from qtool.analysis.verification import Verification, verify_model
 from qtool.calibration.statistics import Calibration
+from qtool.config.schema import Profile
 from qtool.feeds import Feed
 from qtool.graph.query import name_of
 from qtool.ops.work import multiply_adds
@@ -15,13 +16,13 @@ _TIMED_FEEDS = 2
 _HEAVY = 5e9  # multiply-adds, from which one feed takes long enough to time
 
 
-def verify(prepared: FloatModels, outcome: SearchResult, calibration: Calibration, threads: int) -> Verification:
+def verify(prepared: FloatModels, outcome: SearchResult, calibration: Calibration, threads: int, elsewhere: Profile | None = None) -> Verification:
     promised = [n for n, planned in outcome.plan.nodes.items() if planned.layer and planned.format.own_kernel]
     original = Session(prepared.reference, threads) if calibration.judging_feeds or prepared.feeds else None
     calls = timed_calls(original, calibration, prepared, outcome) if original else []
     decisions, work = outcome.plan.decisions("").nodes, _work(prepared, outcome)
     workload, signed = calibration.workload, outcome.plan.activation_type is np.int8
-    return verify_model(outcome.model, work, promised, decisions, original, calls, workload, threads, signed=signed)
+    return verify_model(outcome.model, work, promised, decisions, original, calls, workload, threads, signed=signed, elsewhere=elsewhere)
 
 
 def timed_calls(

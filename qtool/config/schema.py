@@ -126,6 +126,9 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
     float_operators: tuple[str, ...] = ()  # those that it cannot run in 8 bits
     skip_formats: tuple[str, ...] = ()
     skip_rewrites: tuple[str, ...] = ()
+    plain_weights: tuple[str, ...] = ()  # operators that are quick only if their weights are plain float constants
+    missing_operators: tuple[str, ...] = ()  # globs of those that it does not have; "!" before one excepts it
+    stated_attributes: dict[str, dict[str, int | float | str]] = {}  # by operator, the defaults that it does not know
     standard_rewrites_only: bool = False  # also skip each rewrite that writes an operator of onnxruntime's own
     signed_activations: bool = False
     full_range_weights: bool = False  # no kernel saturates, so any two weights may both be 127

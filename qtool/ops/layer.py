@@ -42,6 +42,7 @@ class Layer:
     trained: bool = False  # whether training put its weights on 8-bit codes
     input_limit: float = math.inf  # what a Clip before it lets through at most
     tied: bool = False  # whether another kind of layer reads its weight too, as a table does a head's
+    stays_plain: bool = False  # whether the target's runtime needs its weights as they are
 
     @property
     def size(self) -> int:
@@ -49,6 +50,8 @@ class Layer:
 
     @property
     def worth_storing(self) -> bool:
+        if self.stays_plain:
+            return False
         layouts = (weight.layout for weight in self.weights)
         return all(w.channels * w.depth >= _MIN_STORED_WEIGHTS and w.depth >= _MIN_STORED_DEPTH for w in layouts)
 

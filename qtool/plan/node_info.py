@@ -104,6 +104,8 @@ def _describe(node: ir.Node, config: Config, family: str) -> NodeInfo:
     obstacle = _obstacle(node, config, layer, outputs)
     if layer and not all(np.isfinite(constant_at(node, weight.position)).all() for weight in layer.weights):
         layer, obstacle = None, "its weights hold infinity or NaN"
+    if layer and op_of(node) in profile.plain_weights:
+        layer, obstacle = replace(layer, stays_plain=True), "the target's runtime wants its weights as plain constants"
     suitable = [form for form in LAYER_FORMATS if layer and form.suits(layer, spec_of(node), rule)]
     formats = tuple(form for form in suitable if form.name not in profile.skip_formats)
     if suitable and not formats:

@@ -17,7 +17,7 @@ from qtool.ops.spec import Movement
 from qtool.ops.table import spec_of
 from qtool.ops.work import multiply_adds
 from qtool.targets.kernels import BATCHED, LayerShape
-from qtool.targets.target import FLOAT_PRICES, INT8_PRICES, Target
+from qtool.targets.target import FLOAT_PRICES, INT8_PRICES, STORED_PRICES, Target
 
 _PASSES_OVER_SCORES, _PASSES_OVER_INPUTS, _NODES_PER_HEAD = 5, 7, 100  # the last counts a step of a Scan too
 
@@ -38,6 +38,13 @@ def node_costs(
         elements = max(elements, sizes.elements(node.inputs[0]))
     in_float, in_int8 = target.operators.get(op, target.other_operators)
     return calls + in_float * elements, calls + in_int8 * elements
+
+
+def time_saved_by_storing(target: Target, node: ir.Node, layer: Layer | None, sizes: Sizes) -> float:
+    """Return the nanoseconds that a float layer gains from weights in 8 bits, on a runtime that keeps them so."""
+    if not (layer and layer.worth_storing and (shape := layer_shape(node, layer, sizes))):
+        return 0.0
+    return target.layer_time(shape, FLOAT_PRICES) - target.layer_time(shape, STORED_PRICES)
 
 
 def _attention_costs(target: Target, node: ir.Node, sizes: Sizes) -> tuple[float, float]:

@@ -18,8 +18,8 @@ from qtool.targets.kernels import GROUPED, KERNELS, Int8Convolutions, Kernel, La
 
 FORMAT_VERSION = 1
 FLOAT_PRICES, INT8_PRICES = _BOTH = "float", "int8"  # the second serves every format that has no prices of its own
-
 STORED_PRICES = "stored"  # given where a runtime keeps a float layer's weights in 8 bits, and so has a kernel for that
+_IN_FLOAT = FLOAT_PRICES, STORED_PRICES
 
 ONNXRUNTIME = "onnxruntime"
 # The class that lends its prices of grouped convolutions to a file that has none, and the layer that scales them.
@@ -64,11 +64,12 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
                 raise ValueError(f"[kernels.{kernel}.{min(missing)}] is missing")
 
     def kernel_terms(self, shape: LayerShape, format_name: str) -> tuple[Kernel, Terms]:
-        return kernel_terms(shape, self.channel_block, self.int8_convolutions, int8=format_name != FLOAT_PRICES)
+        return kernel_terms(shape, self.channel_block, self.int8_convolutions, int8=format_name not in _IN_FLOAT)
 
     def layer_time(self, shape: LayerShape, format_name: str) -> float:
         kernel, terms = self.kernel_terms(shape, format_name)
-        prices = self.kernels[kernel].get(format_name, self.kernels[kernel][INT8_PRICES])
+        usual = self.kernels[kernel][FLOAT_PRICES if format_name in _IN_FLOAT else INT8_PRICES]
+        prices = self.kernels[kernel].get(format_name, usual)
         return shape.calls * self.node + sum(price * terms.get(term, 0.0) for term, price in prices.items())
 
     def to_toml(self) -> str:

@@ -16,7 +16,7 @@ from qtool.ops.layers import LAYER_KINDS
 from qtool.ops.sizes import Sizes
 from qtool.ops.table import spec_of, spec_of_kernel
 from qtool.targets.costs import node_costs
-from qtool.targets.target import Target, shipped_target
+from qtool.targets.target import FLOAT_PRICES, INT8_PRICES, Target, shipped_target
 
 _DEFAULT_CLASS = "avx2"  # the same everywhere, so that findings do not depend on the machine
 
@@ -50,7 +50,7 @@ class Estimates:
                 price = target.passes.dequantize if node.kernel.op == DEQUANTIZE else target.passes.quantize
                 self.ns[node] = price * self.elements[node]
             elif node.origin is not None:
-                costs = _float_and_int8_ns(target, node.origin, sizes)
+                costs = float_and_int8_ns(target, node.origin, sizes)
                 self.float_ns[node], self.ns[node] = costs[0], costs[node.kernel.int8]
         self.total_ns = sum(self.ns.values()) or 1.0
 
@@ -69,9 +69,11 @@ def _prices_for(made_for: str | None) -> Target:
     return msgspec.structs.replace(target, node=0.0, kernels=kernels)
 
 
-def _float_and_int8_ns(target: Target, node: ir.Node, sizes: Sizes) -> tuple[float, float]:
+def float_and_int8_ns(target: Target, node: ir.Node, sizes: Sizes, form: str = INT8_PRICES) -> tuple[float, float]:
+    """Return what a node of any model takes in float, and in the format of that name."""
     spec, layer = spec_of(node), None
     shape = sizes.shape(input_at(node, spec.weight))
     if spec.layer and all(shape) and (layout := LAYER_KINDS[spec.layer].layout(node, shape)):
         layer = Layer(spec.layer, (Weight(spec.weight, "", layout),), "")
-    return node_costs(target, node, layer, sizes)
+    in_float, in_format = node_costs(target, node, layer, sizes, form)
+    return in_float, in_float if form == FLOAT_PRICES else in_format

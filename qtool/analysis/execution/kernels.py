@@ -19,7 +19,7 @@ def execution_of(model: ir.Model, optimized: onnx.GraphProto) -> Execution:
     optimized_of: dict[ir.Node, OptimizedNode] = {}
     codes: set[str] = set()
     stored: dict[str, tuple[int, ...]] = {}
-    constants = _constant_nodes(model)
+    constants = constant_nodes(model)
     for nodes, graph, origins in pair_graphs(model.graph, optimized):
         found = _kernel_nodes(graph, origins, codes, stored)
         kernel_nodes += found
@@ -39,7 +39,7 @@ def execution_of(model: ir.Model, optimized: onnx.GraphProto) -> Execution:
     return Execution(kernel_nodes, optimized_of, kernels, constants)
 
 
-def _constant_nodes(model: ir.Model) -> set[ir.Node]:
+def constant_nodes(model: ir.Model) -> set[ir.Node]:
     found: set[ir.Node] = set()
     for node in model.graph.all_nodes():
         fixed = all(value is None or is_constant(value) or value.producer() in found for value in node.inputs)

@@ -5,6 +5,7 @@ from qtool.analysis.findings import (
     conversions,
     float_layers,
     measured,
+    on_target,
     other_cpu,
     saturation,
     scales,
@@ -14,7 +15,7 @@ from qtool.analysis.findings import (
 from qtool.analysis.inspection import Inspection
 from qtool.analysis.report import Finding
 
-_CHECKS = (other_cpu, scales, saturation, channels, unfused, weights, conversions, float_layers, measured)
+_CHECKS = (on_target, other_cpu, scales, saturation, channels, unfused, weights, conversions, float_layers, measured)
 _SEVERITIES = ("error", "warning", "note")
 
 

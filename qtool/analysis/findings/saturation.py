@@ -24,7 +24,8 @@ def find(inspection: Inspection) -> Iterator[Finding]:
     layers = [node.origin for node in inspection.execution.nodes if node.spec.saturates and node.origin]
     counts = {node: sum(saturating_pairs(rows, _highest_code(node)) for rows in _weight_rows(node)) for node in layers}
     pairs = {node: count for node, count in counts.items() if count}
-    if pairs and not inspection.decisions.codes.full_range_weights:
+    meant_for = inspection.target.profile if inspection.target else inspection.decisions.codes
+    if pairs and not meant_for.full_range_weights:
         hidden = "" if can_saturate() else "; this one does not"
         yield Finding(
             "saturation",
