@@ -34,7 +34,7 @@ _MOST_WORK = 13e6  # multiply-adds of one layer; counts grow in proportion, so l
 _LARGE = LayerShape(PRODUCT, 512, 1024, 1024, 512 * 1024)
 _CHAIN = 200
 # Without blocks of channels no float layer reaches these kernels, so they get the prices of those that run instead.
-_UNBLOCKED: dict[Kernel, Kernel] = {
+UNBLOCKED: dict[Kernel, Kernel] = {
     "dense": "unfolded",
     "pointwise": "unfolded",
     "stem": "unfolded",
@@ -105,7 +105,7 @@ def priced(target: Target, counts: Mapping[tuple, int], node: float) -> Target:
     fitted = fit_target({key: found * NANOSECONDS_EACH for key, found in counts.items()}, base)
     if target.channel_block == 1:
         fitted = msgspec.structs.replace(fitted, passes=msgspec.structs.replace(fitted.passes, reorder=0.0))
-        for kernel, instead in _UNBLOCKED.items():
+        for kernel, instead in UNBLOCKED.items():
             fitted.kernels[kernel][FLOAT_PRICES] = fitted.kernels[instead][FLOAT_PRICES]
     speedup = fitted.layer_time(_LARGE, FLOAT_PRICES) / fitted.layer_time(_LARGE, INT8_PRICES)
     return msgspec.structs.replace(fitted, int8_speedup=round(speedup, 2))

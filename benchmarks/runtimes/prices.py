@@ -14,9 +14,11 @@ import msgspec
 import onnx_ir as ir
 import tomli_w
 
+from benchmarks.counted_prices import UNBLOCKED
 from benchmarks.runtimes import engines
 from benchmarks.runtimes.standard_kernels import StandardModel, stored_product
 from qtool.ops.layers.product import PRODUCT
+from qtool.ops.layers.recurrent import RECURRENT
 from qtool.runtime.cpu import cpu_name, int8_features
 from qtool.targets.benchmarks import WRITERS, BenchmarkModel
 from qtool.targets.kernels import LayerShape
@@ -44,10 +46,12 @@ def wanted(name: str) -> dict[tuple, Benchmark]:
 
 
 def profile(name: str, writers: dict[tuple, Benchmark], rounds: int) -> dict[tuple, float]:
-    """Return each kernel's best nanoseconds. Those of an operator that the runtime refuses are missing."""
+    """Return each kernel's best nanoseconds. One that took no time, such as a Concat in place, is missing."""
     keys, groups = list(writers), defaultdict(list)
     for index, key in enumerate(keys):
-        groups["" if isinstance(key[0], LayerShape) else key[0]].append(index)
+        # OpenVINO drops the names of the nodes that it spells out, so those that might be get a model each.
+        keeps_name = isinstance(key[0], LayerShape) and key[0].kind != RECURRENT
+        groups[None if keeps_name or _NETS[name] is BenchmarkModel else index].append(index)
     batches = [group[at : at + _PER_MODEL] for group in groups.values() for at in range(0, len(group), _PER_MODEL)]
     best: dict[tuple, float] = defaultdict(lambda: math.inf)
     with tempfile.TemporaryDirectory() as scratch:
@@ -61,20 +65,20 @@ def profile(name: str, writers: dict[tuple, Benchmark], rounds: int) -> dict[tup
         for _ in range(rounds):
             for batch, outcome in zip(batches, engines.run(name, jobs, profiled=_RUNS), strict=True):
                 if outcome.error:
-                    print(f"{name} refuses {keys[batch[0]][0]}: {outcome.error[-300:]}", file=sys.stderr)
-                for index, time in _by_label(outcome.kernels).items():
+                    sys.exit(f"error: {name} refuses a kernel, at or after {keys[batch[0]]}: {outcome.error}")
+                for index, time in _by_label(outcome.kernels, batch).items():
                     best[keys[index]] = min(best[keys[index]], time)
     return dict(best)
 
 
-def _by_label(kernels: Sequence[dict]) -> dict[int, float]:
-    # The quickest node does next to nothing, so its time is what the profiler adds to each.
-    overhead, times = min((kernel["ns"] for kernel in kernels), default=0.0), defaultdict(float)
-    overhead = overhead if overhead < 20 * _LEAST_NS else 0.0
+def _by_label(kernels: Sequence[dict], batch: Sequence[int]) -> dict[int, float]:
+    # A Size does next to nothing, so its time is what the profiler adds to each node.
+    overhead, times = min((kernel["ns"] for kernel in kernels if kernel["op"] == "Size"), default=0), defaultdict(float)
     for kernel in kernels:
         labels = [node.partition("/")[0] for node in kernel["node"].split(",")]
+        labels += [str(batch[0])] * (len(batch) == 1 and not kernel["node"].startswith("/"))
         # Changes of layout around a layer are priced apart from it.
-        if kernel["op"] != "Reorder" and (label := next(filter(str.isdigit, labels), None)):
+        if kernel["op"] not in ("Reorder", "Input", "Output") and (label := next(filter(str.isdigit, labels), None)):
             times[int(label)] += max(kernel["ns"] - overhead, _LEAST_NS)
     return times
 
@@ -104,8 +108,12 @@ def fitted(base: Target, times: dict[tuple, float], keys: Sequence[tuple], node:
     filled = {key: 1.0 for key in keys if key[0] in missing} | times
     target = fit_target(filled, base)
     speedup = target.layer_time(_LARGE, FLOAT_PRICES) / target.layer_time(_LARGE, INT8_PRICES)
+    kernels = dict(target.kernels)
+    if base.channel_block == 1:  # no float layer reaches the blocked kernels, so they get the prices of those that run
+        kernels |= {key: kernels[key] | {FLOAT_PRICES: kernels[run][FLOAT_PRICES]} for key, run in UNBLOCKED.items()}
     return msgspec.structs.replace(
         target,
+        kernels=kernels,
         node=round(node),
         int8_speedup=round(speedup, 2),
         passes=msgspec.structs.replace(target.passes, reorder=target.passes.transpose * (base.channel_block > 1)),

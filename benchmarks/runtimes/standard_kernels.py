@@ -29,6 +29,8 @@ class StandardModel(BenchmarkModel):
 
     def op(self, op: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> ir.Value:
         name = op.rpartition(".")[2]
+        if attributes.pop("channels_last", False) or name.startswith("Nhwc"):
+            self._put_channels_first(inputs[0].producer().inputs[0])
         if name == "MatMulIntegerToFloat":
             return self.op("MatMul", self._floats(*inputs[0::2]), self._floats(*inputs[1::2], axis=1))
         if name == "QLinearConv":
@@ -37,8 +39,12 @@ class StandardModel(BenchmarkModel):
         if not name.startswith(("QLinear", "Nhwc")):
             return super().op(op, *inputs, outputs=outputs, **attributes)
         operands = [self._floats(value, *self.params()) for value in inputs if value.const_value is None]
-        kept = {key: value for key, value in attributes.items() if key not in ("channels_last", "opset")}
-        return self._codes(self.op(name.removeprefix("QLinear").removeprefix("Nhwc"), *operands, **kept))
+        attributes.pop("opset", None)
+        return self._codes(self.op(name.removeprefix("QLinear").removeprefix("Nhwc"), *operands, **attributes))
+
+    def _put_channels_first(self, given: ir.Value) -> None:
+        self.feed[given.name] = np.moveaxis(self.feed[given.name], -1, 1)
+        given.shape = ir.Shape(self.feed[given.name].shape)
 
     def _floats(self, codes: ir.Value, scale: ir.Value, zero_point: ir.Value, axis: int = 0) -> ir.Value:
         return self.op("DequantizeLinear", codes, scale, zero_point, axis=axis)

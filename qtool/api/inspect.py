@@ -11,7 +11,7 @@ from qtool.analysis.report import Report
 from qtool.api.goals import GoalOptions, as_settings
 from qtool.api.inspect_folder import are_folders, inspect_folder, inspect_with_program
 from qtool.api.inspect_model import PREVIEWED_BY_DEFAULT, InspectRequest, inspect_model
-from qtool.api.settings import load_config
+from qtool.api.settings import load_config, with_profile
 from qtool.api.with_program import command_words
 from qtool.calibration.file import is_calibration
 from qtool.data.export import find_model
@@ -24,6 +24,7 @@ from qtool.programs.folder import ModelFolder
 from qtool.recording.command import Command
 from qtool.render.overview import overview_of
 from qtool.render.page.render import render_html, render_overview
+from qtool.targets.choose import choose_target
 
 StrPath = str | os.PathLike[str]
 
@@ -37,6 +38,7 @@ def inspect(
     data_options: DataOptions | None = None,
     labels: StrPath | None = None,
     config: StrPath | None = None,
+    target: StrPath | None = None,
     min_int8: float | None = None,
     min_sqnr: float | None = None,
     min_speedup: float | None = None,
@@ -58,7 +60,8 @@ def inspect(
 
     `reference` is the float model or folder to measure against, on `data` or by what a `command` prints. The goals
     are those of `quantize`, and are gates here. `config` can state goals too, and chooses the rules that are previewed
-    on a float model. `html` is where to write the report as a page. A missed gate raises nothing: see `Report.passed`.
+    on a float model. `target` adds findings on what would not run there, or would run slowly.
+    `html` is where to write the report as a page. A missed gate raises nothing: see `Report.passed`.
     Bad input raises `InputError`.
     """
     goals = GoalOptions(
@@ -78,11 +81,14 @@ def inspect(
     if page:
         check_output(page, [Path(file) for file in (model, reference) if file is not None])
     name = None if config is None else os.fspath(config)
-    flags = as_settings(goals) | {"skip_padding": skip_padding or None}
+    flags = as_settings(goals) | {"skip_padding": skip_padding or None, "target": target and os.fspath(target)}
     settings = load_config(name or PREVIEWED_BY_DEFAULT, (), min_sqnr, **flags)
     words = command_words(command, settings, data, data_options)
     check_limits(min_int8, min_speedup)
-    request = InspectRequest(name, settings, goals, data_options, min_int8, min_speedup, page, threads)
+    prices = None if target is None else choose_target(settings, timed=True).prices
+    if prices:
+        with_profile(settings, prices.profile, target)  # checks its names
+    request = InspectRequest(name, settings, goals, data_options, min_int8, min_speedup, page, threads, prices)
     path, original = Path(model), None if reference is None else Path(reference)
     if words and original is None:
         raise InputError("the command", "is run on two sets of models", "add --reference FLOAT_MODEL, or its folder")
@@ -95,7 +101,7 @@ def inspect(
     path, original = find_model(path), original and find_model(original)
     measured = _given(min_sqnr=min_sqnr, min_speedup=min_speedup, skip_padding=skip_padding or None, **goals)
     if is_calibration(path):
-        if others := _given(reference=reference, data=data, config=config, min_int8=min_int8) + measured:
+        if others := _given(reference=reference, data=data, config=config, target=target, min_int8=min_int8) + measured:
             fact = f"applies to models, and {path} is a calibration file"
             raise InputError(others[0], fact, "drop it, or give a model")
         report = calibration_report(path)

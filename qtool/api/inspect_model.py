@@ -15,7 +15,7 @@ from qtool.analysis.nodes import fallbacks, kernel_counts, left_in_float, node_r
 from qtool.analysis.quantized import is_quantized
 from qtool.analysis.report import Report
 from qtool.api.goals import GoalOptions, goal_files, own_metric
-from qtool.api.settings import load_config
+from qtool.api.settings import load_config, with_profile
 from qtool.api.stages import open_feeds, prepare_model
 from qtool.config.schema import Config
 from qtool.data.labels import read_labels
@@ -31,6 +31,7 @@ from qtool.metrics.scorecard import stated_goals
 from qtool.passes.standard.standard_form import check_constants
 from qtool.plan.planner import make_plan
 from qtool.rewrite.emulation import emulated
+from qtool.targets.target import Target
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ class InspectRequest:
     min_speedup: float | None
     page: Path | None
     threads: int
+    target: Target | None = None
 
 
 def inspect_model(
@@ -80,7 +82,7 @@ def inspect_model(
     work = measure_work(inspected, few)
     int8_percent = inspected.execution.int8_percent(work.by_node)
     gates = [] if min_int8 is None else [int8_gate(min_int8, work, int8_percent)]
-    inspection = Inspection(inspected, work, quantized, decisions)
+    inspection = Inspection(inspected, work, quantized, decisions, target=request.target)
     if original and feeds and criteria:
         comparison, kernel_ms = compare(inspected, original, feeds, few, criteria, decisions.rescaled, min_speedup)
         inspection = replace(inspection, comparison=comparison, kernel_ms=kernel_ms)
@@ -106,7 +108,7 @@ def inspect_model(
     )
     del source, model, original, inspected, inspection, work  # a preview loads the model again
     if not quantized:
-        report = _with_preview(report, config, few, threads)
+        report = _with_preview(report, config, request.target, few, threads)
     return with_totals(report)
 
 
@@ -129,11 +131,12 @@ def _criteria(settings: Config, goals: GoalOptions, original: ModelFile, feeds: 
     return Criteria(replace(settings, default_goals=False), own, labels, unused)
 
 
-def _with_preview(report: Report, config: str | None, feeds: list[Feed], threads: int) -> Report:
+def _with_preview(report: Report, config: str | None, target: Target | None, feeds: list[Feed], threads: int) -> Report:
     """Return the report with the nodes of the rewritten float model, which are those that rules and overrides see."""
     path = Path(report.path)
     try:
         settings = load_config(config or PREVIEWED_BY_DEFAULT)
+        settings = with_profile(settings, target.profile, target.name) if target else settings
         prepared = prepare_model(load_model(path), settings, None, threads=1)
         decisions = make_plan(prepared.info, prepared.choices).decisions(settings.preset)
     except InputError as error:

@@ -42,6 +42,7 @@ def _complete_config(_context: click.Context, _parameter: click.Parameter, start
     shell_complete=_complete_config,
     help="Goals to gate on, and rules to preview on a float model [full].",
 )
+@click.option("--target", metavar="auto|NAME|FILE", help="Also report what would not run there, or run slowly.")
 @goal_options
 @click.option("--skip-padding", is_flag=True, help="Nobody reads the outputs at padded positions: leave them out.")
 @click.option("--min-int8", type=Number(0, 100), metavar="PERCENT", help="Gate: multiply-adds on int8 kernels.")

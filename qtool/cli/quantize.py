@@ -47,7 +47,7 @@ Examples:
 @goal_options
 @click.option("--effort", type=click.Choice(["quick", "normal", "thorough"]), help="How long to search [normal].")
 @click.option("--time-limit", type=Number(0, min_open=True), metavar="SECONDS", help="Write the best model by then.")
-@click.option("--target", metavar="auto|NAME|FILE", help="The CPU to optimize for: a class, or a price file [auto].")
+@click.option("--target", metavar="auto|NAME|FILE", help="The CPU class, runtime or price file to optimize for [auto].")
 @click.option("--tune", is_flag=True, help="Time the candidates on this CPU; the result can differ between runs.")
 @click.option("--save-config", type=FILE, metavar="FILE", help="Write the decisions as a config that repeats them.")
 @click.option("--html", type=FILE, metavar="FILE", help="Also write the summary as a page, with all changed lines.")

@@ -101,19 +101,21 @@ class Recipes:
     def _rungs(self, group: LayerGroup, plan: Plan, float_time: float) -> Iterable[Rung]:
         planned, requests = [plan.nodes[name] for name in group.nodes], map(self.subject.requested.of, group.layers)
         stores = {request.store for request in requests}
+        saved = self.speed.time_saved_by_storing(group.layers)
         if not self.speed.pinned.isdisjoint(group.layers or group.nodes):
             return
         if all(node.choice.path == FLOAT for node in planned):  # it is in float for speed, and keeps that reason
             if self._moves_layers or stores == {AUTO}:
-                yield Rung(Choice(store=False), size=self._size.added(plan, group.layers, 32))
+                yield Rung(Choice(store=False), saved, self._size.added(plan, group.layers, 32))
             return
         if not self._moves_layers:
             return
-        if wider := next((n.weight_format.next_rung for n in planned if n.weight_format), None):
+        wider = next((n.weight_format.next_rung for n in planned if n.weight_format), None)
+        if wider and any(form.name == wider.format for form in self.candidates.info[group.layers[0]].formats):
             yield Rung(wider, self.speed.time_added_by_bits(group.layers, 8), self._size.added(plan, group.layers, 8))
         storable = any(node.layer and node.layer.worth_storing and node.format.own_kernel for node in planned)
         if storable and stores <= {AUTO, True}:
-            yield Rung(_STORED, float_time, self._size.added(plan, group.layers, 8))
+            yield Rung(_STORED, float_time - saved, self._size.added(plan, group.layers, 8))
         yield Rung(_WHOLE, float_time, self._size.added(plan, group.layers, 32))
 
     def _price(self, recipe: Recipe) -> tuple[float, float]:

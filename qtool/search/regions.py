@@ -15,7 +15,7 @@ from qtool.ops.spec import Movement
 from qtool.ops.table import spec_of
 from qtool.plan.node_info import NodeInfo
 from qtool.plan.types import Plan
-from qtool.targets.costs import layer_shape, node_costs
+from qtool.targets.costs import layer_shape, node_costs, time_saved_by_storing
 from qtool.targets.kernels import is_blocked
 from qtool.targets.target import INT8_PRICES, Target
 
@@ -55,6 +55,8 @@ class Regions:
         self._hosts: dict[ir.Node, ir.Node] = {}
         self._readers: dict[ir.Value, tuple[float, bool]] = {}  # the share of each, and whether one is a layer
         self._fixed = 0.0
+        # What float layers gain from stored weights.
+        self.storing = {name: time_saved_by_storing(target, known.node, known.layer, sizes) for name, known in info.items()}
         for name, known in info.items():
             self._add_node(name, known)
         self._touching: dict[Switch, list[tuple[Switch, Switch]]] = defaultdict(list)
@@ -83,6 +85,8 @@ class Regions:
             extra[switch] = (
                 in_int8 * int8_factor * _KERNEL_DOUBT - in_float + toll * self._plan.nodes[switch.node].adds_noise
             )
+            # Stored weights are no rival for a layer that was asked to have fewer bits than they.
+            extra[switch] += max(self.storing[switch.node], 0.0) * (self._plan.nodes[switch.node].format.bits >= 8)
         for switch, cost in self._reorders.items():
             extra[switch] = extra.get(switch, 0.0) - cost
         extra |= {Switch(self.leaders[name]): -_FORBIDDEN / 1e3 for name in pinned if name in self.leaders}
