@@ -100,9 +100,15 @@ def _open_program(
     command: Sequence[str], models: Sequence[Path], pairs: Mapping[Path, Path], request: InspectRequest, work: Path
 ) -> Program:
     criteria = Criteria.of(request.settings)
-    logger.info("the program will run three times: twice on the float models, and once on the others")
+    if criteria.judges:
+        logger.info("the program will run four times, once on scrambled weights")
+    else:
+        logger.info("the program will run three times: twice on the float models, and once on the others")
     stand_ins = {other: model for model, other in pairs.items()}
-    return Program(command, criteria, models, work, sample_limits(request.data_options), stand_ins=stand_ins)
+    program = Program(command, criteria, models, work, sample_limits(request.data_options), stand_ins=stand_ins)
+    if criteria.judges:
+        program.refuse_if_blind()
+    return program
 
 
 def _for_models(request: InspectRequest, program: Program) -> InspectRequest:

@@ -16,6 +16,7 @@ from qtool.data.options import DataOptions
 from qtool.data.source import Data
 from qtool.errors import InputError
 from qtool.files import check_page, write_text
+from qtool.programs.destination import refuse_if_taken
 from qtool.programs.folder import ModelFolder, is_model_name
 from qtool.progress import stage
 from qtool.recording.command import Command
@@ -83,6 +84,8 @@ def quantize(
     else:
         destination = Path(output, path.name) if _is_folder(output) else Path(output)
         request.check_outputs([destination], (path, *inputs))  # at once, and again when all inputs are known
+        if _is_folder(output):
+            refuse_if_taken(destination, path)
         with stage("loading", 0.03):
             source = load_float_model(path)
             feeds = None if data is None else open_feeds(source, data, data_options)

@@ -23,7 +23,7 @@ from qtool.search.budget import EFFORTS
 
 logger = logging.getLogger(__name__)
 
-_FLOAT_RUNS = 2
+_FIRST_RUNS = 3
 _GRACE_SECONDS = 60  # beyond a time limit, for a float run, which nothing can do without
 
 
@@ -67,6 +67,8 @@ def quantize_folder(
         destination.check([*new, *source.other_files(copied)])
 
         models, written = SeveralModels(sources, request, program, work, calibrations), list[FolderModel]()
+        if program:
+            copied += [model for model in source.models if model not in kept and program.may_need(root / model)]
         with destination.writing(source.other_files(copied)) as folder:
             for model in new:
                 if (twin := twins.get(model, model)) != model:
@@ -86,7 +88,7 @@ def quantize_folder(
         passed=all(model.result.passed for model in written) and (not models.program or models.program.passed),
         models=tuple(written),
         copied=tuple(model.as_posix() for model in copied),
-        left_out=tuple(model.as_posix() for model in source.models if model not in kept),
+        left_out=tuple(model.as_posix() for model in source.models if model not in (*new, *copied)),
         notes=tuple(notes),
         program=models.program,
     )
@@ -95,8 +97,8 @@ def quantize_folder(
 def _open_program(command: Sequence[str], models: Sequence[Path], request: Request, work: Path) -> Program:
     criteria = Criteria.of(request.settings)
     if criteria.judges:
-        runs = _FLOAT_RUNS + round(RUNS * EFFORTS[request.settings.effort])
-        logger.info("the program will run up to about %d times: twice on the float models, then on candidates", runs)
+        runs = _FIRST_RUNS + round(RUNS * EFFORTS[request.settings.effort])
+        logger.info("the program will run up to about %d times, once on scrambled weights", runs)
     else:
         logger.info("the program will run three times: twice on the float models, and once on the result")
     timeout = request.deadline.seconds + _GRACE_SECONDS
@@ -104,4 +106,6 @@ def _open_program(command: Sequence[str], models: Sequence[Path], request: Reque
     if not program.feeds:
         fact = f"none of its feeds could be recorded ({'; '.join(program.notes)})"
         raise InputError("the program", fact, "give --data in place of the command")
+    if criteria.judges and request.deadline.left > 2 * program.seconds:
+        program.refuse_if_blind()
     return program

@@ -50,7 +50,7 @@ Examples:
 @click.option("--target", metavar="auto|NAME|FILE", help="The CPU to optimize for: a class, or a price file [auto].")
 @click.option("--tune", is_flag=True, help="Time the candidates on this CPU; the result can differ between runs.")
 @click.option("--save-config", type=FILE, metavar="FILE", help="Write the decisions as a config that repeats them.")
-@click.option("--html", type=FILE, metavar="FILE", help="Also write the summary as a page, with all changed lines.")
+@click.option("--html", type=FILE, metavar="FILE", help="Also write the summary as a page, with more changed lines.")
 @common_options
 @data_options
 def quantize(*, model: Path, output: str, as_json: bool, quiet: bool, **options: Any) -> None:

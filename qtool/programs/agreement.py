@@ -7,13 +7,14 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rapidfuzz.distance import Indel, Levenshtein
+from rapidfuzz.distance import Levenshtein
 
 from qtool.numerics.estimates import Estimate, clustered_share
-from qtool.programs.text import Parsed, value_of
-from qtool.programs.varying import Expected, pieces_of, shared_places, unmatched
+from qtool.programs.text import Parsed, are_close, pieces_of, value_of
+from qtool.programs.varying import TIME_UNIT, Expected, shared_places, unmatched
 
 _FEW_EDITS = 64  # to expect them makes the alignment of long, like texts quick
+_LOOK_ALIKES = 20  # that are tried for a line whose text varies
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def by_lines(expected: Sequence[Expected], got: Sequence[str], tolerance: float 
     lost, new = unmatched(wanted, got), unmatched(got, wanted)
     if not is_plain:
         # An exact match can take the only line that would fit another, so matching all anew may do better.
-        starts = (lost, new), (range(len(wanted)), range(len(got)))
+        starts = [(lost, new), *[(range(len(wanted)), range(len(got)))] * (0 < len(lost) < len(wanted))]
         lost, new = min((_left_over(expected, got, a, b, tolerance) for a, b in starts), key=lambda r: len(r[0]))
     # A line in which all varies is left out, and so is one new line for it.
     void = {at for at, line in enumerate(expected) if _is_void(line)}
@@ -61,9 +62,8 @@ def by_lines(expected: Sequence[Expected], got: Sequence[str], tolerance: float 
 
 def _is_void(line: Expected) -> bool:
     if line.other is not None:
-        return not any(piece.isalnum() for piece in line.steady_pieces())
-    parsed = Parsed.of(line.text)
-    return bool(line.free) and len(line.free) == len(parsed.numbers) and not any(parsed.frame)
+        return not any(piece.isalnum() for stretch in line.steady_stretches() for piece in stretch)
+    return bool(line.free) and len(line.free) == len((parsed := Parsed.of(line.text)).numbers) and not any(parsed.frame)
 
 
 def _left_over(
@@ -79,45 +79,83 @@ def _left_over(
         by_frame[line.frame].add(at)
     left, reach = [], 1.001 * (tolerance or 0)
     for (frame, free), places in sorted(groups.items(), key=lambda group: len(group[0][1])):
-        # The number that tells most lines apart finds the few that can fit.
         counted = [place for place in range(len(wanted[places[0]].numbers)) if place not in free]
-        telling = max(counted, key=lambda place: len({wanted[at].numbers[place] for at in places}), default=None)
-        offers = sorted((_values(found[at], telling, counted), at) for at in by_frame[frame])
-        for values, at in sorted((_values(wanted[at], telling, counted), at) for at in places):
-            start = bisect.bisect_left(offers, values[0] - reach, key=lambda offer: offer[0][0])
-            stop = bisect.bisect_right(offers, values[0] + reach, key=lambda offer: offer[0][0])
-            fits = (i for i in range(start, stop) if wanted[at].fits(found[offers[i][1]], tolerance, free))
-            fitting = next(fits, None)
-            if fitting is None:
+        sides = {at: wanted[at] for at in places}, {at: found[at] for at in by_frame[frame]}
+        own, offers = _sorted_by_values(sides, counted, reach)
+        for cluster, values, at in own:
+            near = offers[cluster]
+            start = bisect.bisect_left(near, values[0] - reach, key=lambda offer: offer[0][0])
+            stop = bisect.bisect_right(near, values[0] + reach, key=lambda offer: offer[0][0])
+            fits = (i for i in reversed(range(start, stop)) if wanted[at].fits(found[near[i][1]], tolerance, free))
+            if (fitting := next(fits, None)) is None:
                 left.append(at)
             else:
-                by_frame[frame].remove(offers.pop(fitting)[1])
+                by_frame[frame].remove(near.pop(fitting)[1])
     rest = sorted(at for places in by_frame.values() for at in places)
-    return _without_look_alikes(expected, got, sorted(left), rest)
+    return _without_look_alikes(expected, got, sorted(left), rest, tolerance)
 
 
-def _values(line: Parsed, telling: int | None, counted: Sequence[int]) -> list[float]:
-    return [0.0] if telling is None else [value_of(line.numbers[place]) for place in (telling, *counted)]
+def _sorted_by_values(
+    sides: Sequence[dict[int, Parsed]], counted: Sequence[int], reach: float
+) -> tuple[list[tuple[Hashable, list[float], int]], dict[Hashable, list[tuple[list[float], int]]]]:
+    """Return the first side's lines, the highest values first, and the second side's by cluster, the lowest first.
+
+    Lines can only fit within a cluster: at each place, no gap wider than `reach` lies between their numbers.
+    """
+    values = [{at: [value_of(line.numbers[place]) for place in counted] for at, line in s.items()} for s in sides]
+    clusters = []
+    for column in zip(*values[0].values(), *values[1].values(), strict=True):
+        distinct = sorted({*column})
+        gaps = itertools.accumulate((b - a > reach for a, b in itertools.pairwise(distinct)), initial=0)
+        clusters.append(dict(zip(distinct, gaps, strict=True)))
+    # The place with the most values in a cluster finds the few lines that can fit.
+    crowding = [len(cluster) / (1 + max(cluster.values())) for cluster in clusters]
+    telling = sorted(range(len(clusters)), key=lambda column: -crowding[column])[:1]
+
+    def entries(side: dict[int, list[float]]) -> list[tuple[Hashable, list[float], int]]:
+        return sorted(
+            (tuple(map(dict.get, clusters, row)), [*(row[column] for column in telling), *row, 0.0], -at)
+            for at, row in side.items()
+        )
+
+    offers: dict[Hashable, list[tuple[list[float], int]]] = defaultdict(list)
+    for cluster, row, at in entries(values[1]):
+        offers[cluster].append((row, -at))
+    return [(cluster, row, -at) for cluster, row, at in reversed(entries(values[0]))], offers
 
 
 def _without_look_alikes(
-    expected: Sequence[Expected], got: Sequence[str], lost: list[int], new: list[int]
+    expected: Sequence[Expected], got: Sequence[str], lost: list[int], new: list[int], tolerance: float | None
 ) -> tuple[list[int], list[int]]:
-    """Match each line whose text varies with one that has all its steady pieces."""
-    pieces, left = {at: pieces_of(got[at]) for at in new}, []
-    for at in lost:
-        line = expected[at]
-        steady = line.steady_pieces() if line.other is not None and not _is_void(line) else None
-        twin = steady and next((to for to, own in pieces.items() if _holds(own, steady)), None)
-        if isinstance(twin, int):
-            del pieces[twin]
-        else:
-            left.append(at)
-    return left, list(pieces)
+    """Match each line whose text varies with one that differs only there."""
+    varying = [at for at in lost if expected[at].other is not None and not _is_void(expected[at])]
+    pieces, matched = {at: pieces_of(got[at]) if varying else [] for at in new}, set()
+    holders: dict[str, dict[int, None]] = defaultdict(dict)
+    for to, own in pieces.items():
+        for piece in own:
+            holders[piece][to] = None
+    for at in varying:
+        stretches = expected[at].steady_stretches()
+        held = sorted((holders[piece] for stretch in stretches for piece in stretch if holders[piece]), key=len)
+        tried = itertools.chain([at] * (at in pieces), *(itertools.islice(some, _LOOK_ALIKES) for some in held[:2]))
+        if (twin := next((to for to in tried if _holds(pieces[to], stretches, tolerance)), None)) is not None:
+            matched.add(at)
+            for piece in pieces.pop(twin):
+                holders[piece].pop(twin, None)
+    return [at for at in lost if at not in matched], list(pieces)
 
 
-def _holds(pieces: Sequence[str], wanted: Sequence[str]) -> bool:
-    return Indel.similarity(pieces, wanted) == 2 * len(wanted)
+def _holds(pieces: Sequence[str], stretches: Sequence[Sequence[str]], tolerance: float | None) -> bool:
+    """Return whether the pieces are these stretches, with anything between them."""
+    end = 0
+    for number, stretch in enumerate(stretches):
+        last = len(pieces) - len(stretch)
+        starts = range(max(end, last) if number == len(stretches) - 1 else end, (last if number else min(last, 0)) + 1)
+        fits = (at for at in starts if all(are_close(own, pieces[at + i], tolerance) for i, own in enumerate(stretch)))
+        if (start := next(fits, None)) is None:
+            return False
+        end = start + len(stretch)
+    return True
 
 
 class _Word(NamedTuple):
@@ -140,12 +178,20 @@ def by_words(expected: Sequence[Expected], got: Sequence[str], tolerance: float 
     edits = min(alignments, key=len)
     totals, changed = [0] * len(expected), [0] * len(expected)
     for word in wanted:
-        totals[word.line] += word.free is not None and not word.free
+        totals[word.line] += _counts(word)
     for line, _ in edits:
         changed[line] += 1
     partners = dict(reversed(edits))
     lines = [ChangedLine(at + 1, expected[at].text, None if to is None else got[to]) for at, to in partners.items()]
     return Difference(totals, changed, lines[::-1])
+
+
+def _counts(word: _Word) -> bool:
+    """A word such as `7,cat,1.2` holds an answer beside what varies. One such as `(1.2ms)` does not."""
+    if not word.free:
+        return word.free is not None
+    parsed = Parsed.of(word.text)
+    return len(word.free) < len(parsed.numbers) or any(map(str.isalpha, TIME_UNIT.sub("", " ".join(parsed.frame))))
 
 
 def _words(line: Expected, number: int) -> list[_Word]:

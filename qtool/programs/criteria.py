@@ -12,6 +12,7 @@ from qtool.config.schema import LINES, Config
 from qtool.errors import InputError
 from qtool.files import refusing
 from qtool.programs.agreement import ChangedLine, Difference, by_lines, by_words
+from qtool.programs.text import as_shown
 from qtool.programs.varying import Expected
 
 _ROUNDING = 1e-9
@@ -70,7 +71,7 @@ class Criteria:
 
     def score_in(self, printed: str) -> float | None:
         """Return the last number that the pattern captures, or that it matches if it has no group."""
-        matches = list(self.score.finditer(printed.replace("\r\n", "\n"))) if self.score else []
+        matches = list(self.score.finditer(as_shown(printed))) if self.score else []
         for text in (text for match in reversed(matches) for text in reversed(match.groups() or [match[0]]) if text):
             try:
                 return number if math.isfinite(number := float(text.strip().rstrip("%."))) else None

@@ -35,8 +35,7 @@ class Destination:
                 blocked = (folder for folder in target.parents if os.path.lexists(folder) and not folder.is_dir())
                 taken = next(blocked, None) or (os.path.lexists(target) and not self._is_replaceable(file) and target)
                 if taken:
-                    fact = f"is in the way, and is neither a copy from {self._source.root} nor a model that qtool wrote"
-                    raise InputError(taken, fact, "move it away, or choose another folder")
+                    raise _in_the_way(taken, self._source.root)
 
     @contextmanager
     def writing(self, copied: Collection[Path]) -> Iterator[Path]:
@@ -52,6 +51,8 @@ class Destination:
                     (new / file).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(self._source.root / file, new / file)
                     (new / file).chmod((self._source.root / file).stat().st_mode | 0o200)
+                for folder in self._source.empty_folders:
+                    (new / folder).mkdir(parents=True, exist_ok=True)
                 if self._real.exists():
                     self._merge(new, work / "old")
                 else:
@@ -77,20 +78,17 @@ class Destination:
                     shutil.move(target, aside)
                 shutil.move(new / file, target)
             undo.pop_all()
+        for folder in self._source.empty_folders:
+            with suppress(OSError):
+                (self._real / folder).mkdir(parents=True)
         for stale in self._stale - {self.path / file for file in files}:
             _quietly(stale.unlink)
 
     def _is_replaceable(self, file: Path) -> bool:
         target = self.path / file
-        if not target.is_file():
-            return False
-        if filecmp.cmp(target, self._source.root / file, shallow=False):
-            return True
-        with suppress(InputError):
-            if is_model_name(file) and METADATA_KEY in (earlier := load_model(target)).model.metadata_props:
-                self._stale.update(data for data in earlier.files[1:] if data.name.startswith(target.name))
-                return True
-        return False
+        files = _replaceable_files(target, self._source.root / file)
+        self._stale.update(data for data in files[1:] if data.name.startswith(target.name))
+        return bool(files)
 
     def _refuse_inside_source(self, folder: Path) -> None:
         real = Path(os.path.realpath(folder))
@@ -100,6 +98,30 @@ class Destination:
 
     def _refusing(self) -> AbstractContextManager[None]:
         return refusing(self.path, "cannot be written", "free some space or choose another folder", OSError)
+
+
+def refuse_if_taken(target: Path, model: Path) -> None:
+    """Refuse to write a model into a folder that has a file of the user's under its name."""
+    with refusing(target, "cannot be written", "choose another folder", OSError):
+        if os.path.lexists(target) and model.is_file() and not _replaceable_files(target, model):
+            raise _in_the_way(target, model.parent)
+
+
+def _replaceable_files(target: Path, original: Path) -> tuple[Path, ...]:
+    """Return the target if it is a copy of the original, or with its data if qtool wrote it. Otherwise nothing."""
+    if not target.is_file():
+        return ()
+    if filecmp.cmp(target, original, shallow=False):
+        return (target,)
+    with suppress(InputError):
+        if is_model_name(target) and METADATA_KEY in (earlier := load_model(target)).model.metadata_props:
+            return earlier.files
+    return ()
+
+
+def _in_the_way(path: Path, source: Path) -> InputError:
+    fact = f"is in the way, and is neither a copy from {source} nor a model that qtool wrote"
+    return InputError(path, fact, "move it away, or choose another folder")
 
 
 def _put_back(target: Path, aside: Path, was_there: bool) -> None:

@@ -17,12 +17,14 @@ def is_model_name(path: Path) -> bool:
 
 
 class ModelFolder:
-    """`files` and `models` are relative to `root`."""
+    """`files`, `models` and `empty_folders` are relative to `root`."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
         with refusing(root, "cannot be read", "check its permissions", OSError):
-            self.files = sorted(file.relative_to(root) for file in _files_in(root, ()))
+            paths = sorted(_leaves_of(root, ()))
+        self.files = [path.relative_to(root) for path in paths if path.is_file()]
+        self.empty_folders = [path.relative_to(root) for path in paths if path.is_dir()]
         self.models = [file for file in self.files if is_model_name(file)]
         if not self.models:
             raise InputError(root, "is a folder that holds no .onnx file", "give the folder of an ONNX export")
@@ -73,12 +75,14 @@ class ModelFolder:
         return InputError(self.root, f"is a folder with several models ({listed(map(str, self.models))})", remedy)
 
 
-def _files_in(folder: Path, above: Sequence[str]) -> Iterator[Path]:
-    """Links are followed, since a download cache is made of them."""
+def _leaves_of(folder: Path, above: Sequence[str]) -> Iterator[Path]:
+    """Yield the files and the empty folders. Links are followed, since a download cache is made of them."""
     if (real := os.path.realpath(folder)) in above:
         return
-    for path in folder.iterdir():
+    if not (paths := [*folder.iterdir()]):
+        yield folder
+    for path in paths:
         if path.is_dir() and path.name not in _NOT_CONTENT:
-            yield from _files_in(path, (*above, real))
+            yield from _leaves_of(path, (*above, real))
         elif path.is_file():
             yield path

@@ -11,18 +11,21 @@ from typing import NamedTuple
 
 from qtool.errors import InputError, counted, listed
 from qtool.files import cause_of
+from qtool.programs.agreement import ChangedLine
 from qtool.programs.criteria import Criteria, ProgramResult, Score, Shortfall, Timing
+from qtool.programs.scrambled import save_scrambled
 from qtool.programs.text import lines_of
-from qtool.programs.varying import expect, marked
+from qtool.programs.varying import expect, marked, side_by_side
 from qtool.progress import activity, stage
 from qtool.recording.captured import has_input, run_captured
 from qtool.recording.harvest import take_feeds, why_nothing_ran
 from qtool.recording.hook.sampling import SampleLimits
 from qtool.recording.hook.staging import ModelSource, StagedModel, read_notes, read_opened, source_of
-from qtool.runtime.scratch import no_room
+from qtool.runtime.scratch import no_room, scratch_folder
 
 _NO_FEEDS = SampleLimits(0)
 _HANG_SECONDS = 5.0
+_SCRAMBLED_PATIENCE = 2.0  # a program that takes longer has noticed
 _FEWER_RUNS = 0.9
 _FEW, _KEPT_LINES = 20, 200
 _CACHE_REMEDY = "switch the program's cache off, or let the command clear it first"
@@ -72,7 +75,9 @@ class Program:
         self.runs, self.notes, self.feeds = 0, list[str](), dict[Path, Path]()
         self._keys = {model: {source_of(model).key} for model in models}
         for other, model in (stand_ins or {}).items():
-            self._keys[model].add(source_of(other).key)
+            self._keys[model] |= {source_of(other).key, _content_key(other)}
+        self._seen_keys: set[str] = set()
+        self._has_unknown_bytes = False
         self._staging = work / "staging"
         first = self._run_in_float(limits, timeout)
         self._opened = self._identify(read_opened(self._staging))
@@ -106,6 +111,27 @@ class Program:
         timed = (model for model, use in uses.items() if use.seconds and not run.failure)
         return Answer(result, {model: Timing(self.uses[model].seconds, uses[model].seconds) for model in timed})
 
+    def refuse_if_blind(self) -> None:
+        """Raise InputError if the program meets its limits on ruined models too."""
+        with scratch_folder() as folder, stage("running the program on scrambled weights", 0.03):
+            models = [model for model, use in self.uses.items() if use.runs and self.twin_of(model) == model]
+            files = {model: folder / f"{at}.onnx" for at, model in enumerate(models)}
+            files = {model: file for model, file in files.items() if save_scrambled(model, file)}
+            if not files or not (result := self.ask(files, _SCRAMBLED_PATIENCE).result).passed:
+                return
+            self._run({model: model for model in self._keys}, _NO_FEEDS, math.inf)  # so that its files hold no nonsense
+        if (score := result.score) and score.max_drop is not None:
+            fact = f"scores {score.model:g} with scrambled weights and {score.reference:g} in float"
+            remedy = "capture a score that is higher when better, such as 1 less an error rate, or tighten the limit"
+        else:
+            fact = f"keeps {result.agreement:.1f}% of its {result.compare} even with scrambled weights"
+            remedy = "let it print its answers and little else on standard output, or tighten the limit"
+        raise InputError(self._subject, f"{fact}, so any model would pass", remedy)
+
+    def may_need(self, model: Path) -> bool:
+        """Return whether any run opened the model, or bytes that the program may have made from it."""
+        return self._has_unknown_bytes or not self._seen_keys.isdisjoint(self._keys[model])
+
     def shortfall(self, result: ProgramResult) -> Shortfall:
         return self.criteria.shortfall(result, len(self._expected))
 
@@ -126,6 +152,7 @@ class Program:
             uses = {key: Use(model.runs(), model.seconds()) for key, model in staged.items()}
         except OSError as error:
             raise no_room(cause_of(error)) from error
+        self._seen_keys.update(uses)
         return _Run(ran.printed, ran.seconds, ran.failure, uses)
 
     def _run_in_float(self, limits: SampleLimits, timeout: float) -> _Run:
@@ -134,7 +161,8 @@ class Program:
         if run.failure:
             when = "on the float models" if self.runs == 1 else "in its second run on the float models"
             remedy = "make it work without qtool" if self.runs == 1 else "make sure that it can run several times"
-            raise InputError(self._subject, f"{run.failure} {when}", remedy + _input_hint())
+            remedy = "raise --time-limit, or give it less work" if run.seconds > timeout else remedy + _input_hint()
+            raise InputError(self._subject, f"{run.failure} {when}", remedy)
         return run
 
     def _identify(self, sources: Sequence[ModelSource]) -> dict[Path, set[str]]:
@@ -145,10 +173,14 @@ class Program:
         keys = {source.key for source in sources}
         contents = {model: {_content_key(model)} for model in self._keys if any(not s.path for s in sources)}
         found = {model: own for model in self._keys if (own := {source_of(model).key, *contents.get(model, ())} & keys)}
-        others = [s.path or "a model given as bytes" for s in sources if not any(s.key in k for k in found.values())]
+        unknown = [source for source in sources if not any(source.key in own for own in found.values())]
+        others = [source.path or "a model given as bytes" for source in unknown]
+        self._has_unknown_bytes = not all(source.path for source in unknown)
         if not found:
             fact = f"opened none of the models given to qtool, but {listed(others, quote='')}"
-            raise InputError(self._subject, fact, "let the command name the same float models as qtool")
+            remedy = "let the command name the same float models as qtool"
+            remedy += ", and give InferenceSession their paths or their unchanged bytes" * self._has_unknown_bytes
+            raise InputError(self._subject, fact, remedy)
         if others:
             self.notes.append(f"the program also opened {listed(others, quote='')}, which qtool left as it is")
         return found
@@ -237,12 +269,17 @@ class Program:
             reference_seconds=sum(use.seconds for use in self._distinct(self.uses)),
             seconds=None if run.failure else seconds,
             changed_lines=len(changes),
-            changes=tuple(changes[:_KEPT_LINES]),
+            changes=tuple(map(self._starred, changes[:_KEPT_LINES])),
             varying_lines=len(varying),
             varying=tuple(dict.fromkeys(map(marked, varying[:_KEPT_LINES]))),
             runs=self.runs,
         )
         return replace(result, passed=not run.failure and result.agrees and (score is None or score.holds))
+
+    def _starred(self, change: ChangedLine) -> ChangedLine:
+        if change.reference is None or change.model is None:
+            return change
+        return ChangedLine(change.number, *side_by_side(self._expected[change.number - 1], change.model))
 
 
 def _content_key(model: Path) -> str:

@@ -4,18 +4,18 @@ Leaving out too much would hide real changes, so only what was seen to vary is l
 by chance, so a place that varies in many lines of one form counts as varying in all of them.
 """
 
+import itertools
 import re
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from rapidfuzz.distance import Indel
 
-from qtool.programs.text import Parsed, value_of, with_numbers_hidden
+from qtool.programs.text import Parsed, pieces_of, value_of, with_numbers_hidden
 
 _MANY = 0.25  # of the lines of one form
-_TIME_UNIT = re.compile(r"([mµun]?s|m?secs?|(milli)?seconds?|\w+/s(ec)?|fps)\b", re.IGNORECASE)
-_PIECE = re.compile(r"\w+|\S")
+TIME_UNIT = re.compile(r"\b([mµun]?s|m?secs?|(milli)?seconds?|\w+/s(ec)?|fps)\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,15 @@ class Expected:
     def varies(self) -> bool:
         return bool(self.free) or self.other is not None
 
-    def steady_pieces(self) -> list[str]:
-        """Return the words and signs that both runs printed in a line whose text varies."""
-        pieces = pieces_of(self.text)
-        return [pieces[at] for at in shared_places(pieces, pieces_of(self.other or ""))]
+    def steady_stretches(self) -> list[list[str]]:
+        """Return the pieces before, between and after the parts that vary, in a line whose text does."""
+        pieces, stretches = pieces_of(self.text), [list[str]()]
+        for block in Indel.opcodes(pieces, pieces_of(self.other or "")):
+            if block.tag == "equal":
+                stretches[-1] += pieces[block.src_start : block.src_end]
+            else:
+                stretches.append([])
+        return stretches
 
 
 def marked(line: Expected) -> str:
@@ -48,8 +53,12 @@ def marked(line: Expected) -> str:
     return " ".join(word if at in steady else "*" for at, word in enumerate(words))
 
 
-def pieces_of(text: str) -> list[str]:
-    return _PIECE.findall(text)
+def side_by_side(line: Expected, got: str) -> tuple[str, str]:
+    """Return both lines with stars for the numbers that vary, as far as they are alike, so that the change shows."""
+    frames = zip(Parsed.of(line.text).frame[:-1], Parsed.of(got).frame[:-1], strict=False)
+    alike = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], frames))
+    places = frozenset(place for place in line.free if place < alike)
+    return with_numbers_hidden(line.text, places), with_numbers_hidden(got, places)
 
 
 def shared_places(first: Sequence[str], second: Sequence[str]) -> list[int]:
@@ -72,47 +81,95 @@ def expect(first: Sequence[str], second: Sequence[str]) -> list[Expected]:
     """Return the lines of the first run, each with what the second run shows to vary in it."""
     if not (own := unmatched(first, second)):
         return [Expected(line) for line in first]
-    parsed = [Parsed.of(line) for line in first]
-    theirs = {at: Parsed.of(second[at]) for at in unmatched(second, first)}
-    twins = dict(_twins({at: parsed[at] for at in own}, theirs))
-    spare = (second[at] for at in sorted(theirs.keys() - twins.values()))
-    others = {at: next(spare, "") for at in own if at not in twins}
+    new = unmatched(second, first)
+    parsed, theirs = ([*map(Parsed.of, lines)] for lines in (first, second))
+    twins, lone, spare = _twins(parsed, theirs, {*own}, {*new})
+    others = _look_alikes({at: first[at] for at in lone}, [second[at] for at in spare])
     seen = {at: _differing(parsed[at], theirs[twin]) for at, twin in twins.items()}
-    varied = Counter(form for at, places in seen.items() for place in places for form in _forms(parsed[at], place))
-    every = Counter(form for line in parsed for place in range(len(line.numbers)) for form in _forms(line, place))
+    forms = [_forms(line) for line in parsed]
+    varied = Counter(form for at, places in seen.items() for place in places for form in forms[at][place])
+    every = Counter(form for line in forms for number in line for form in number)
     usual = {form for form, count in varied.items() if count >= max(_MANY * every[form], 2)}
 
     def free(at: int) -> frozenset[int]:
-        places = range(len(parsed[at].numbers))
-        return frozenset([*seen.get(at, ()), *(place for place in places if usual & {*_forms(parsed[at], place)})])
+        places = (place for place, number in enumerate(forms[at]) if not usual.isdisjoint(number))
+        return frozenset([*seen.get(at, ()), *places])
 
     return [Expected(line, free(at), others.get(at)) for at, line in enumerate(first)]
 
 
-def _twins(own: dict[int, Parsed], theirs: dict[int, Parsed]) -> Iterator[tuple[int, int]]:
-    """Pair the lines that differ only in numbers: in the order of the run, or of the numbers if that fits better."""
+def _twins(
+    first: Sequence[Parsed], second: Sequence[Parsed], own: set[int], new: set[int]
+) -> tuple[dict[int, int], list[int], list[int]]:
+    """Pair the lines that differ only in numbers, and return the rest of those that are in one run only.
+
+    A wrong pairing makes answers seem to vary. So of several, that one wins in which the fewest places do.
+    """
     groups: dict[Hashable, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
-    for side, lines in enumerate((own, theirs)):
-        for at, line in lines.items():
+    for side, lines in enumerate((first, second)):
+        for at, line in enumerate(lines):
             groups[line.frame][side].append(at)
 
-    def by_numbers(places: list[int], lines: dict[int, Parsed]) -> list[int]:
-        return sorted(places, key=lambda at: [*map(value_of, lines[at].numbers)])
+    def cost(pairs: Sequence[tuple[int, int]]) -> tuple[int, int]:
+        places = [place for a, b in pairs for place in _differing(first[a], second[b])]
+        return len({*places}), len(places)
 
+    twins: dict[int, int] = {}
     for left, right in groups.values():
-        orders = (left, right), (by_numbers(left, own), by_numbers(right, theirs))
-        pairings = [list(zip(*order, strict=False)) for order in orders]
-        yield from min(pairings, key=lambda pairs: sum(len(_differing(own[a], theirs[b])) for a, b in pairs))
+        rest = [at for at in left if at in own], [at for at in right if at in new]
+        if all(rest):
+            # Two lines can be equal by chance, as their times are. Without those, the others would be out of step.
+            orders = [(left, right), rest] if len(left) == len(right) > len(rest[0]) else [rest]
+            orders += [_by_steadiest(first, second, *order) for order in orders if len(left) + len(right) > 2]
+            twins |= min(([*zip(*order, strict=False)] for order in orders), key=cost)
+    return twins, sorted(own - twins.keys()), sorted(new - {*twins.values()})
+
+
+def _by_steadiest(
+    first: Sequence[Parsed], second: Sequence[Parsed], left: list[int], right: list[int]
+) -> tuple[list[int], list[int]]:
+    """Sort lines of one frame by their numbers, beginning with the places that hold the same ones in both runs."""
+
+    def change(place: int) -> int:
+        own, other = (first[at].numbers[place] for at in left), (second[at].numbers[place] for at in right)
+        return (Counter(own) - Counter(other)).total()
+
+    places = sorted(range(len(first[left[0]].numbers)), key=change)
+
+    def ordered(lines: Sequence[Parsed], members: list[int]) -> list[int]:
+        return sorted(members, key=lambda at: [value_of(lines[at].numbers[place]) for place in places])
+
+    return ordered(first, left), ordered(second, right)
+
+
+def _look_alikes(own: Mapping[int, str], theirs: Sequence[str]) -> dict[int, str]:
+    """Pair lines that are equal in the pieces that both runs printed somewhere, and the others in their order."""
+    shared = {*pieces_of(" ".join(own.values()))} & {*pieces_of(" ".join(theirs))}
+
+    def key(line: str) -> Hashable:
+        return tuple(piece for piece in pieces_of(line) if piece in shared)
+
+    offers: dict[Hashable, deque[int]] = defaultdict(deque)
+    for to, line in enumerate(theirs):
+        offers[key(line)].append(to)
+    pairs = {at: alike.popleft() for at, line in own.items() if (alike := offers[key(line)])}
+    spare = (theirs[to] for to in sorted(to for alike in offers.values() for to in alike))
+    return {at: theirs[pairs[at]] if at in pairs else next(spare, "") for at in own}
 
 
 def _differing(first: Parsed, second: Parsed) -> list[int]:
     return [at for at, (one, other) in enumerate(zip(first.numbers, second.numbers, strict=True)) if one != other]
 
 
-def _forms(line: Parsed, place: int) -> Iterator[Hashable]:
-    """Yield what makes a number one of a sort: its place in a frame, before a unit of time, or in a time stamp."""
-    yield hash(line.frame), place
-    if unit := _TIME_UNIT.match(line.frame[place + 1]):
-        yield unit[0], place - len(line.numbers)
-    if ":" in line.numbers[place]:
-        yield "stamp", hash(line.frame[: place + 1])
+def _forms(line: Parsed) -> list[list[Hashable]]:
+    """Return what makes each number one of a sort: its place in a frame, before a unit of time, or in a time stamp."""
+    frame, start, forms = hash(line.frame), 0, []
+    for place, number in enumerate(line.numbers):
+        start = hash((start, line.frame[place]))
+        own: list[Hashable] = [(frame, place)]
+        if unit := TIME_UNIT.match(line.frame[place + 1]):
+            own.append((unit[0], place - len(line.numbers)))
+        if ":" in number:
+            own.append(("stamp", start))
+        forms.append(own)
+    return forms

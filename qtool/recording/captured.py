@@ -17,6 +17,7 @@ from qtool.recording.hook.sampling import SampleLimits
 from qtool.recording.hook.staging import write_limits, write_swaps
 
 _POLL_SECONDS, _GRACE_SECONDS, _TIDY_SECONDS = 0.05, 1.0, 2.0
+_STEADY = {"PYTHONHASHSEED": "0"}  # or each run prints a set in another order
 _ERROR_BYTES, _ERROR_CHARACTERS = 4096, 300
 
 
@@ -46,7 +47,9 @@ def run_captured(
     out, errors, began = staging / "stdout", staging / "stderr", time.monotonic()
     with out.open("wb") as stdout, errors.open("wb") as stderr, _rewound_input() as stdin:
         # In a session of its own, the program can be stopped together with all its children.
-        program = start_hooked(command, staging, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True)
+        program = start_hooked(
+            command, staging, _STEADY, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True
+        )
         try:
             failure = _wait(program, out, began + timeout, staging, limits)
         finally:

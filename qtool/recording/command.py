@@ -3,7 +3,7 @@
 import os
 import shlex
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +24,12 @@ def words_of(command: Command) -> list[str]:
     return words
 
 
-def start_hooked(command: Sequence[str], staging: Path, **options: Any) -> subprocess.Popen[bytes]:
+def start_hooked(
+    command: Sequence[str], staging: Path, defaults: Mapping[str, str] | None = None, **options: Any
+) -> subprocess.Popen[bytes]:
+    """`defaults` has variables to set unless the user has."""
     search_path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": search_path, "QTOOL_RECORD_STAGING": str(staging)}
+    environment = {**(defaults or {}), **os.environ, "PYTHONPATH": search_path, "QTOOL_RECORD_STAGING": str(staging)}
     try:
         return subprocess.Popen(command, env=environment, **options)
     except OSError as error:

@@ -47,7 +47,7 @@ class Overview:
         if self.copied:
             yield "float", f"{listed(self.copied, quote='')}: copied, as there are no feeds"
         if self.left_out:
-            yield "left out", f"{', '.join(self.left_out)}: never opened by the program"
+            yield "left out", f"{', '.join(self.left_out)}: not copied, as the program never opened that"
 
     def tables(self) -> list[TextTable]:
         models = table_of(

@@ -23,7 +23,7 @@ def program_facts(program: ProgramResult | None) -> Iterator[tuple[str, str]]:
     if score := program.score:
         yield "score", f"{'none' if score.model is None else f'{score.model:g}'} (float: {score.reference:g})"
     if timing := Timing.of(program):
-        yield "time", f"{timing.speedup:.2f}x in onnxruntime, {times_of(timing)}"
+        yield "speed", f"{timing.speedup:.2f}x in onnxruntime, {times_of(timing)}"
 
 
 def program_caveats(program: ProgramResult | None) -> Iterator[tuple[str, str]]:
@@ -75,7 +75,7 @@ def program_misses(program: ProgramResult | None) -> Iterator[str]:
 def run_line(run: Asked, unit: str) -> str:
     figures = [f"{run.agreement:.1f}% of {unit} unchanged"] if run.agreement is not None else []
     figures += [f"score {run.score:g}"] if run.score is not None else []
-    estimate = f"at an estimated {1 / max(run.time, 1e-9):.2f}x the speed and {run.size:.2f}x the size"
+    estimate = f"at about {1 / max(run.time, 1e-9):.2f}x speed and {run.size:.2f}x size"
     return f"{'passed' if run.passed else 'missed'} {estimate}: {run.failure or ', '.join(figures)}"
 
 

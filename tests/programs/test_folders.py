@@ -70,6 +70,22 @@ def test_one_model_goes_into_a_folder_that_is_named_as_one():
         quantize("float/first.onnx", "float/")
 
 
+def test_one_model_does_not_replace_the_users_in_a_folder():
+    save_classifier("mine/first.onnx", 5)
+    before = contents("mine")
+    with pytest.raises(qtool.InputError, match=r"first.onnx: is in the way"):
+        quantize("float/first.onnx", "mine/")
+    assert contents("mine") == before
+    assert all(quantize("float/first.onnx", "new/").passed for _ in range(2))
+
+
+def test_empty_subfolders_are_kept():
+    for name in ("results", "parts/logs"):
+        Path("float", name).mkdir()
+        quantize()
+        assert Path("int8", name).is_dir()
+
+
 def test_a_download_cache_of_links_becomes_plain_files():
     Path("float/config.json").rename("blob")
     Path("float/config.json").symlink_to("../blob")

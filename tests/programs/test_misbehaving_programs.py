@@ -7,11 +7,14 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import onnx
+import onnxruntime as ort
 import pytest
 from apps import SINGLE, app, command_line, save_classifier
 
 import qtool
 from qtool.programs import program
+from qtool.programs.scrambled import save_scrambled
 
 CACHED = """
 if not Path("cache").exists():
@@ -75,7 +78,7 @@ def test_a_silent_program_still_gives_feeds():
 )
 def test_a_candidate_on_which_it_fails_or_hangs_has_missed(fault, failure, monkeypatch):
     monkeypatch.setattr(program, "_HANG_SECONDS", 3.0)
-    body = f"if {HAS_INT8} and len(Path('runs.log').read_text()) == 3: {fault}\n" + SINGLE
+    body = f"if {HAS_INT8} and len(Path('runs.log').read_text()) == 4: {fault}\n" + SINGLE
     result = quantize(app(body), min_agreement=50)
     assert failure in result.program.asked[0].failure and not result.program.asked[0].passed
     assert result.passed and not result.program.failure
@@ -92,7 +95,42 @@ def test_if_it_fails_on_every_candidate_the_goal_is_missed():
 
 
 def test_too_little_output_is_named():
-    assert "prints only 1 line" in quantize(app(RUN + "print('done')"), min_agreement=90).notes[0]
+    body = f"print({RUN.strip()}[0].argmax())"
+    assert "prints only 1 line" in quantize(app(body), min_agreement=90).notes[0]
+
+
+ANSWERS = """
+model = open_model("first.onnx")
+answers = np.array([model.run(None, {"x": x})[0].argmax() for x in samples])
+np.save("answers.npy", answers)
+if not Path("first.npy").exists():
+    np.save("first.npy", answers)
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "goal"),
+    [
+        ("for number in range(200): print('done with', number)", {"min_agreement": 99}),
+        ("print(*np.load('first.npy'))", {"min_agreement": 99, "compare": "words"}),
+        ("print('errors', (answers != np.load('first.npy')).mean())", {"score": "errors (.*)", "max_metric_drop": 0}),
+    ],
+)
+def test_a_judge_that_passes_any_model_is_refused(ending, goal):
+    command = app(ANSWERS + ending)
+    with pytest.raises(qtool.InputError, match=r"scrambled weights.*so any model would pass"):
+        quantize(command, **goal)
+    assert Path("answers.npy").read_bytes() == Path("first.npy").read_bytes() and not Path("int8").exists()
+    with pytest.raises(qtool.InputError, match="so any model would pass"):
+        qtool.inspect("float/unused.onnx", reference="float/first.onnx", command=command, **goal)
+
+
+def test_weights_in_constant_nodes_are_scrambled_too():
+    text = """<ir_version: 8, opset_import: ["": 17]> g (float[1, 2] x) => (float[1, 2] y) {
+        w = Constant<value = float[2, 2] {1, 2, 3, 4}>() y = MatMul(x, w) }"""
+    onnx.save(onnx.parser.parse_model(text), "model.onnx")
+    assert save_scrambled(Path("model.onnx"), Path("out.onnx"))
+    assert ort.InferenceSession("out.onnx").run(None, {"x": [[1.0, 0.0]]})[0].tolist() == [[4, 3]]
 
 
 def test_a_partial_cache_is_named():

@@ -1,11 +1,14 @@
 """Comparing what a program printed: lines, words, numbers, and the parts that vary by themselves."""
 
+import uuid
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from qtool.api.settings import load_config
+from qtool.programs import agreement
 from qtool.programs.agreement import ChangedLine, by_lines, by_words
 from qtool.programs.criteria import Criteria
 from qtool.programs.text import lines_of
@@ -116,6 +119,52 @@ def test_a_path_that_varies_is_left_out(compare):
     assert changed(compare, first, "wrote cat to /tmp/kk\nend", second)[0] == 0
     assert changed(compare, first, "wrote dog to /tmp/kk\nend", second)[0] == 1
     assert [marked(line) for line in expect(lines_of(first), lines_of(second)) if line.varies] == ["wrote cat to *"]
+
+
+def printed_as(form, seed, count=60, wrong=(), shift=0.0, shuffled=False):
+    rng, lines = np.random.default_rng(seed), []
+    for n in range(count):
+        own = {"id": uuid.UUID(bytes=rng.bytes(16)), "tmp": "".join(rng.choice([*"ghijklm"], 9))}
+        own |= {"ms": rng.uniform(1, 3), "worker": rng.integers(2), "score": n % 89 / 100 + shift}
+        lines.append(form.format(n=n, label="dog" if n in wrong else "cat", index=9 if n in wrong else n % 7, **own))
+    return "\n".join(rng.permutation(lines) if shuffled else lines)
+
+
+@BOTH
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{n},{label},{ms:.2f}",
+        '{{"id":"{id}","n":{n},"label":"{label}"}}',
+        "pool-0_{worker} {n} {label}",
+        "/tmp/{tmp} {n} {label} {score:.3f}",
+        "\x1b[32m{score:.3f}\x1b[0m {n} {label}",
+        "{ms:.1f} ms: class {index}",
+        "{tmp}\r{n} {label}",
+    ],
+)
+def test_exactly_the_wrong_answers_count(compare, form):
+    first, second, got = printed_as(form, 0), printed_as(form, 1), printed_as(form, 2, wrong=(3, 17), shift=0.002)
+    found, count = changed(compare, first, got, second, tolerance=0.005)
+    assert found == 2 and count >= 60
+
+
+@pytest.mark.parametrize("form", ["{id} {n} {label}", "{ms:.4f} {n} {index}", "{tmp} {n} {label}"])
+def test_lines_in_any_order_keep_their_answers_behind_a_part_that_varies(form):
+    first, second, got = (printed_as(form, seed, wrong=[5] * (seed > 1), shuffled=True) for seed in range(3))
+    assert changed(by_lines, first, got, second) == (1, 60)
+
+
+def test_a_line_with_a_varying_path_may_not_gain_answers():
+    assert changed(by_lines, "/tmp/aa: cat", "/tmp/cc: cat dog", "/tmp/bb: cat") == (1, 1)
+
+
+@pytest.mark.parametrize("form", ["/tmp/{tmp} {n} {label}", "{index} {label} {score:.3f} {ms:.3f}"])
+def test_many_lines_take_few_comparisons(form):
+    first, second, got = (printed_as(form, seed, 2000, range(0, 2000 * (seed > 1), 4)) for seed in range(3))
+    with mock.patch.object(agreement, "_holds", wraps=agreement._holds) as holds:
+        assert changed(by_lines, first, got, second, tolerance=0.005) == (500, 2000)
+    assert holds.call_count < 20 * 2000
 
 
 def test_lines_in_another_order_with_times_keep_their_ids():

@@ -1,6 +1,9 @@
 """`quantize` and `inspect` with a command."""
 
 import json
+import shlex
+import shutil
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -31,7 +34,7 @@ def true_agreement(body, work=0):
 def test_a_pipeline_gets_a_folder_that_its_program_runs_on():
     before = contents("float")
     result = quantize(compare="lines", min_agreement=98)
-    assert result.passed and 2 < runs() == result.program.runs <= 9
+    assert result.passed and 2 < runs() == result.program.runs <= 10
     assert result.program.agreement == true_agreement(PIPELINE) >= 98
     low, high = result.program.agreement_interval
     assert low < result.program.agreement <= high and result.program.count == 200
@@ -106,7 +109,7 @@ def test_a_link_to_a_model_gets_the_same_result():
 
 def test_effort_and_a_time_limit_bound_the_runs():
     body = SINGLE.replace("argmax()", "max():.2f")
-    assert quantize(body, min_agreement=80, effort="quick").program.runs <= 5
+    assert quantize(body, min_agreement=80, effort="quick").program.runs <= 6
     late = quantize(body, min_agreement=100, time_limit=0.01)
     assert late.program.runs == 3 and not late.passed and any("time limit" in note for note in late.notes)
 
@@ -115,7 +118,7 @@ def test_the_command_line_says_what_changed_as_text():
     body = SINGLE.replace("sample {number}", "\\x1b[2J<script>{number}") + "print('took', time.perf_counter(), 's')"
     flags = "quantize", "float", "-o", "int8", "--config", "any-cpu.toml", "--min-agreement", 50
     done = command_line(*flags, "--html", "page.html", "--", *app(body))
-    assert done.returncode == 0 and "will run up to about 8 times" in done.stderr.splitlines()[0]
+    assert done.returncode == 0 and "will run up to about 9 times" in done.stderr.splitlines()[0]
     for text in (
         "first.onnx",
         "of 201 lines unchanged",
@@ -159,6 +162,53 @@ def test_inspect_takes_another_tools_names_and_gates_each_model():
     Path("theirs/first_quantized.onnx").rename("theirs/other.onnx")
     with pytest.raises(qtool.InputError, match=r"has no model to take the place of float.first.onnx"):
         qtool.inspect("theirs", reference="float", command=app(PIPELINE))
+
+
+def test_inspect_swaps_the_bytes_of_the_folder_that_is_judged():
+    save_classifier("other/parts/second.onnx", 8)
+    body = SINGLE.replace('open_model("first.onnx")', 'ort.InferenceSession((folder / "second.onnx").read_bytes())')
+    report = qtool.inspect("other/parts", reference="float/parts", command=app(body, "other/parts"))
+    assert report.program.agreement < 20
+
+
+def test_a_model_that_may_be_needed_is_not_left_out():
+    edited = "import onnx\nort.InferenceSession(onnx.load(folder / 'unused.onnx').SerializeToString())\n"
+    assert quantize(edited + SINGLE, config="dynamic").left_out == ()
+    result = quantize(SINGLE + "if is_quantized(model): open_model('unused.onnx')", output="two", config="dynamic")
+    assert result.copied == ("unused.onnx",) and result.left_out == ("parts/second.onnx",)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it forks")
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_an_untidy_program_agrees_with_itself(unbuffered, monkeypatch):
+    monkeypatch.setenv("PYTHONUNBUFFERED", unbuffered)
+    body = """
+    import multiprocessing
+    folder = folder.absolute()
+    os.chdir("..")
+    for step in range(5 + os.getpid() % 7):
+        print(f"\\r{step}%", end="")
+    print("\\rloaded", flush=True)
+    os.write(1, b"caf\\xe9\\n")
+    def work(part):
+        model = open_model("first.onnx")
+        for number, x in enumerate(samples):
+            binding = model.io_binding()
+            binding.bind_cpu_input("x", x), binding.bind_output("y"), model.run_with_iobinding(binding)
+            print(time.time(), part, number, {"cat", "dog", "cow"}, binding.copy_outputs_to_cpu()[0].argmax())
+        os._exit(0)
+    children = [multiprocessing.get_context("fork").Process(target=work, args=[part]) for part in range(2)]
+    [child.start() for child in children], [child.join() for child in children]
+    """
+    shutil.copytree("float", "same")
+    command = ["sh", "-c", shlex.join(app(body)) + " && true"]
+    result = qtool.inspect("same", reference="float", command=command, min_agreement=100).program
+    assert (result.agreement, result.count, result.varying_lines) == (100, 402, 400)
+
+
+def test_a_changed_line_shows_its_change_and_not_its_time():
+    result = quantize(SINGLE.replace("sample {number}", "{time.time()} sample {number}"), min_agreement=50).program
+    assert result.changes and all(c.reference[:9] == c.model[:9] == "* sample " for c in result.changes)
 
 
 def test_a_file_on_standard_input_serves_every_run():

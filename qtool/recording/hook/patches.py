@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import functools
 import os
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -178,6 +179,10 @@ def attach(sessions: Any, staging: str) -> None:
     hook = _Hook(Path(staging))
     sessions.InferenceSession.__init__ = hook.followed_by(sessions.InferenceSession.__init__, hook.opened)
     swaps = read_swaps(Path(staging))
+    if swaps is not None:
+        # As on a terminal, each line is written whole and at once. So processes neither mix nor lose their lines.
+        with suppress(AttributeError, OSError, ValueError):
+            sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     if swaps:
         sessions.InferenceSession.__init__ = _swapping(sessions.InferenceSession.__init__, swaps)
     for name, feed_of in _RUNS.items():

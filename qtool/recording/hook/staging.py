@@ -64,9 +64,10 @@ def write_swaps(staging: Path, swaps: Mapping[str, str]) -> None:
     (staging / "swaps.json").write_text(json.dumps(swaps))
 
 
-def read_swaps(staging: Path) -> dict[str, str]:
+def read_swaps(staging: Path) -> dict[str, str] | None:
+    """Return None if the program is only recorded, and its output is not read."""
     path = staging / "swaps.json"
-    return json.loads(path.read_text()) if path.exists() else {}
+    return json.loads(path.read_text()) if path.exists() else None
 
 
 def note_opened(staging: Path, source: ModelSource) -> None:
