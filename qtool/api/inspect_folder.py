@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from qtool.analysis.gates import program_gates
 from qtool.analysis.report import Report
 from qtool.api.inspect_model import InspectRequest, inspect_model
 from qtool.api.with_program import SharedSettings, data_of_models, refuse_for_several, sample_limits
+from qtool.data.export import find_model
 from qtool.data.source import Data
 from qtool.errors import InputError
 from qtool.files import check_output
@@ -27,11 +29,16 @@ _PATIENCE = 20.0  # another tool's model can be many times slower than float
 
 
 def are_folders(model: Path, reference: Path, data: Data | None, *, has_command: bool) -> bool:
-    """Return whether to compare whole folders. For any other data, a folder stands for its one model."""
+    """Return whether to compare whole folders. With data for its one model alone, a folder stands for that."""
     if not (os.path.isdir(model) and os.path.isdir(reference)):  # noqa: PTH112 (never raises)
         return False
-    is_path = isinstance(data, str | Path) and bool(data)
-    return has_command or (is_path and bool(ModelFolder(reference).recorded_feeds(Path(str(data)).expanduser())))
+    if has_command or not (isinstance(data, str | Path) and data):
+        return has_command
+    recorded = ModelFolder(reference).recorded_feeds(Path(data).expanduser())
+    if len(recorded) == 1:
+        with suppress(InputError):
+            return find_model(model) == model or find_model(reference) != reference / next(iter(recorded))
+    return bool(recorded)
 
 
 def inspect_with_program(model: Path, reference: Path, command: Sequence[str], request: InspectRequest) -> Report:

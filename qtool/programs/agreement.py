@@ -170,11 +170,15 @@ def by_words(expected: Sequence[Expected], got: Sequence[str], tolerance: float 
     """Count the edits that turn the reference's words into the others, and lay each to a line of the reference."""
     wanted = [word for at, line in enumerate(expected) for word in _words(line, at)]
     found = [_Word(text, at, frozenset()) for at, line in enumerate(got) for text in line.split()]
-    keys = [lambda word: word.text]
+    texts = [[word.text for word in side] for side in (wanted, found)]
+    keys = [texts]
     if tolerance is not None or any(word.free for word in wanted):
-        keys.append(lambda word: "0".join(Parsed.of(word.text).frame))
-    # Closeness is no equivalence, so words are aligned as they stand, and again without their numbers.
-    alignments = (_edits(wanted, found, [[*map(key, side)] for side in (wanted, found)], tolerance) for key in keys)
+        # Closeness is no equivalence, so words are aligned without their numbers, and again with those that both
+        # sides have. The others, such as time stamps, would be edits, and many edits make an alignment slow.
+        shared = {*texts[0]} & {*texts[1]}
+        bare = {text: "0".join(Parsed.of(text).frame) for text in {*texts[0], *texts[1]}}
+        keys = [[[text if text in kept else bare[text] for text in side] for side in texts] for kept in (shared, ())]
+    alignments = (_edits(wanted, found, key, tolerance) for key in keys)
     edits = min(alignments, key=len)
     totals, changed = [0] * len(expected), [0] * len(expected)
     for word in wanted:

@@ -57,6 +57,13 @@ def test_other_data_needs_a_folder_of_one_model():
     assert contents("int8").keys() == {"second.onnx", "vocab.txt"}
 
 
+def test_a_folder_of_one_model_is_inspected_as_that_model():
+    qtool.record(app(PIPELINE), "feeds", max_feeds=8)
+    quantize("float/parts")
+    report = qtool.inspect("int8", reference="float/parts", data="feeds", min_sqnr=5)
+    assert report.passed and Path(report.to_dict()["path"]) == Path("int8/second.onnx")
+
+
 def test_an_output_that_names_a_file_still_gets_one():
     assert quantize("float/parts", "out.onnx").output.is_file()
     Path("plain").touch()

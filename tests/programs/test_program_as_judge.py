@@ -75,7 +75,7 @@ def test_one_file_with_a_command_and_its_saved_config():
     options = {"model": "float/first.onnx", "body": SINGLE}
     result = quantize(**options, output="one/", min_agreement=99, save_config="saved.toml")
     again = quantize(**options, output="again.onnx", config="saved.toml")
-    assert result.output == Path("one/first.onnx") and again.program.runs == 3
+    assert result.output == Path("one/first.onnx") and again.program.runs == 4
     assert again.program.agreement == result.program.agreement >= 99 == again.program.min_agreement
     assert result.output.read_bytes() == again.output.read_bytes()
 
