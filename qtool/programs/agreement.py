@@ -173,9 +173,9 @@ def by_words(expected: Sequence[Expected], got: Sequence[str], tolerance: float 
     texts = [[word.text for word in side] for side in (wanted, found)]
     keys = [texts]
     if tolerance is not None or any(word.free for word in wanted):
-        # Closeness is no equivalence, so words are aligned without their numbers, and again with those that both
-        # sides have. The others, such as time stamps, would be edits, and many edits make an alignment slow.
-        shared = {*texts[0]} & {*texts[1]}
+        # Closeness is no equivalence, so words are aligned without their numbers, and again with the steady ones that
+        # both sides have. The others, such as time stamps, would be edits, and many edits make an alignment slow.
+        shared = ({*texts[0]} & {*texts[1]}) - {word.text for word in wanted if word.free}
         bare = {text: "0".join(Parsed.of(text).frame) for text in {*texts[0], *texts[1]}}
         keys = [[[text if text in kept else bare[text] for text in side] for side in texts] for kept in (shared, ())]
     alignments = (_edits(wanted, found, key, tolerance) for key in keys)
