@@ -114,7 +114,7 @@ def _open_program(
     stand_ins = {other: model for model, other in pairs.items()}
     program = Program(command, criteria, models, work, sample_limits(request.data_options), stand_ins=stand_ins)
     if criteria.judges:
-        program.refuse_if_blind()
+        program.warn_if_blind()
     return program
 
 

@@ -79,7 +79,7 @@ def quantize(
     result: QuantizeResult | FolderResult
     if page:
         check_page(page)
-    if os.path.isdir(path) and (_is_folder(output) or not (is_model_name(Path(output)) or os.path.lexists(output))):  # noqa: PTH112
+    if _writes_folder(path, output, data, has_command=bool(words)):
         result = quantize_folder(ModelFolder(path), Path(output), request, data, files, words, inputs)
     else:
         destination = Path(output, path.name) if _is_folder(output) else Path(output)
@@ -101,6 +101,17 @@ def quantize(
     if page:
         write_text(page, render_overview(result.overview))
     return result
+
+
+def _writes_folder(path: Path, output: PathLike, data: Data | None, *, has_command: bool) -> bool:
+    if not os.path.isdir(path) or _is_folder(output):  # noqa: PTH112 (never raises)
+        return os.path.isdir(path)  # noqa: PTH112
+    if is_model_name(Path(output)) or os.path.lexists(output):
+        return False
+    # Data that suits only one model stands for the model.onnx among several, which then gives a file.
+    folder = ModelFolder(path)
+    is_for_all = has_command or data is None or (isinstance(data, str | Path) and folder.recorded_feeds(Path(data)))
+    return bool(is_for_all) or len(folder.models) == 1 or not any(model.name == "model.onnx" for model in folder.models)
 
 
 def _is_folder(output: PathLike) -> bool:

@@ -107,5 +107,5 @@ def _open_program(command: Sequence[str], models: Sequence[Path], request: Reque
         fact = f"none of its feeds could be recorded ({'; '.join(program.notes)})"
         raise InputError("the program", fact, "give --data in place of the command")
     if criteria.judges and request.deadline.left > 2 * program.seconds:
-        program.refuse_if_blind()
+        program.warn_if_blind()
     return program

@@ -111,22 +111,21 @@ class Program:
         timed = (model for model, use in uses.items() if use.seconds and not run.failure)
         return Answer(result, {model: Timing(self.uses[model].seconds, uses[model].seconds) for model in timed})
 
-    def refuse_if_blind(self) -> None:
-        """Raise InputError if the program meets its limits on ruined models too."""
+    def warn_if_blind(self) -> None:
+        """Add a note if the program meets its limits on ruined models too. The limits are still the user's word."""
         with scratch_folder() as folder, stage("running the program on scrambled weights", 0.03):
             models = [model for model, use in self.uses.items() if use.runs and self.twin_of(model) == model]
             files = {model: folder / f"{at}.onnx" for at, model in enumerate(models)}
             files = {model: file for model, file in files.items() if save_scrambled(model, file)}
             if not files or not (result := self.ask(files, _SCRAMBLED_PATIENCE).result).passed:
                 return
-            self._run({model: model for model in self._keys}, _NO_FEEDS, math.inf)  # so that its files hold no nonsense
         if (score := result.score) and score.max_drop is not None:
             fact = f"scores {score.model:g} with scrambled weights and {score.reference:g} in float"
             remedy = "capture a score that is higher when better, such as 1 less an error rate, or tighten the limit"
         else:
             fact = f"keeps {result.agreement:.1f}% of its {result.compare} even with scrambled weights"
             remedy = "let it print its answers and little else on standard output, or tighten the limit"
-        raise InputError(self._subject, f"{fact}, so any model would pass", remedy)
+        self.notes.append(f"the program {fact}, so any model would pass; {remedy}")
 
     def may_need(self, model: Path) -> bool:
         """Return whether any run opened the model, or bytes that the program may have made from it."""

@@ -66,6 +66,8 @@ def test_a_folder_of_one_model_is_inspected_as_that_model():
 
 def test_an_output_that_names_a_file_still_gets_one():
     assert quantize("float/parts", "out.onnx").output.is_file()
+    save_classifier("export/model.onnx", 1), save_classifier("export/model_fp16.onnx", 2)
+    assert quantize("export", "model.int8", data=DATA).output.is_file()
     Path("plain").touch()
     assert quantize("float/parts", "plain").output.stat().st_size
 

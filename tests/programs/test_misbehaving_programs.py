@@ -116,13 +116,11 @@ if not Path("first.npy").exists():
         ("print('errors', (answers != np.load('first.npy')).mean())", {"score": "errors (.*)", "max_metric_drop": 0}),
     ],
 )
-def test_a_judge_that_passes_any_model_is_refused(ending, goal):
+def test_a_judge_that_passes_any_model_is_named(ending, goal):
     command = app(ANSWERS + ending)
-    with pytest.raises(qtool.InputError, match=r"scrambled weights.*so any model would pass"):
-        quantize(command, **goal)
-    assert Path("answers.npy").read_bytes() == Path("first.npy").read_bytes() and not Path("int8").exists()
-    with pytest.raises(qtool.InputError, match="so any model would pass"):
-        qtool.inspect("float/unused.onnx", reference="float/first.onnx", command=command, **goal)
+    assert any("so any model would pass" in note for note in quantize(command, **goal).notes)
+    report = qtool.inspect("int8", reference="float", command=command, **goal)
+    assert any("so any model would pass" in note for note in report.notes)
 
 
 def test_weights_in_constant_nodes_are_scrambled_too():
