@@ -16,6 +16,7 @@ from qtool.data.options import DataOptions
 from qtool.data.source import Data
 from qtool.errors import InputError
 from qtool.files import check_page, write_text
+from qtool.programs.destination import refuse_if_taken
 from qtool.programs.folder import ModelFolder, is_model_name
 from qtool.progress import stage
 from qtool.recording.command import Command
@@ -78,11 +79,13 @@ def quantize(
     result: QuantizeResult | FolderResult
     if page:
         check_page(page)
-    if os.path.isdir(path) and (_is_folder(output) or not (is_model_name(Path(output)) or os.path.lexists(output))):  # noqa: PTH112
+    if _writes_folder(path, output, data, has_command=bool(words)):
         result = quantize_folder(ModelFolder(path), Path(output), request, data, files, words, inputs)
     else:
         destination = Path(output, path.name) if _is_folder(output) else Path(output)
         request.check_outputs([destination], (path, *inputs))  # at once, and again when all inputs are known
+        if _is_folder(output):
+            refuse_if_taken(destination, path)
         with stage("loading", 0.03):
             source = load_float_model(path)
             feeds = None if data is None else open_feeds(source, data, data_options)
@@ -98,6 +101,17 @@ def quantize(
     if page:
         write_text(page, render_overview(result.overview))
     return result
+
+
+def _writes_folder(path: Path, output: PathLike, data: Data | None, *, has_command: bool) -> bool:
+    if not os.path.isdir(path) or _is_folder(output):  # noqa: PTH112 (never raises)
+        return os.path.isdir(path)  # noqa: PTH112
+    if is_model_name(Path(output)) or os.path.lexists(output):
+        return False
+    # Data that suits only one model stands for the model.onnx among several, which then gives a file.
+    folder = ModelFolder(path)
+    is_for_all = has_command or data is None or (isinstance(data, str | Path) and folder.recorded_feeds(Path(data)))
+    return bool(is_for_all) or len(folder.models) == 1 or not any(model.name == "model.onnx" for model in folder.models)
 
 
 def _is_folder(output: PathLike) -> bool:
