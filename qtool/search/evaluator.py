@@ -27,6 +27,7 @@ from qtool.search.roles import FeedRoles
 from qtool.search.segments import Segments
 
 _IN_FLOAT, _OBSERVED = Choice(path=FLOAT, store=False), Choice(path=OBSERVE)
+_OVERSTATED = 4  # times; the confidence margin and chance explain less
 
 
 class _Prices(NamedTuple):
@@ -111,6 +112,18 @@ class RecipeEvaluator:
             self._evaluations[recipe] = Evaluation(loss * self._units, distance)
         noise, distance = self._evaluations[recipe]
         return Evaluation(noise, distance._replace(excess=np.maximum(distance.excess, noise / self.noise_limit)))
+
+    def renew_units(self, recipe: Recipe) -> bool:
+        """Take the units from this recipe, if it is much nearer to the goals than the first trial's units say.
+
+        Clipping, for one, can change many answers for little loss, and a later method may have put an end to that.
+        """
+        noise, distance = self.evaluate(recipe)
+        if not self.judge.scorecard.goals or not 0 < _OVERSTATED * distance.upper.max(initial=0) < noise.max(initial=0):
+            return False
+        self.steer_by(self.roles, self.batchings)
+        self.evaluate(recipe)
+        return True
 
     def count_noise_from(self, recipe: Recipe) -> float:
         """Make this recipe's noise the unit, and return what it was in multiples of what the default goals allow."""

@@ -41,6 +41,8 @@ class NoiseMap(Proposer[Recipe]):
     def groups(self, history: History[Recipe]) -> list[LayerGroup]:
         """Return all groups that round anything. At first, each gets an even part of the best trial's noise."""
         if self._groups is None:
+            if self.evaluator.renew_units(history.best.candidate):
+                history.reconsider(self.evaluator)
             best, recipes = history.best, self.evaluator.recipes
             self._groups, self._level = recipes.groups(best.candidate.methods), min(best.figures.noise, 1.0)
             nodes, runs = recipes.plan(best.candidate).nodes, defaultdict(list)
