@@ -38,7 +38,7 @@ class Codes:
 
     @property
     def on_x86(self) -> str:
-        wrong = ["its weights give wrong outputs without VNNI"] * self.full_range_weights
+        wrong = ["its weights can give wrong outputs without VNNI"] * self.full_range_weights
         return ", and ".join(wrong + ["its signed activations can leave layers in float"] * self.signed_activations)
 
 

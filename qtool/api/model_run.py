@@ -207,8 +207,10 @@ class ModelRun:
         if feeds and feeds.count and found.feed_count < feeds.count:
             notes.append(f"the time limit left room for {found.feed_count:,} of the {feeds.count:,} feeds")
         notes += filter(None, [outcome.costly_guess, self._correction])
-        if is_foreign(codes := self.settings.profile.codes) and any(node.int8 for node in outcome.plan.nodes.values()):
-            notes.append(f"run this model on its target only, or through `qtool inspect`: on x86, {codes.on_x86}")
+        # Whoever quantizes on Arm without naming a target may not expect this.
+        codes, cpu = self.settings.profile.codes, self._request.cpu
+        if codes.on_x86 and (cpu.is_auto or is_foreign(codes)) and any(n.int8 for n in outcome.plan.nodes.values()):
+            notes.append(f"this model is for {cpu.name or 'its target'} only: on x86, {codes.on_x86}")
         if judged.unjudged:
             notes.append(nothing_judged(judged.unjudged))
         if doubt := too_little_data(judged.goals, judged.feeds):

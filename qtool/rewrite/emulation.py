@@ -4,7 +4,7 @@ On x86, onnxruntime unfuses signed activations that have several readers, and wi
 that use their whole range. Its kernels on uint8 do neither, and adding 128 to codes and zero points changes no value.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -12,7 +12,7 @@ import onnx_ir as ir
 from qtool.decisions import Codes
 from qtool.graph.edit import Editor
 from qtool.graph.query import array_of, attribute, behind, input_at, is_constant, name_of, operand, producer, reachable
-from qtool.ops.kernels import DEQUANTIZE, QUANTIZE, kernel_spec
+from qtool.ops.kernels import DEQUANTIZE, QUANTIZE
 from qtool.ops.layers import LAYER_KINDS
 from qtool.ops.table import spec_of
 from qtool.runtime.cpu import int8_features
@@ -20,6 +20,19 @@ from qtool.runtime.saturation import can_saturate
 
 _MIDDLE = np.uint8(128)
 _ZERO_POINT = 2  # its position in a Q or DQ
+# Beside those that only move data, the operators whose results shift with their codes.
+_ON_CODES = (
+    QUANTIZE,
+    "ConstantOfShape",
+    "Clip",
+    "Max",
+    "Min",
+    "Where",
+    "Resize",
+    "SpaceToDepth",
+    "ScatterElements",
+    "ScatterND",
+)
 # For each integer operator, the position of its input's zero point, then those of each weight and its zero point.
 _OPERANDS: dict[str, tuple[int | None, dict[int, int]]] = {
     "MatMulInteger": (2, {1: 3}),
@@ -75,32 +88,31 @@ def _is_paired(layer: ir.Node, weight: ir.Value) -> bool:
 
 
 def _signed_groups(nodes: list[ir.Node]) -> Iterator[list[ir.Node]]:
-    """Yield the nodes that signed codes connect, from their Qs to their DQs, where nothing else sees those codes."""
+    """Yield the nodes that signed codes connect, up to their DQs, where a shift of all those codes changes nothing."""
 
-    def makes_codes(node: ir.Node) -> bool:
-        return node.op_type != DEQUANTIZE and not spec_of(node).reads_shape
-
-    def takes_codes(node: ir.Node) -> bool:
-        return node.op_type != QUANTIZE
-
-    starts = [node for node in nodes if node.op_type == QUANTIZE and _is_signed(input_at(node, _ZERO_POINT))]
-    signed = {*reachable(starts, lambda node: node.successors() if makes_codes(node) else ())}
-    signed |= {node for node in nodes if _fills_with_signed(node)}
+    def readers(node: ir.Node) -> Sequence[ir.Node]:
+        return () if node.op_type == DEQUANTIZE or spec_of(node).reads_shape else node.successors()
 
     def neighbours(node: ir.Node) -> list[ir.Node]:
-        before = [
-            other for other in node.predecessors() if takes_codes(node) and other in signed and makes_codes(other)
-        ]
-        return [*before, *(node.successors() if makes_codes(node) else ())]
+        return [*readers(node), *(other for other in node.predecessors() if other in signed and node in readers(other))]
 
-    seen: set[ir.Node] = set()
+    starts = [node for node in nodes if node.op_type == QUANTIZE and _is_signed(input_at(node, _ZERO_POINT))]
+    starts += filter(_fills_with_signed, nodes)
+    signed, seen = {*reachable(starts, readers)}, set[ir.Node]()
     for start in starts:
         if start not in seen:
             seen.update(group := reachable([start], neighbours))
-            makers = [node for node in group if makes_codes(node)]
-            computes = any(kernel_spec(node.op_type).integer or kernel_spec(node.op_type).casts for node in makers)
-            if not computes and not any(value.is_graph_output() for node in makers for value in node.outputs):
+            if all(map(_can_shift, group)):
                 yield group
+
+
+def _can_shift(node: ir.Node) -> bool:
+    spec = spec_of(node)
+    if node.op_type == DEQUANTIZE or spec.reads_shape:
+        return spec.reads_shape or _is_signed(input_at(node, _ZERO_POINT))
+    states_fill = spec.fill_input is not None and input_at(node, spec.fill_input) is not None
+    follows = states_fill or spec.moves_data or node.op_type in _ON_CODES
+    return follows and not any(value.is_graph_output() for value in node.outputs)
 
 
 def _fills_with_signed(node: ir.Node) -> bool:

@@ -4,8 +4,10 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from qtool.config.read import target_names
-from qtool.config.schema import AUTO, Config
+from qtool.config.schema import AUTO, Config, Profile
 from qtool.targets.detect import is_near, nearest_class, possible_classes
 from qtool.targets.local import kept_prices, measure_and_keep
 from qtool.targets.target import Target, load_target
@@ -52,7 +54,8 @@ def choose_target(config: Config, *, timed: bool) -> ChosenTarget:
     if source != AUTO:
         return ChosenTarget(load_target(source, "target" if config.target else TARGET_VARIABLE), source)
     if not (config.search_speed or config.search_fidelity or timed):
-        return ChosenTarget(possible_classes()[0], "")
+        # A model without a target is written for any CPU.
+        return ChosenTarget(msgspec.structs.replace(possible_classes()[0], profile=Profile()), "")
     if kept := kept_prices():
         return ChosenTarget(*kept, is_auto=True)
     found = nearest_class()

@@ -91,7 +91,8 @@ def test_channels_are_padded_to_the_block_of_the_class(name, pads):
         ("x86-64", 8, 3.6, "", "avx2"),
         ("x86-64", 8, 1.8, "", "avx2"),
         ("x86-64", 8, 1.1, "", "avx2-slow"),
-        ("arm64", 16, AssertionError("timed"), "", "arm64"),
+        ("arm64", 16, AssertionError("timed"), "NEON DotProd I8MM", "arm64"),
+        ("arm64", 1, AssertionError("timed"), "NEON", "arm64-basic"),
     ],
 )
 def test_auto_takes_the_nearest_class(machine, block, speedup, features, name):
