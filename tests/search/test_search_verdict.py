@@ -67,3 +67,18 @@ def test_the_summary_says_when_there_are_too_few_feeds_to_keep_apart(tmp_path, c
     arguments = ["quantize", tmp_path / "model.onnx", "--data", tmp_path / "data.npy", "-o", tmp_path / "out.onnx"]
     run = CliRunner().invoke(main, [*map(str, arguments), "--config", config])
     assert run.exit_code == 0 and ("there are too few" in run.stdout) == flatters
+
+
+def test_a_first_trial_far_from_the_goals_does_not_set_the_units_of_the_later_ones():
+    net = Net()
+    model, feeds = net.model(chain(net, weak=None)), net.feeds(30)
+    distance, factors = Judge.distance, iter([300])
+
+    def first_is_far(self, *tallies):
+        found, factor = distance(self, *tallies), next(factors, 1)
+        return found._replace(excess=factor * found.excess, upper=factor * found.upper)
+
+    usual = quantize_model(model, feeds, feeds[:1], config="default").summary
+    with mock.patch.object(Judge, "distance", first_is_far):
+        found = quantize_model(model, feeds, feeds[:1], config="default").summary
+    assert found.passed and found.int8_layers == usual.int8_layers > 0
