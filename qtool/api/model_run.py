@@ -210,11 +210,14 @@ class ModelRun:
         if feeds and feeds.count and found.feed_count < feeds.count:
             notes.append(f"the time limit left room for {found.feed_count:,} of the {feeds.count:,} feeds")
         notes += filter(None, [outcome.costly_guess, self._correction])
-        if is_foreign(codes := self.settings.profile.codes) and any(node.int8 for node in outcome.plan.nodes.values()):
-            notes.append(f"run this model on its target only, or through `qtool inspect`: on x86, {codes.on_x86}")
+        # Whoever quantizes on Arm without naming a target may not expect this.
+        codes, cpu = self.settings.profile.codes, self._request.cpu
+        if codes.on_x86 and (cpu.is_auto or is_foreign(codes)) and any(n.int8 for n in outcome.plan.nodes.values()):
+            notes.append(f"this model is for {cpu.name or 'its target'} only: on x86, {codes.on_x86}")
         profile, asked = self.settings.profile, self.settings.layers.format
-        if asked in profile.skip_formats:
-            notes.append(f"the target's runtime has no quick kernel for the format '{asked}', so no layer has it")
+        if asked and all(asked != form.name for node in outcome.plan.nodes.values() if (form := node.weight_format)):
+            why = "the target's runtime has no quick kernel for it" if asked in profile.skip_formats else ""
+            notes.append(f"no layer has the format '{asked}': {why or '`qtool inspect --nodes` gives the reasons'}")
         if missing := sorted({op_of(node) for node in missing_nodes(outcome.model, profile)}):
             notes.append(f"the model will not load on the target, whose runtime lacks {listed(missing, quote='')}")
         if judged.unjudged:
