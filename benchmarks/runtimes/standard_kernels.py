@@ -57,4 +57,6 @@ def stored_product(net: BenchmarkModel, shape: LayerShape) -> ir.Value:
     """Write a float product whose weights are stored in 8 bits. Some runtimes keep them so in memory."""
     assert shape.kind == PRODUCT
     codes = net.op("Cast", net.weights(shape.inputs, shape.outputs, dtype=np.int8), to=ir.DataType.FLOAT)
-    return net.op("MatMul", net.fresh(1, int(shape.rows), shape.inputs), net.op("Mul", codes, net.weights(1, shape.outputs)))
+    return net.op(
+        "MatMul", net.fresh(1, int(shape.rows), shape.inputs), net.op("Mul", codes, net.weights(1, shape.outputs))
+    )

@@ -16,13 +16,21 @@ _TIMED_FEEDS = 2
 _HEAVY = 5e9  # multiply-adds, from which one feed takes long enough to time
 
 
-def verify(prepared: FloatModels, outcome: SearchResult, calibration: Calibration, threads: int, elsewhere: Profile | None = None) -> Verification:
+def verify(
+    prepared: FloatModels,
+    outcome: SearchResult,
+    calibration: Calibration,
+    threads: int,
+    elsewhere: Profile | None = None,
+) -> Verification:
     promised = [n for n, planned in outcome.plan.nodes.items() if planned.layer and planned.format.own_kernel]
     original = Session(prepared.reference, threads) if calibration.judging_feeds or prepared.feeds else None
     calls = timed_calls(original, calibration, prepared, outcome) if original else []
     decisions, work = outcome.plan.decisions("").nodes, _work(prepared, outcome)
     workload, signed = calibration.workload, outcome.plan.activation_type is np.int8
-    return verify_model(outcome.model, work, promised, decisions, original, calls, workload, threads, signed=signed, elsewhere=elsewhere)
+    return verify_model(
+        outcome.model, work, promised, decisions, original, calls, workload, threads, signed=signed, elsewhere=elsewhere
+    )
 
 
 def timed_calls(

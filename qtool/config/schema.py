@@ -130,6 +130,8 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
     missing_operators: tuple[str, ...] = ()  # globs of those that it does not have; "!" before one excepts it
     stated_attributes: dict[str, dict[str, int | float | str]] = {}  # by operator, the defaults that it does not know
     standard_rewrites_only: bool = False  # also skip each rewrite that writes an operator of onnxruntime's own
+    untransposed_weights: bool = False  # an int8 product with `transB` would transpose its weights on every call
+    pairs_within_taps: bool = False  # a convolution's kernel never pairs the weights of two positions of its window
     signed_activations: bool = False
     full_range_weights: bool = False  # no kernel saturates, so any two weights may both be 127
 

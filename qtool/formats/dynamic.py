@@ -33,7 +33,7 @@ class Dynamic(LayerFormat):
         )
         inputs = [
             x,
-            _matrix(writer, weight, quantized.codes),
+            matrix_codes(writer, weight, quantized.codes),
             x_zero_point,
             writer.zero_points(quantized.scales, weight.name),
         ]
@@ -48,7 +48,7 @@ class Dynamic(LayerFormat):
         writer.finish_product(node, layer, y, parameters.bias, product)
 
 
-def _matrix(writer: GraphWriter, weight: Weight, codes: np.ndarray) -> ir.Value:
+def matrix_codes(writer: GraphWriter, weight: Weight, codes: np.ndarray) -> ir.Value:
     """Return the codes as [input, output]. Shared codes are stored once, and transposed as the model loads."""
     if weight.layout.axis == 1:
         return writer.constant(codes, f"{weight.name}_int8")

@@ -4,10 +4,11 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.config.schema import Rule
+from qtool.formats.dynamic import matrix_codes
 from qtool.formats.format import LayerFormat
 from qtool.formats.parameters import LayerParameters, QuantizedWeight
 from qtool.formats.writer import GraphWriter
-from qtool.graph.query import operand
+from qtool.graph.query import attribute, operand
 from qtool.numerics.weights import bias_codes
 from qtool.ops.layer import Layer
 from qtool.ops.spec import OpSpec
@@ -42,4 +43,16 @@ class Static(LayerFormat):
         ]
 
 
-STATIC = Static()
+class Untransposed(Static):
+    """The same for a product, with its weights turned to [input, output] in the file or as the model loads."""
+
+    def write_layer(self, writer: GraphWriter, node: ir.Node, layer: Layer, parameters: LayerParameters) -> None:
+        super().write_layer(writer, node, layer, parameters)
+        weight = layer.weights[0]
+        if attribute(node, "transB", 0) and (restored := operand(node, weight.position).producer()):
+            writer.editor.set_input(restored, 0, matrix_codes(writer, weight, parameters.weights[0].codes))
+            writer.editor.set_attributes(restored, axis=1)
+            writer.editor.set_attributes(node, transB=None)
+
+
+STATIC, UNTRANSPOSED = Static(), Untransposed()

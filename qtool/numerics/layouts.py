@@ -32,6 +32,12 @@ class Layout:
     def depth(self) -> int:
         return math.prod(self.shape) // self.channels
 
+    @property
+    def has_pairs_across_taps(self) -> bool:
+        """Return whether some pair joins the last input channel at one position of a window to the first at the next."""
+        inputs = self.shape[self.order[-1]]
+        return self.paired and inputs % 2 == 1 and 1 < inputs < self.depth
+
     def rows(self, weight: np.ndarray) -> np.ndarray:
         return weight.transpose(self.order).reshape(self.channels, -1)
 

@@ -11,6 +11,7 @@ from qtool.config.schema import FLOAT, OBSERVE, Choices, Config, Rule
 from qtool.formats.dynamic import OWN_ROWS, PER_ROW
 from qtool.formats.format import LayerFormat
 from qtool.formats.registry import LAYER_FORMATS
+from qtool.formats.static import STATIC, UNTRANSPOSED
 from qtool.graph.query import (
     attribute,
     constant,
@@ -110,6 +111,8 @@ def _describe(node: ir.Node, config: Config, family: str) -> NodeInfo:
     formats = tuple(form for form in suitable if form.name not in profile.skip_formats)
     if suitable and not formats:
         obstacle = obstacle or f"the target's runtime does not take the format '{suitable[0].name}'"
+    if profile.untransposed_weights:
+        formats = tuple(UNTRANSPOSED if form is STATIC else form for form in formats)
     if config.batch_invariant:
         formats = tuple(OWN_ROWS if form is PER_ROW else form for form in formats)
         formats = tuple(form for form in formats if not form.shares_range)
@@ -143,6 +146,8 @@ def _obstacle(node: ir.Node, config: Config, layer: Layer | None, outputs: tuple
         return f"the rule table leaves {op} in float"
     if op in config.profile.float_operators:
         return f"the target's runtime has no 8-bit {op}"
+    if config.profile.pairs_within_taps and layer and layer.weights[0].layout.has_pairs_across_taps:
+        return "with an odd number of input channels, the target's int8 kernel could saturate"
     if lacks_kernel(op, config.profile.activation_type.__name__):
         return f"this onnxruntime has no 8-bit {op}"
     for refused in rule.unless:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from qtool.config.schema import AUTO, FLOAT, Choice, Choices
 from qtool.formats.dynamic import DYNAMIC
-from qtool.formats.static import STATIC
+from qtool.formats.static import STATIC, UNTRANSPOSED
 from qtool.graph.query import name_of, operand
 from qtool.ops.sizes import Sizes
 from qtool.search.candidates import Candidates
@@ -94,7 +94,7 @@ def _per_row(subject: Subject, choices: Choices) -> Choices:
     for tensor, readers in activations.readers.items():
         products = [name for name in readers if plan.nodes[name].int8 and candidates.info[name].has_row_ranges]
         choice = next((option for option in options if all(subject.allows(name, option) for name in products)), None)
-        if products and choice and plan.nodes[products[0]].format in (STATIC, DYNAMIC):
+        if products and choice and plan.nodes[products[0]].format in (STATIC, UNTRANSPOSED, DYNAMIC):
             strength = plan.gains[tensor].strength if tensor in plan.gains else 0.0
             if activations.noise_left_per_row(tensor, strength, float(choice.smoothing or 0)) < WORTH_ROWS:
                 changes |= dict.fromkeys(products, _for_one_row(subject, choice, products[0]))

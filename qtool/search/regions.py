@@ -56,7 +56,9 @@ class Regions:
         self._readers: dict[ir.Value, tuple[float, bool]] = {}  # the share of each, and whether one is a layer
         self._fixed = 0.0
         # What float layers gain from stored weights.
-        self.storing = {name: time_saved_by_storing(target, known.node, known.layer, sizes) for name, known in info.items()}
+        self.storing = {
+            name: time_saved_by_storing(target, known.node, known.layer, sizes) for name, known in info.items()
+        }
         for name, known in info.items():
             self._add_node(name, known)
         self._touching: dict[Switch, list[tuple[Switch, Switch]]] = defaultdict(list)

@@ -55,7 +55,9 @@ class OnnxRuntime:
         self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
     def run(self, feed: dict) -> dict:
-        return dict(zip((value.name for value in self._session.get_outputs()), self._session.run(None, feed), strict=True))
+        return dict(
+            zip((value.name for value in self._session.get_outputs()), self._session.run(None, feed), strict=True)
+        )
 
 
 def turn(session: OpenVino | OnnxRuntime, feeds: list[dict], seconds: float) -> float:

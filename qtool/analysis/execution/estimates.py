@@ -10,6 +10,7 @@ from qtool.analysis.execution.inspected import InspectedModel
 from qtool.analysis.execution.runs import OptimizedNode
 from qtool.config.read import target_names
 from qtool.graph.query import input_at, is_constant
+from qtool.numerics.layouts import Layout
 from qtool.ops.kernels import DEQUANTIZE
 from qtool.ops.layer import Layer, Weight
 from qtool.ops.layers import LAYER_KINDS
@@ -69,11 +70,15 @@ def _prices_for(made_for: str | None) -> Target:
     return msgspec.structs.replace(target, node=0.0, kernels=kernels)
 
 
+def weight_layout(node: ir.Node, sizes: Sizes) -> Layout | None:
+    spec = spec_of(node)
+    shape = sizes.shape(input_at(node, spec.weight))
+    return LAYER_KINDS[spec.layer].layout(node, shape) if spec.layer and all(shape) else None
+
+
 def float_and_int8_ns(target: Target, node: ir.Node, sizes: Sizes, form: str = INT8_PRICES) -> tuple[float, float]:
     """Return what a node of any model takes in float, and in the format of that name."""
-    spec, layer = spec_of(node), None
-    shape = sizes.shape(input_at(node, spec.weight))
-    if spec.layer and all(shape) and (layout := LAYER_KINDS[spec.layer].layout(node, shape)):
-        layer = Layer(spec.layer, (Weight(spec.weight, "", layout),), "")
+    spec, layout = spec_of(node), weight_layout(node, sizes)
+    layer = layout and Layer(spec.layer, (Weight(spec.weight, "", layout),), "")
     in_float, in_format = node_costs(target, node, layer, sizes, form)
     return in_float, in_float if form == FLOAT_PRICES else in_format

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from qtool.analysis.execution.elsewhere import is_taken, written_format
-from qtool.analysis.execution.estimates import float_and_int8_ns
+from qtool.analysis.execution.estimates import float_and_int8_ns, weight_layout
 from qtool.analysis.inspection import Inspection, names
 from qtool.analysis.report import Finding, grouped
 from qtool.analysis.wording import percent, tally
 from qtool.errors import listed
+from qtool.formats.static import STATIC
 from qtool.formats.stored import STORED
-from qtool.graph.query import op_of
+from qtool.graph.query import attribute, op_of
 from qtool.ops.kernels import kernel_spec
 from qtool.ops.table import spec_of
 from qtool.targets.support import missing_nodes, unstated_attributes
@@ -24,7 +25,7 @@ _NOTABLE_SHARE, _LARGE_SHARE = 0.02, 0.1
 def find(inspection: Inspection) -> Iterator[Finding]:
     if target := inspection.target:
         yield from _refused(inspection.inspected.model, target)
-        yield from _slow(inspection, target)
+        yield from _layers(inspection, target)
 
 
 def _refused(model: ir.Model, target: Target) -> Iterator[Finding]:
@@ -40,7 +41,7 @@ def _refused(model: ir.Model, target: Target) -> Iterator[Finding]:
         yield Finding("target-refuses", "error", f"{_tally(nodes)} {fact}", cause, remedy, names(nodes), 1.0)
 
 
-def _slow(inspection: Inspection, target: Target) -> Iterator[Finding]:
+def _layers(inspection: Inspection, target: Target) -> Iterator[Finding]:
     constants, sizes = inspection.execution.constants, inspection.work.sizes
     running = [node for node in inspection.inspected.model.graph.all_nodes() if node not in constants]
     formats = {node: written_format(node, constants) if spec_of(node).layer else FLOAT_PRICES for node in running}
@@ -58,6 +59,17 @@ def _slow(inspection: Inspection, target: Target) -> Iterator[Finding]:
         title = f"{_tally(nodes)} would run slowly on {target.name}"
         yield Finding("target-format", "warning", title, cause, _again(target), names(nodes), share(nodes))
 
+    static = [node for node, form in formats.items() if form == STATIC.name]
+    if nodes := [node for node in static if target.profile.untransposed_weights and attribute(node, "transB", 0)]:
+        title = f"{_tally(nodes)} would run slowly on {target.name}"
+        cause = f"With transB, {target.runtime} transposes their int8 weights on every call."
+        yield Finding("target-format", "warning", title, cause, _again(target), names(nodes), share(nodes))
+    layouts = {node: weight_layout(node, sizes) for node in static if target.profile.pairs_within_taps}
+    if nodes := [node for node, layout in layouts.items() if layout and layout.has_pairs_across_taps]:
+        title = f"{_tally(nodes)} could saturate on {target.name} without VNNI"
+        cause = "With an odd number of input channels it pairs other weights than onnxruntime does. 7 bits are safe."
+        yield Finding("target-saturation", "warning", title, cause, _again(target), names(nodes), share(nodes))
+
     dearer = (node for node in running if costs[node][1] > _SLOWER * costs[node][0] and node not in untaken)
     for form, nodes in grouped(dearer, formats.__getitem__).items():
         in_float, there = (sum(costs[node][side] for node in nodes) for side in (0, 1))
@@ -74,7 +86,9 @@ def _slow(inspection: Inspection, target: Target) -> Iterator[Finding]:
         if share(nodes) >= _LARGE_SHARE and per_element > 2 * usual:
             title = f"{_tally(nodes)} would take an estimated {percent(share(nodes))} of the time on {target.name}"
             cause = f"By its prices, {op} takes {per_element:.2g} ns an element, where an Add takes {usual:.2g}."
-            remedy = f"If a rewrite for another runtime made them, quantize the float model with --target {target.name}."
+            remedy = (
+                f"If a rewrite for another runtime made them, quantize the float model with --target {target.name}."
+            )
             yield Finding("target-operator", "note", title, cause, remedy, names(nodes), share(nodes))
 
 
