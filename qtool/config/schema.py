@@ -132,6 +132,7 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
     standard_rewrites_only: bool = False  # also skip each rewrite that writes an operator of onnxruntime's own
     untransposed_weights: bool = False  # an int8 product with `transB` would transpose its weights on every call
     pairs_within_taps: bool = False  # a convolution's kernel never pairs the weights of two positions of its window
+    float_at_one_position: bool = False  # converting a map of one position for an int8 convolution is very slow
     signed_activations: bool = False
     full_range_weights: bool = False  # no kernel saturates, so any two weights may both be 127
 

@@ -34,7 +34,7 @@ class Layout:
 
     @property
     def has_pairs_across_taps(self) -> bool:
-        """Return whether some pair joins the last input channel at one position of a window to the first at the next."""
+        """Return whether some pair holds weights of two positions of a window."""
         inputs = self.shape[self.order[-1]]
         return self.paired and inputs % 2 == 1 and 1 < inputs < self.depth
 

@@ -50,6 +50,7 @@ class Rewrite:
     finds_constants: bool = False  # more can be folded after it
 
 
+HARD_SWISH = "hard-swish"
 REWRITES = (
     Rewrite("carried-weights", carried_weights.rewrite, finds_constants=True),
     Rewrite("blocked-layout", blocked_layout.rewrite, finds_constants=True),
@@ -61,7 +62,7 @@ REWRITES = (
     Rewrite("gelu", gelu.rewrite, gelu.OPSET, keeps_shapes=True),
     Rewrite("layer-norm", layer_norm.rewrite, layer_norm.OPSET, keeps_shapes=True),
     Rewrite("softmax", softmax.rewrite),
-    Rewrite("hard-swish", hard_swish.rewrite, keeps_shapes=True),
+    Rewrite(HARD_SWISH, hard_swish.rewrite, keeps_shapes=True),
     Rewrite("canonical", canonical.rewrite, keeps_shapes=True),
     Rewrite("affine", affine.rewrite, keeps_shapes=True),
     Rewrite("short-conv", short_conv.rewrite, keeps_shapes=True),

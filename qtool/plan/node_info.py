@@ -22,6 +22,7 @@ from qtool.graph.query import (
     is_read,
     name_of,
     op_of,
+    shape_of,
     sole_reader,
 )
 from qtool.numerics.ranges import CodeType
@@ -29,6 +30,7 @@ from qtool.ops.find import find_layer
 from qtool.ops.layer import BIAS, Layer
 from qtool.ops.layers import LAYER_KINDS
 from qtool.ops.layers.attention import ATTENTION
+from qtool.ops.layers.convolution import has_one_position
 from qtool.ops.patterns.constants import clamp_bounds, fill_of, is_quantized_already
 from qtool.ops.table import spec_of
 from qtool.plan.families import find_families
@@ -148,6 +150,8 @@ def _obstacle(node: ir.Node, config: Config, layer: Layer | None, outputs: tuple
         return f"the target's runtime has no 8-bit {op}"
     if config.profile.pairs_within_taps and layer and layer.weights[0].layout.has_pairs_across_taps:
         return "with an odd number of input channels, the target's int8 kernel could saturate"
+    if config.profile.float_at_one_position and has_one_position(node, shape_of(input_at(node, 0))):
+        return "the target's runtime is slow to convert a map of one position"
     if lacks_kernel(op, config.profile.activation_type.__name__):
         return f"this onnxruntime has no 8-bit {op}"
     for refused in rule.unless:

@@ -1,100 +1,89 @@
 """Finds what would not run on a named target, or would run slowly there, from its profile and prices alone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
 from qtool.analysis.execution.elsewhere import is_taken, written_format
 from qtool.analysis.execution.estimates import float_and_int8_ns, weight_layout
 from qtool.analysis.inspection import Inspection, names
-from qtool.analysis.report import Finding, grouped
-from qtool.analysis.wording import percent, tally
+from qtool.analysis.report import Finding, Severity, grouped
+from qtool.analysis.wording import tally
+from qtool.config.schema import Profile
 from qtool.errors import listed
 from qtool.formats.static import STATIC
-from qtool.formats.stored import STORED
 from qtool.graph.query import attribute, op_of
 from qtool.ops.kernels import kernel_spec
+from qtool.ops.layers.convolution import has_one_position
+from qtool.ops.sizes import Sizes
 from qtool.ops.table import spec_of
+from qtool.passes.pipeline import HARD_SWISH
 from qtool.targets.support import missing_nodes, unstated_attributes
-from qtool.targets.target import FLOAT_PRICES, Target
+from qtool.targets.target import FLOAT_PRICES
 
 _SLOWER = 1.15  # prices are off by about this much
-_NOTABLE_SHARE, _LARGE_SHARE = 0.02, 0.1
+_NOTABLE_SHARE = 0.02
+_AGAIN = "Quantize the float model with this --target."
 
 
 def find(inspection: Inspection) -> Iterator[Finding]:
-    if target := inspection.target:
-        yield from _refused(inspection.inspected.model, target)
-        yield from _layers(inspection, target)
-
-
-def _refused(model: ir.Model, target: Target) -> Iterator[Finding]:
-    profile, fact = target.profile, f"would not load on {target.name}"
-    if nodes := list(missing_nodes(model, profile)):
-        cause = f"{target.runtime} lacks {listed(sorted({op_of(node) for node in nodes}), quote='')}."
-        remedy = "Export the model in standard operators that it has, and without another runtime's optimizer."
-        yield Finding("target-refuses", "error", f"{_tally(nodes)} {fact}", cause, remedy, names(nodes), 1.0)
-    if nodes := [node for node in model.graph.all_nodes() if unstated_attributes(node, profile)]:
-        unstated = sorted({name for node in nodes for name in unstated_attributes(node, profile)})
-        cause = f"{target.runtime} has no default for {listed(unstated)}."
-        remedy = f"Write that out. {_again(target)}"
-        yield Finding("target-refuses", "error", f"{_tally(nodes)} {fact}", cause, remedy, names(nodes), 1.0)
-
-
-def _layers(inspection: Inspection, target: Target) -> Iterator[Finding]:
-    constants, sizes = inspection.execution.constants, inspection.work.sizes
-    running = [node for node in inspection.inspected.model.graph.all_nodes() if node not in constants]
+    if (target := inspection.target) is None:
+        return
+    model, constants, sizes = inspection.inspected.model, inspection.execution.constants, inspection.work.sizes
+    running = [node for node in model.graph.all_nodes() if node not in constants]
     formats = {node: written_format(node, constants) if spec_of(node).layer else FLOAT_PRICES for node in running}
     costs = {node: float_and_int8_ns(target, node, sizes, form) for node, form in formats.items()}
     total = sum(there for _, there in costs.values()) or 1.0
 
-    def share(nodes: list[ir.Node]) -> float:
-        return sum(costs[node][1] for node in nodes) / total
+    def finding(code: str, nodes: list[ir.Node], fact: str, cause: str, remedy: str = _AGAIN) -> Finding:
+        severity: Severity = "error" if code == "refuses" else "warning"
+        title = f"{tally((node.op_type for node in nodes), 2)} {fact} on {target.name}"
+        share = sum(costs[node][1] for node in nodes if node in costs) / total
+        return Finding(f"target-{code}", severity, title, cause, remedy, names(nodes), share)
 
-    untaken = [node for node, form in formats.items() if not is_taken(node, form, target.profile)]
-    for form, nodes in grouped(untaken, formats.__getitem__).items():
-        plain = kernel_spec(nodes[0].op_type).computes in target.profile.plain_weights
-        cause = "is quick on them only if their weights are plain float constants" if plain else "has no quick kernel"
-        cause = f"They are in the format '{form}', and {target.runtime} {cause}{'' if plain else ' for that'}."
-        title = f"{_tally(nodes)} would run slowly on {target.name}"
-        yield Finding("target-format", "warning", title, cause, _again(target), names(nodes), share(nodes))
+    profile, runtime = target.profile, target.runtime
+    if nodes := list(missing_nodes(model, profile)):
+        cause = f"{runtime} lacks {listed(sorted({op_of(node) for node in nodes}), quote='')}."
+        remedy = "Export the model in operators that it has, and without another runtime's optimizer."
+        yield finding("refuses", nodes, "would not load", cause, remedy)
+    if nodes := [node for node in running if unstated_attributes(node, profile)]:
+        unstated = sorted({name for node in nodes for name in unstated_attributes(node, profile)})
+        yield finding("refuses", nodes, "would not load", f"{runtime} needs {listed(unstated)} written out.")
 
-    static = [node for node, form in formats.items() if form == STATIC.name]
-    if nodes := [node for node in static if target.profile.untransposed_weights and attribute(node, "transB", 0)]:
-        title = f"{_tally(nodes)} would run slowly on {target.name}"
-        cause = f"With transB, {target.runtime} transposes their int8 weights on every call."
-        yield Finding("target-format", "warning", title, cause, _again(target), names(nodes), share(nodes))
-    layouts = {node: weight_layout(node, sizes) for node in static if target.profile.pairs_within_taps}
-    if nodes := [node for node, layout in layouts.items() if layout and layout.has_pairs_across_taps]:
-        title = f"{_tally(nodes)} could saturate on {target.name} without VNNI"
-        cause = "With an odd number of input channels it pairs other weights than onnxruntime does. 7 bits are safe."
-        yield Finding("target-saturation", "warning", title, cause, _again(target), names(nodes), share(nodes))
+    static = (node for node, form in formats.items() if form == STATIC.name and profile.pairs_within_taps)
+    if nodes := [node for node in static if (layout := weight_layout(node, sizes)) and layout.has_pairs_across_taps]:
+        cause = f"With an odd number of input channels and no VNNI, {runtime} pairs other weights than onnxruntime."
+        yield finding("saturation", nodes, "could saturate", cause, f"{_AGAIN} Or give these weights 7 bits.")
 
-    dearer = (node for node in running if costs[node][1] > _SLOWER * costs[node][0] and node not in untaken)
+    slow = {node: why for node, form in formats.items() if (why := _why_slow(node, form, profile, sizes))}
+    for why, nodes in grouped(slow, slow.__getitem__).items():
+        yield finding("format", nodes, "would run slowly", f"{runtime} {why}.")
+    others = {node: pair for node, pair in costs.items() if node not in slow}
+    for nodes, cause in _dearer_than_float(others, formats, total):
+        yield finding("slower", nodes, "would be slower than float", cause)
+
+
+def _why_slow(node: ir.Node, form: str, profile: Profile, sizes: Sizes) -> str:
+    gated = spec_of(node).is_ramp and any(node.inputs[0] in reader.inputs for reader in node.successors())
+    if gated and HARD_SWISH in profile.skip_rewrites:
+        return "does not fuse hard-swish in the form x * HardSigmoid(x)"
+    if not is_taken(node, form, profile):
+        is_plain = kernel_spec(node.op_type).computes in profile.plain_weights
+        return (
+            "wants their weights as plain float constants" if is_plain else f"has no quick kernel for them as '{form}'"
+        )
+    if form == STATIC.name and profile.untransposed_weights and attribute(node, "transB", 0):
+        return "transposes int8 weights with transB on every call"
+    if form == STATIC.name and profile.float_at_one_position and has_one_position(node, sizes.shape(node.inputs[0])):
+        return "is slow to convert a map of one position for an int8 convolution"
+    return ""
+
+
+def _dearer_than_float(
+    costs: Mapping[ir.Node, tuple[float, float]], formats: Mapping[ir.Node, str], total: float
+) -> Iterator[tuple[list[ir.Node], str]]:
+    dearer = (node for node, (in_float, there) in costs.items() if there > _SLOWER * in_float)
     for form, nodes in grouped(dearer, formats.__getitem__).items():
         in_float, there = (sum(costs[node][side] for node in nodes) for side in (0, 1))
         if there - in_float >= _NOTABLE_SHARE * total:
-            title = f"{_tally(nodes)} would be slower than float on {target.name}"
-            what = "With stored weights" if form == STORED.name else f"In the format '{form}'"
-            cause = f"{what} they take an estimated {there / in_float:.1f} times as long, by its prices."
-            yield Finding("target-slower", "warning", title, cause, _again(target), names(nodes), share(nodes))
-
-    # Without layers, some operator must take most of the time.
-    priced = (node for node in running if op_of(node) in target.operators and inspection.work.total)
-    for op, nodes in grouped(priced, op_of).items():
-        per_element, usual = target.operators[op][0], target.other_operators[0]
-        if share(nodes) >= _LARGE_SHARE and per_element > 2 * usual:
-            title = f"{_tally(nodes)} would take an estimated {percent(share(nodes))} of the time on {target.name}"
-            cause = f"By its prices, {op} takes {per_element:.2g} ns an element, where an Add takes {usual:.2g}."
-            remedy = (
-                f"If a rewrite for another runtime made them, quantize the float model with --target {target.name}."
-            )
-            yield Finding("target-operator", "note", title, cause, remedy, names(nodes), share(nodes))
-
-
-def _tally(nodes: list[ir.Node]) -> str:
-    return tally((node.op_type for node in nodes), 2)
-
-
-def _again(target: Target) -> str:
-    return f"Quantize the float model with the same --target, {target.name}."
+            yield nodes, f"By its prices, they take about {there / in_float:.1f} times as long in the format '{form}'."

@@ -1,13 +1,13 @@
 """Convolutions, with weights of [output channel, input channel of the group, ...], and transposed ones."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
 import onnx_ir as ir
 
-from qtool.graph.query import attribute, input_at
+from qtool.graph.query import attribute, input_at, op_of
 from qtool.numerics.layouts import Layout
 from qtool.numerics.moments import patches
 from qtool.ops.layer import Layer, LayerKind, with_bias_input, with_input
@@ -15,6 +15,11 @@ from qtool.ops.sizes import Sizes
 from qtool.ops.spec import RUNTIME_DOMAIN, OpSpec
 
 CONVOLUTION = "conv"
+
+
+def has_one_position(node: ir.Node, shape: Sequence[int | None] | None) -> bool:
+    """Return whether the node is a convolution, and an input of this shape has one value for each channel."""
+    return op_of(node) in Convolution.operators and {*(shape or ())[2:]} == {1}
 
 
 class Convolution(LayerKind):
