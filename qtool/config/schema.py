@@ -64,6 +64,7 @@ class Choice:
     ranges: Annotated[str, one_of("static", "dynamic", AUTO)] | None = None
     per_row: bool | Auto | None = None
     smoothing: Annotated[float, between(0, 1)] | Auto | None = None
+    rotation: bool | Auto | None = None
     equalize: bool | Auto | None = None
     rounding: Annotated[str, one_of("nearest", "compensated", AUTO)] | None = None
     store: bool | Auto | None = None

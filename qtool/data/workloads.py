@@ -10,6 +10,7 @@ from qtool.feeds import Cache, Feed, InputSpec, Outputs, Run, Workload
 
 _STEPS = 2  # enough to read a cache that the model filled itself, and one that it added to
 _MIN_PROMPT = 6
+_STEPS_IN_USE = 64  # of a generation, for each prompt
 
 
 class Stream(Workload):
@@ -64,6 +65,12 @@ class Decoder(Workload):
     def phase_of(self, feed: Feed) -> tuple[str, int] | None:
         ids = _token_ids(feed)
         return None if ids is None else ("prompt" if self._is_prompt(feed) else "step", ids.size)
+
+    def in_use(self, calls: Sequence[Feed]) -> list[float] | None:
+        phases = [(self.phase_of(call) or ("", 0))[0] for call in calls]
+        if {*phases} != {"prompt", "step"}:
+            return None
+        return [(_STEPS_IN_USE if phase == "step" else 1) / phases.count(phase) for phase in phases]
 
     def _is_prompt(self, feed: Feed) -> bool:
         return not any(feed[name].size for name in self.state.values() if name in feed and "encoder" not in name)

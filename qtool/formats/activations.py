@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.formats.parameters import Parameters
+from qtool.formats.rotation import rotate
 from qtool.graph.edit import Editor
 from qtool.graph.query import name_of, rank_of
 from qtool.numerics.ranges import QuantParams
@@ -72,15 +73,20 @@ class Activations:
                 value.name = self._editor.values.claim(f"{name}_q")
 
     def smoothed(self, value: ir.Value, reader: ir.Node) -> ir.Value:
-        """Return the float tensor as a layer should read it, with its SmoothQuant gains applied."""
+        """Return the float tensor as a layer should read it, with its SmoothQuant gains and its rotation applied."""
         if value in self._int8_only:
             return self.dequantized(value, reader)
-        if (gains := self._parameters.gains.get(name_of(value))) is None:
-            return value
         editor, name = self._editor.at(reader), f"{value.name}_smoothed"
-        return editor.once(
-            (name, reader.graph), lambda: editor.op("Mul", [value, editor.constant(gains, f"{value.name}_gains")], name)
-        )
+
+        def transformed() -> ir.Value:
+            x = value
+            if (gains := self._parameters.gains.get(name_of(value))) is not None:
+                x = editor.op("Mul", [x, editor.constant(gains, f"{value.name}_gains")], name)
+            if found := self._parameters.rotations.get(name_of(value)):
+                x = rotate(editor, x, rank_of(value) or 0, *found)
+            return x
+
+        return editor.once((name, reader.graph), transformed)
 
     def _convert(self, op: str, inputs: list[ir.Value], name: str, reader: ir.Node, count: int = 1) -> list[ir.Value]:
         editor = self._editor.at(reader)

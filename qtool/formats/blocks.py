@@ -8,7 +8,7 @@ from qtool.formats.format import LayerFormat
 from qtool.formats.parameters import LayerParameters, QuantizedWeight
 from qtool.formats.writer import GraphWriter
 from qtool.graph.query import name_of, operand
-from qtool.numerics.blocks import BLOCK, block_scales, pack, restore_blocks, round_blocks, unpack
+from qtool.numerics.blocks import BLOCK, as_halves, block_scales, pack, restore_blocks, round_blocks, unpack
 from qtool.numerics.layouts import Layout
 from qtool.ops.layer import Layer
 from qtool.ops.layers.product import PRODUCT
@@ -21,9 +21,9 @@ _INT8_ACCURACY = 4
 class Blocks4(LayerFormat):
     name = "blocks4"
     description = f"its weights have 4 bits, in blocks of {BLOCK}"
-    quantizes_input = smooths = True
+    quantizes_input = smooths = ranges_by_row = True
     kernel_names = (_KERNEL,)
-    bits = 4 + 32 / BLOCK  # with its share of the block's scale
+    bits = 4 + 16 / BLOCK  # with its share of the block's scale
     smoothing = 0.3  # as in AWQ: the weights on outlier channels get finer steps
     next_rung = Choice(format="per-row")
 
@@ -54,7 +54,9 @@ class Blocks4(LayerFormat):
         inputs = [
             writer.activations.smoothed(operand(node, 0), node),
             writer.constant(quantized.codes, f"{weight.name}_int4"),
-            writer.constant(quantized.scales, f"{weight.name}_scale", np.ravel),
+            writer.editor.once(
+                (id(quantized.scales), "halves"), lambda: _scales(writer, quantized.scales, weight.name)
+            ),
         ]
         shape = {"K": weight.layout.depth, "N": weight.layout.channels, "bits": 4, "block_size": BLOCK}
         editor = writer.editor.at(node)
@@ -62,6 +64,13 @@ class Blocks4(LayerFormat):
             f"{RUNTIME_DOMAIN}.{_KERNEL}", inputs, f"{name}_int4", accuracy_level=_INT8_ACCURACY, **shape
         )
         writer.finish_product(node, layer, product, parameters.bias, product)
+
+
+def _scales(writer: GraphWriter, scales: np.ndarray, name: str) -> ir.Value:
+    """The file has them in float16, and the runtime restores them as it loads the model."""
+    editor, (halves, unit) = writer.editor.at(writer.editor.model.graph[0]), as_halves(scales.ravel())
+    wide = editor.op("Cast", [editor.constant(halves, f"{name}_halves")], f"{name}_wide", to=ir.DataType.FLOAT)
+    return editor.op("Mul", [wide, editor.constant(unit, f"{name}_unit")], f"{name}_scale")
 
 
 BLOCKS4 = Blocks4()

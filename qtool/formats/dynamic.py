@@ -18,18 +18,17 @@ class Dynamic(LayerFormat):
     description = "its input's range is found at run time"
     quantizes_input = shares_range = smooths = True
     kernel_names = "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulInteger"
-    per_row = False
 
     def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
         return layer.kind == PRODUCT and rule.float_output
 
     def is_chosen(self, choice: Choice) -> bool:
-        return choice.ranges == "dynamic" and (choice.per_row is True) == self.per_row
+        return choice.ranges == "dynamic" and (choice.per_row is True) == self.ranges_by_row
 
     def write_layer(self, writer: GraphWriter, node: ir.Node, layer: Layer, parameters: LayerParameters) -> None:
         weight, quantized, editor, name = layer.weights[0], parameters.weights[0], writer.editor, name_of(node)
         x, x_scale, x_zero_point, *row_peaks = writer.activations.dynamic(
-            operand(node, 0), node, per_row=self.per_row, shared=self.shares_range
+            operand(node, 0), node, per_row=self.ranges_by_row, shared=self.shares_range
         )
         inputs = [
             x,
@@ -64,7 +63,7 @@ class PerRow(Dynamic):
 
     name = "per-row"
     description = "a range for each row of its input is found at run time"
-    per_row = True
+    ranges_by_row = True
 
 
 class OwnRows(PerRow):

@@ -46,6 +46,7 @@ class LayerFormat(Format):
     is_default: ClassVar[bool] = False  # a layer that it suits gets it, unless a choice asks for another
     observes: ClassVar[bool] = False  # it needs a calibrated range for its input
     smooths: ClassVar[bool] = False  # its input can be smoothed
+    ranges_by_row: ClassVar[bool] = False  # no row of its input shares a range with another
     smoothing: ClassVar[float | None] = None  # the strength that suits it, if not that which suits int8
     pairs: ClassVar[bool] = True  # its kernel can saturate on pairs of weights
     next_rung: ClassVar[Choice | None] = None  # what a layer gets that is too noisy in it, if not float

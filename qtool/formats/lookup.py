@@ -5,8 +5,9 @@ import onnx_ir as ir
 from qtool.config.schema import Rule
 from qtool.formats.format import LayerFormat
 from qtool.formats.parameters import LayerParameters
+from qtool.formats.rotation import rotate
 from qtool.formats.writer import GraphWriter
-from qtool.graph.query import name_of
+from qtool.graph.query import name_of, rank_of
 from qtool.ops.layer import Layer
 from qtool.ops.layers.table import TABLE
 from qtool.ops.spec import OpSpec
@@ -31,6 +32,9 @@ class Lookup(LayerFormat):
             editor.op("Gather", [scales, node.inputs[1]], f"{name}_scales"),
         ]
         found = editor.op("Mul", factors, f"{name}_scaled")
+        if quantized.rotation:
+            rank = (rank_of(node.inputs[1]) or 0) + 1
+            found = rotate(editor, found, rank, weight.layout.depth, quantized.rotation, back=True)
         if quantized.input_scales is not None:  # the codes are those of a smoothed head
             gains = editor.constant(quantized.input_scales, f"{weight.name}_gains")
             found = editor.op("Mul", [found, gains], f"{name}_unsmoothed")

@@ -12,12 +12,14 @@ from qtool.numerics.ranges import CodeType, QuantParams
 class QuantizedWeight:
     """In 8 bits, `codes` has the weight's own shape and `scales` an entry for each row. Other formats have their own.
 
-    A weight that is only stored in 8 bits can have `input_scales` too, shaped to multiply it.
+    A weight that is only stored in 8 bits can have `input_scales` too, shaped to multiply it. A table can have rows
+    that were rotated in blocks of `rotation` channels, which is undone before those scales apply.
     """
 
     codes: np.ndarray
     scales: np.ndarray
     input_scales: np.ndarray | None = None
+    rotation: int = 0
 
 
 @dataclass(frozen=True)
@@ -33,3 +35,4 @@ class Parameters:
     layers: Mapping[str, LayerParameters]
     rescaled: Mapping[str, Mapping[int, np.ndarray]]  # by position, new constants for float nodes that take up a gain
     activation_type: CodeType
+    rotations: Mapping[str, tuple[int, int]]  # the channels and the block of each rotated tensor

@@ -10,6 +10,7 @@ BLOCK = 32
 LOWEST, HIGHEST = -8, 7
 # A block's largest weight becomes one of these, and is clipped beyond -8. Finer steps gain nothing measurable.
 _PEAK_CODES = (-7.0, -7.5, -8.0, -8.5, -9.0)
+_HALF_EXPONENT = 14
 _CHUNK = 1 << 16  # weights at a time, so that the passes over them stay in the cache
 
 
@@ -18,12 +19,21 @@ def block_scales(rows: np.ndarray, importance: np.ndarray | None) -> np.ndarray:
     blocks = rows.reshape(len(rows), -1, BLOCK)
     weights = np.ones(blocks.shape[1:], np.float32) if importance is None else importance.reshape(-1, BLOCK)
     step = max(_CHUNK // rows.shape[1], 1)
-    return np.concatenate([_best_scales(blocks[at : at + step], weights) for at in range(0, len(rows), step)])
+    scales = np.concatenate([_best_scales(blocks[at : at + step], weights) for at in range(0, len(rows), step)])
+    halves, unit = as_halves(scales)
+    return halves.astype(np.float32) * unit
+
+
+def as_halves(scales: np.ndarray) -> tuple[np.ndarray, np.float32]:
+    """Return the scales as float16 times a power of two, which keeps them clear of that type's limits. None is 0."""
+    unit = np.float32(2.0 ** (np.frexp(np.abs(scales).max())[1] - _HALF_EXPONENT))
+    least = np.finfo(np.float16).tiny
+    return np.copysign(np.maximum(np.abs(scales) / unit, least), scales).astype(np.float16), unit
 
 
 def _best_scales(blocks: np.ndarray, importance: np.ndarray) -> np.ndarray:
     peaks = np.take_along_axis(blocks, np.abs(blocks).argmax(-1)[..., None], -1)
-    peaks[np.abs(peaks) < 1e-30] = 1
+    peaks[np.abs(peaks) < 1e-30] = 1e-30
     unit = blocks / peaks
     weighted = unit * importance
     best, most = np.full(blocks.shape[:2], 1 / LOWEST, np.float32), np.zeros(blocks.shape[:2], np.float32)

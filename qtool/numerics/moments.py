@@ -4,13 +4,16 @@ import math
 
 import numpy as np
 
+from qtool.numerics.rotation import block_for
+
 # Only blocks on the diagonal are kept: time and memory then grow with a layer's width, and not with its square.
 MAX_BLOCK = 768
 
 
 class Moments:
     def __init__(self, depth: int, block: int = MAX_BLOCK) -> None:
-        size = 2 * math.ceil(depth / math.ceil(depth / block) / 2)
+        unit = block_for(depth) or 2  # a rotation mixes the columns of its block, and rounding pairs two
+        size = unit * math.ceil(depth / math.ceil(depth / block) / unit)
         self._columns = [slice(start, min(start + size, depth)) for start in range(0, depth, size)]
         self._products = [np.zeros((c.stop - c.start,) * 2, np.float32) for c in self._columns]
         self._total = np.zeros(depth)

@@ -29,6 +29,7 @@ class Channels:
     weights: np.ndarray
     weight_power: np.ndarray
     rows_each: float  # how many rows and taps one row of `weights` stands for
+    signed_weights: np.ndarray | None = None  # fewer rows, as they are
 
     def gains(self, strength: float, reach: np.ndarray | None = None) -> np.ndarray:
         """Return a gain per channel. Strength 1 gives all the same range; 0.5 moves half the spread to the weights."""

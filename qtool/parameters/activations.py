@@ -28,17 +28,18 @@ from qtool.runtime.trace import Tracer
 
 _VECTORS_PER_LAYER = 3072
 _VALUES_PER_TENSOR = 1 << 17
-_SAMPLED_ROWS = 256
+_SAMPLED_ROWS, _SIGNED_ROWS = 256, 32
 # GPTQ holds blocks of moments for every layer at once. They may take this much, or this share of the
 # weights' size if that is more, and are made smaller to fit.
 _MOMENT_BYTES, _MOMENT_SHARE = 320 << 20, 0.15
 
 
 class Scaling(NamedTuple):
-    """One gain per channel for all of these tensors."""
+    """One gain per channel for all of these tensors, and then a rotation if there is a `block`."""
 
     tensors: tuple[str, ...]
     strength: float
+    block: int = 0
 
 
 @dataclass
@@ -74,8 +75,8 @@ class ActivationData:
         found = self.tensors[tensor].channels.get(axis)
         return None if found is None or self.spans[tensor].masked else found.mean
 
-    def smoothing(self, tensor: str, strength: float) -> Scaling:
-        return Scaling(self._sharing_gains.get(tensor, (tensor,)), strength)
+    def smoothing(self, tensor: str, strength: float, block: int = 0) -> Scaling:
+        return Scaling(self._sharing_gains.get(tensor, (tensor,)), strength, block)
 
     @functools.cached_property
     def _sharing_gains(self) -> dict[str, tuple[str, ...]]:
@@ -104,6 +105,14 @@ class ActivationData:
         channels = self._channels_of(peers)
         whole = channels.noise(strength)
         return channels.noise_per_row(strength_per_row, np.concatenate(rows)) / whole if 0 < whole < np.inf else 1.0
+
+    def sampled_product(self, tensor: str) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return some rows of a tensor, and some rows of the weights that its products multiply it with."""
+        peers = self.smoothing(tensor, 0).tensors
+        if not (inputs := [vectors for peer in peers for vectors in self._samples.vectors.get(peer, ())]):
+            return None
+        weights = self._channels_of(peers).signed_weights
+        return None if weights is None else (np.concatenate(inputs), weights)
 
     def equalization(self, group: EqualizationGroup) -> Scaling | None:
         tensors = tuple(name for name in group.tensors if name in self.tensors)
@@ -146,6 +155,7 @@ class ActivationData:
         if tensors not in self._channels:
             parts = [self._statistics(tensor) for tensor in tensors]
             count = len(parts[0].low)
+            signed = [np.zeros((0, count), np.float32)]
             power, sampled, rows_and_taps = np.zeros(count), [np.zeros((0, count), np.float32)], 0
             # A layer that reads pooled values has little say in the noise of the others.
             most = max(self._statistics(tensor).count for tensor in tensors if tensor in self.readers)
@@ -159,6 +169,7 @@ class ActivationData:
                 # A grouped layer's rows see few channels each, so their scales follow the gains at little loss.
                 if layout.groups == 1:
                     sampled.append(np.abs(blocks[0, :: math.ceil(layout.channels / _SAMPLED_ROWS)]).max(axis=1))
+                    signed.append(blocks[0, :: math.ceil(layout.channels / _SIGNED_ROWS), 0].copy())
                     rows_and_taps += blocks.shape[1] * blocks.shape[2]
             weights = np.concatenate(sampled)
             self._channels[tensors] = Channels(
@@ -168,6 +179,7 @@ class ActivationData:
                 variance=np.mean([np.maximum(part.power - part.mean**2, 0) for part in parts], axis=0),
                 count=most,
                 weights=weights,
+                signed_weights=np.concatenate(signed),
                 weight_power=power,
                 rows_each=rows_and_taps / max(len(weights), 1),
             )

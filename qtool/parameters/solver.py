@@ -10,14 +10,16 @@ import onnx_ir as ir
 from qtool.config.schema import METHODS
 from qtool.formats.format import NodePlan
 from qtool.formats.parameters import LayerParameters, Parameters, QuantizedWeight
-from qtool.graph.query import constant_at, input_at, operand
+from qtool.graph.query import constant_at, input_at, operand, rank_of
 from qtool.numerics.ranges import DEFAULT_PERCENTILE, QuantParams, choose_range
+from qtool.numerics.rotation import rotated, rotated_moment
 from qtool.numerics.weights import row_chunks, scales_for_bias
 from qtool.ops.layer import BIAS, Layer, Weight
+from qtool.ops.layers.table import TABLE
 from qtool.ops.patterns.gains import gain_positions
 from qtool.parameters.activations import ActivationData, Scaling
 from qtool.parameters.trained import TrainedRanges, covering
-from qtool.plan.node_info import weight_count
+from qtool.plan.node_info import NodeInfo, weight_count
 from qtool.plan.types import Observer, Plan
 
 _CACHE_BYTES = 320 << 20  # for other roundings of the weights, which the search may come back to
@@ -58,7 +60,7 @@ class ParameterSolver:
             for name, scaling in input_scalings.items()
             if name in layers and (plan.nodes[name].int8 or layers[name].weights[0].layout.groups > 1)
         }
-        resolved, owners = {}, _code_owners(plan, in_codes)
+        resolved, owners = {}, _code_owners(plan, self._activations.info, in_codes)
         for name, layer in layers.items():
             weights, bias = [], biases[name]
             for weight in layer.weights:
@@ -78,9 +80,11 @@ class ParameterSolver:
         gains = {
             layer.input: self._activations.gains(scalings[layer.input]).reshape(-1, *[1] * _spatial_axes(layer))
             for layer in layers.values()
-            if layer.input in plan.gains and not plan.gains[layer.input].folded_into
+            if (own := plan.gains.get(layer.input)) and own.strength and not own.folded_into
         }
-        return Parameters(quant_params, gains, resolved, rescaled, plan.activation_type)
+        turned = {tensor: scaling for tensor, scaling in scalings.items() if scaling.block}
+        rotations = {tensor: (len(self._activations.gains(own)), own.block) for tensor, own in turned.items()}
+        return Parameters(quant_params, gains, resolved, rescaled, plan.activation_type, rotations)
 
     def _with_input_scales(
         self, rounded: QuantizedWeight, weight: Weight, in_codes: Scaling | None, of_input: Scaling | None
@@ -90,11 +94,15 @@ class ParameterSolver:
             return rounded
         gains = [self._activations.gains(scaling) if scaling else 1 for scaling in (in_codes, of_input)]
         axes_after = len(weight.layout.shape) - 1 - weight.layout.order[-1]
-        return dataclasses.replace(rounded, input_scales=np.reshape(gains[0] / gains[1], (-1, *[1] * axes_after)))
+        scales = np.reshape(gains[0] / gains[1], (-1, *[1] * axes_after))
+        return dataclasses.replace(rounded, input_scales=scales, rotation=in_codes.block if in_codes else 0)
 
     def _scalings(self, plan: Plan) -> tuple[dict[str, Scaling], dict[str, Scaling], dict[str, np.ndarray]]:
         """Return the scaling of each tensor, the one that each layer undoes, and the gains of each node's output."""
-        of_tensors = {tensor: self._activations.smoothing(tensor, gain.strength) for tensor, gain in plan.gains.items()}
+        of_tensors = {
+            tensor: self._activations.smoothing(tensor, gain.strength, gain.block)
+            for tensor, gain in plan.gains.items()
+        }
         of_inputs = {
             name: of_tensors[planned.layer.input]
             for name, planned in plan.nodes.items()
@@ -135,7 +143,7 @@ class ParameterSolver:
         return constant_at(self._activations.info[layer.bias[0]].node, layer.bias[1]) if layer.bias else None
 
     def _rows(self, name: str, weight: Weight, scaling: Scaling | None) -> tuple[np.ndarray, np.ndarray | None]:
-        """Return the weight's rows with the input's gains undone, and those gains along a row, per group."""
+        """Return the rows with the input's gains and rotation undone, and those gains along a row, per group."""
         info = self._activations.info[name]
         rows = weight.layout.rows(constant_at(info.node, weight.position))
         if scaling is None:
@@ -143,7 +151,10 @@ class ParameterSolver:
         along = weight.layout.spread(self._activations.gains(scaling))
         divisors = along if len(along) == 1 else np.repeat(along, len(rows) // len(along), axis=0)
         is_copy = isinstance(operand(info.node, weight.position).const_value, ir.ExternalTensor)  # read for this call
-        return np.divide(rows, divisors, out=rows if is_copy else None), along
+        rows = np.divide(rows, divisors, out=rows if is_copy else None)
+        for part in row_chunks(*rows.shape) if scaling.block else ():
+            rows[part] = rotated(rows[part], scaling.block)
+        return rows, along
 
     def _weight(
         self, name: str, planned: NodePlan, weight: Weight, scaling: Scaling | None, least_scales: np.ndarray
@@ -162,6 +173,7 @@ class ParameterSolver:
             self.rounded += rows.size * (_GPTQ_COST if moments else 1)
             centred = planned.layer is not None and bool(planned.layer.bias or planned.layer.takes_bias)
             blocks = moments.blocks(None if along is None else along[0], centred=centred) if moments else None
+            blocks = blocks and [rotated_moment(block, scaling.block if scaling else 0) for block in blocks]
             return form.quantize(rows, weight.layout, blocks, floor)
 
         def remembered(key: tuple[object, ...], floor: np.ndarray | float) -> QuantizedWeight:
@@ -191,6 +203,7 @@ class ParameterSolver:
             if mean is not None:
                 rows, along = self._rows(name, weight, scaling)
                 inputs = (layout.spread(mean) * (1 if along is None else along)).astype(np.float32)
+                inputs = rotated(inputs, scaling.block if scaling else 0)
                 for part in row_chunks(*rows.shape) if layout.groups == 1 else [slice(None)]:
                     errors = (rows[part] - form.restore(rounded, layout, part)).reshape(layout.groups, -1, layout.depth)
                     correction[part] = np.einsum("gnk,gk->gn", errors, inputs).ravel()
@@ -202,7 +215,9 @@ def _spatial_axes(layer: Layer) -> int:
     return len(layer.weights[0].layout.shape) - 2
 
 
-def _code_owners(plan: Plan, scalings: Mapping[str, Scaling]) -> dict[tuple[str, str], tuple[str, Weight]]:
+def _code_owners(
+    plan: Plan, info: Mapping[str, NodeInfo], scalings: Mapping[str, Scaling]
+) -> dict[tuple[str, str], tuple[str, Weight]]:
     """Return for each layer and weight the layer whose codes it takes, so that a shared weight is stored once.
 
     An integer kernel needs codes of its own kind, for its own input. A table or a float layer can take any in 8 bits.
@@ -220,9 +235,16 @@ def _code_owners(plan: Plan, scalings: Mapping[str, Scaling]) -> dict[tuple[str,
             rounding, any_int8 = form.rounding(weight.layout), (weight.name, weight.layout.order)
             takes_any = isinstance(rounding, bool) and not form.own_kernel and name not in scalings
             found = first.get(any_int8) if takes_any else None
+            if found and (own := scalings.get(found[0])) and own.block and not _can_rotate_back(info[name]):
+                found = None
             owners[name, weight.name] = found or first.setdefault(
                 (*any_int8, rounding, scalings.get(name)), (name, weight)
             )
             if isinstance(rounding, bool):
                 first.setdefault(any_int8, (name, weight))
     return owners
+
+
+def _can_rotate_back(info: NodeInfo) -> bool:
+    """A look-up undoes the rotation of a head's codes on the few rows that it takes."""
+    return info.layer is not None and info.layer.kind == TABLE and rank_of(info.node.inputs[1]) is not None

@@ -18,7 +18,13 @@ from qtool.plan.families import lineage
 
 logger = logging.getLogger(__name__)
 
-_TRAINED: dict[str, Any] = {"ranges": "static", "per_row": False, "smoothing": 0, "rounding": "nearest"}
+_TRAINED: dict[str, Any] = {
+    "ranges": "static",
+    "per_row": False,
+    "smoothing": 0,
+    "rotation": False,
+    "rounding": "nearest",
+}
 
 
 def user_choices(

@@ -3,8 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
+import onnx_ir as ir
+
 from qtool.formats.format import NodePlan
-from qtool.graph.query import name_of, operand
+from qtool.graph.query import name_of, operand, rank_of
+from qtool.numerics.rotation import block_for
 from qtool.ops.layer import Layer
 from qtool.ops.patterns.gains import before_relu, normalization_of
 from qtool.plan.equalization import owns_weights
@@ -42,7 +45,9 @@ def plan_gains(info: Mapping[str, NodeInfo], plan: Plan, is_alone: Callable[[str
             planned.choice.smoothing for planned in readers if isinstance(planned.choice.smoothing, float | int)
         ]
         borrowed = any(nodes[name_of(node)].reads for node in value.consumers() if node.name not in names)
-        if not any(requested) or tensor in taken or borrowed or not is_alone(tensor):
+        in_int8 = [nodes[name] for name in names if nodes[name].int8]
+        block = _rotation_block(value, in_int8)
+        if not (any(requested) or block) or tensor in taken or borrowed or not is_alone(tensor):
             continue
         producer = producers.get(name_of(before_relu(value)))
         if producer and not (_layer(info[producer]).channel_axis == axis and owns_weights(info[producer])):
@@ -51,8 +56,15 @@ def plan_gains(info: Mapping[str, NodeInfo], plan: Plan, is_alone: Callable[[str
         free &= name_of(before_relu(value)) not in taken
         if not producer and axis == -1 and (norm := normalization_of(value)):
             producer = name_of(norm)
-        gains[tensor] = Smoothing(max(requested), producer if free else None)
+        gains[tensor] = Smoothing(max(requested, default=0), producer if free and any(requested) else None, block)
     return gains
+
+
+def _rotation_block(value: ir.Value, readers: list[NodePlan]) -> int:
+    """Return the block in which to rotate a tensor, if all its int8 readers ask for that and find its range anew."""
+    rotate = all(planned.choice.rotation is True and planned.format.quantizes_input for planned in readers)
+    layer = readers[0].layer if readers and rotate and rank_of(value) else None
+    return block_for(layer.weights[0].layout.depth) if layer and layer.channel_axis == -1 else 0
 
 
 def _layer(info: NodeInfo) -> Layer:

@@ -23,11 +23,13 @@ class Observer:
 class Smoothing:
     """A float tensor is scaled per channel before it is quantized, and the layers that read it undo that.
 
-    The scaling is free when `folded_into` names a node that can do it.
+    The scaling is free when `folded_into` names a node that can do it. With a `block`, the tensor is then rotated in
+    blocks of so many channels.
     """
 
     strength: float
     folded_into: str | None = None
+    block: int = 0
 
 
 @dataclass(frozen=True)

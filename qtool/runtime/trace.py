@@ -5,7 +5,7 @@ that its node was given.
 """
 
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -115,18 +115,36 @@ class Tracer:
         return copy
 
 
-def trace_shapes(
-    model: ir.Model, feeds: list[Feed], threads: int = 0, workload: Workload | None = None
-) -> dict[str, tuple[tuple[int, ...], float, float]]:
-    """Return for each computed tensor its last shape, and its mean elements and computations per feed."""
+Shapes = dict[str, tuple[tuple[int, ...], float, float]]  # a tensor's last shape, its elements and its computations
+
+
+def trace_calls(model: ir.Model, feeds: list[Feed], threads: int, workload: Workload) -> list[tuple[Feed, Shapes]]:
+    """Return each call that the feeds lead to, with the tensors that it computes."""
     names = {name_of(value) for graph in model.graphs() for value in defined_in(graph)} - {""}
-    tracer = Tracer(model, names, threads)
-    seen: dict[str, tuple[tuple[int, ...], float, float]] = {}
+    tracer, traced = Tracer(model, names, threads), list[tuple[Feed, Shapes]]()
 
     def note(name: str, array: np.ndarray) -> None:
-        _, elements, runs = seen.get(name, ((), 0.0, 0.0))
-        seen[name] = array.shape, elements + array.size / len(feeds), runs + 1 / len(feeds)
+        _, elements, runs = traced[-1][1].get(name, ((), 0.0, 0.0))
+        traced[-1][1][name] = array.shape, elements + array.size, runs + 1
 
-    for _ in (workload or Workload()).calls(lambda feed: tracer.run(feed, note), feeds):
+    def run(feed: Feed) -> Outputs:
+        traced.append((feed, {}))
+        return tracer.run(feed, note)
+
+    for _ in workload.calls(run, feeds):
         pass
-    return seen
+    return traced
+
+
+def weighted(calls: list[tuple[Feed, Shapes]], weights: Sequence[float]) -> Shapes:
+    total: Shapes = {}
+    for (_, shapes), weight in zip(calls, weights, strict=True):
+        for name, (shape, elements, runs) in shapes.items():
+            _, all_elements, all_runs = total.get(name, ((), 0.0, 0.0))
+            total[name] = shape, all_elements + weight * elements, all_runs + weight * runs
+    return total
+
+
+def trace_shapes(model: ir.Model, feeds: list[Feed], threads: int = 0) -> Shapes:
+    """Return for each computed tensor its last shape, and its mean elements and computations per feed."""
+    return weighted(trace_calls(model, feeds, threads, Workload()), [1 / len(feeds) for _ in feeds])

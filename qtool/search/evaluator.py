@@ -48,16 +48,26 @@ class Evaluation(NamedTuple):
 
 
 class RecipeEvaluator:
-    """`seconds` has what each node takes for one feed in float. A probe runs the first `probed` steering feeds."""
+    """`seconds` has what each node takes for one feed in float. A probe runs the first `probed` steering feeds.
+
+    A candidate takes `trial_feed` times its estimated share of the float model's time for one feed.
+    """
 
     def __init__(
-        self, recipes: Recipes, judge: Judge, roles: FeedRoles, seconds: Mapping[str, float], probed: int, threads: int
+        self,
+        recipes: Recipes,
+        judge: Judge,
+        roles: FeedRoles,
+        seconds: Mapping[str, float],
+        trial_feed: float,
+        probed: int,
+        threads: int,
     ) -> None:
         self.recipes, self.judge, self.roles, self.threads = recipes, judge, roles, threads
         self._candidates, self._seconds, self._probed = recipes.candidates, seconds, min(probed, len(roles.steering))
         info = self._candidates.info
         self._loading = _PRICES.load_node * len(info) + _PRICES.load_weight * weight_count(info)
-        self._float_feed = sum(seconds.values())
+        self._float_feed, self._trial_feed = sum(seconds.values()), trial_feed
         self._running, self.trial_work = 0.0, self._loading
         # Where samples share a range, a batch of unlike ones is nearly always the worst case, and so it steers.
         self.batchings: tuple[str, ...] = (IN_BATCHES,)
@@ -125,7 +135,7 @@ class RecipeEvaluator:
             before = self._running + self._comparing
             tallies += self.tally(Session(self._candidates.build(plan), self.threads).run, plan, missing)
             runs = len(missing) * len(self.batchings_of(plan))
-            self._running += self._loading + runs * self._float_feed * self.recipes.price(recipe)[0]
+            self._running += self._loading + runs * self._trial_feed * self.recipes.price(recipe)[0]
             self.trial_work = self._running + self._comparing - before
         return tallies
 
@@ -156,7 +166,7 @@ class RecipeEvaluator:
         if not plan.shares_ranges or not self.judge.groups(feeds, IN_BATCHES):
             return 1.0
         batched = self.evaluate(recipe).noise.max(initial=1e-30)
-        self._running += self._loading + len(feeds) * self._float_feed * self.recipes.price(recipe)[0]
+        self._running += self._loading + len(feeds) * self._trial_feed * self.recipes.price(recipe)[0]
         tallies = self.judge.tally(Session(self._candidates.build(plan), self.threads).run, feeds)
         return float((self.judge.loss(tallies) * self._units).max(initial=0) / batched)
 

@@ -9,14 +9,16 @@ from qtool.config.schema import AUTO, FLOAT, Choice, Choices
 from qtool.formats.dynamic import DYNAMIC
 from qtool.formats.static import STATIC
 from qtool.graph.query import name_of, operand
+from qtool.numerics.rotation import block_for
 from qtool.ops.sizes import Sizes
+from qtool.parameters.rotation import best_rotation
 from qtool.search.candidates import Candidates
 
 # A layer gets a method if the statistics say that it leaves at most this share of the noise. A range per row costs
 # several passes over the input, so it must do far better than smoothing, which is nearly free.
-WORTH_SMOOTHING, WORTH_ROWS = 0.7, 0.4
+WORTH_SMOOTHING, WORTH_ROTATION, WORTH_ROWS = 0.7, 0.6, 0.4
 
-GPTQ, ALL_ROWS = "compensated", "all-rows"
+GPTQ, ALL_ROWS, ROTATION = "compensated", "all-rows", "rotation"
 ROWS = Choice(ranges="dynamic", per_row=True, smoothing=0)
 _RANGE_PER_ROW = Choice(ranges="dynamic", per_row=True)
 SMOOTHED_ROWS = dataclasses.replace(ROWS, smoothing=0.5)
@@ -25,6 +27,7 @@ _PLAIN = Choice(
     ranges="static",
     per_row=False,
     smoothing=0,
+    rotation=False,
     equalize=False,
     rounding="nearest",
     store=False,
@@ -101,6 +104,29 @@ def _per_row(subject: Subject, choices: Choices) -> Choices:
     return choices.with_nodes(changes)
 
 
+def _rotated(subject: Subject, choices: Choices) -> Choices:
+    """Rotate the inputs that still have outliers, where their products find the range at run time."""
+    candidates = subject.candidates
+    plan, activations = candidates.plan(choices), candidates.activations
+    changes: dict[str, Choice] = {}
+    for tensor, readers in activations.readers.items():
+        planned = plan.nodes[readers[0]]
+        form, layer = planned.weight_format, planned.layer
+        if (
+            form
+            and layer
+            and form.quantizes_input
+            and layer.channel_axis == -1
+            and block_for(layer.weights[0].layout.depth)
+        ):
+            before = plan.gains[tensor].strength if tensor in plan.gains else 0.0
+            strength, left = best_rotation(activations, tensor, form, before)
+            choice = Choice(rotation=True, smoothing=strength)
+            if left < WORTH_ROTATION and all(subject.allows(name, choice) for name in readers):
+                changes |= dict.fromkeys(readers, choice)
+    return choices.with_nodes(changes)
+
+
 def _all_rows(subject: Subject, choices: Choices) -> Choices:
     """Give a range per row to every product that finds one range for a whole batch."""
     plan, info = subject.candidates.plan(choices), subject.candidates.info
@@ -135,5 +161,6 @@ METHODS = {
     "dynamic": Method(partial(_everywhere, Choice(ranges="dynamic")), usually_helps=False),
     "smoothing": Method(_smoothed, takes_time=True),
     "per-row": Method(_per_row, takes_time=True),
+    ROTATION: Method(_rotated, usually_helps=False, takes_time=True),
     ALL_ROWS: Method(_all_rows, usually_helps=False, takes_time=True),
 }

@@ -13,12 +13,12 @@ from qtool.ops.work import multiply_adds
 from qtool.parameters.activations import ActivationData
 from qtool.plan.node_info import NodeInfo
 from qtool.runtime.session import Session
-from qtool.runtime.trace import trace_shapes
+from qtool.runtime.trace import trace_calls, weighted
 from qtool.search.budget import Budget, Deadline
 from qtool.search.candidates import Candidates
 from qtool.search.evaluator import RecipeEvaluator
 from qtool.search.judge import Judge
-from qtool.search.methods import METHODS, Subject, plain
+from qtool.search.methods import METHODS, ROTATION, Subject, plain
 from qtool.search.recipes import Recipe, Recipes
 from qtool.search.roles import assign_roles
 from qtool.search.speed import Corrections, SpeedModel, adds_bias_apart
@@ -63,23 +63,31 @@ def set_up(
     # Any feed may be the one that takes a branch.
     traced = [*calibration.samples, *(() if workload.ordered else calibration.held_out)]
     traced = traced[: _SAMPLED_FEEDS if any(model.graph.subgraphs()) else 1 if is_language_model else MIN_FEEDS]
-    sizes = Sizes(trace_shapes(model, traced, threads, workload))
+    seen = trace_calls(model, traced, threads, workload)
+    sizes = in_use = Sizes(weighted(seen, [1 / len(traced)] * len(seen)))
+    if weights := workload.in_use([call for call, _ in seen]):
+        in_use = Sizes(weighted(seen, weights))
+    del seen
     work = sum(multiply_adds(known.node, sizes) for known in info.values())
     # Rounding a language model's wide layers takes thousands of tokens.
     least = 2 * MIN_FEEDS * (3 if is_language_model else 1)
     samples = calibration.samples[: max(min(int(_SAMPLING_WORK / max(work, 1)), _SAMPLED_FEEDS), least)]
     candidates = Candidates(model, ActivationData(model, info, calibration.tensors, samples, threads))
 
+    if requested.common.rotation == AUTO and not config.search_fidelity:  # as in the configs that qtool 0.2.0 saved
+        requested = requested.with_common(Choice(rotation=False))
     choices = plain(requested)
     searches = config.search_fidelity or choices != requested
     if requested.common.attention == AUTO and config.search_speed and config.search_fidelity:
         choices = choices.with_common(Choice(attention=True))  # each goes back to float if that is quicker or needed
-    speed = SpeedModel(candidates, choices, sizes, target, corrections, decides=config.search_speed or timed)
+    speed = SpeedModel(candidates, choices, in_use, target, corrections, decides=config.search_speed or timed)
 
     seconds = {name: node_costs(target, known.node, known.layer, sizes)[0] / 1e9 for name, known in info.items()}
     float_feed = max(sum(seconds.values()), 1e-9)
     budget = Budget.of(float_feed * min(calibration.feed_count, _USEFUL_FEEDS), config.effort, deadline)
-    int8_feed = float_feed * speed.time(candidates.plan(choices), ())
+    # A candidate's price is that of a real use, and the feeds of a trial may gain less from int8 than that.
+    trial_feed = float_feed * _int8_share(target, info, sizes) / _int8_share(target, info, in_use)
+    int8_feed = trial_feed * speed.time(candidates.plan(choices), ())
     roles = assign_roles(calibration, int(TRIAL_SHARE * budget.seconds / int8_feed), searches=searches)
     judge = make_judge(roles.feeds)
     if timed:
@@ -92,6 +100,13 @@ def set_up(
     nodes = recipes.plan(Recipe(frozenset())).nodes
     if is_language_model or any(adds_bias_apart(info[name], planned) for name, planned in nodes.items()):
         methods.add("dynamic")
+    if is_language_model and searches:
+        methods.add(ROTATION)
     probed = max(int(PROBE_SHARE * budget.seconds / float_feed), 1)
-    evaluator = RecipeEvaluator(recipes, judge, roles, seconds, probed, threads)
+    evaluator = RecipeEvaluator(recipes, judge, roles, seconds, trial_feed, probed, threads)
     return SearchSetup(Recipe(frozenset(methods)), evaluator, budget, target, searches)
+
+
+def _int8_share(target: Target, info: Mapping[str, NodeInfo], sizes: Sizes) -> float:
+    costs = [node_costs(target, known.node, known.layer, sizes) for known in info.values()]
+    return max(sum(map(min, costs)), 1e-9) / max(sum(in_float for in_float, _ in costs), 1e-9)

@@ -8,7 +8,8 @@ import numpy as np
 from qtool.config.schema import FLOAT, Choice, Choices
 from qtool.feeds import Feed
 from qtool.formats.format import NodePlan
-from qtool.graph.query import shape_of
+from qtool.graph.query import operand, shape_of
+from qtool.ops.layers.product import PRODUCT
 from qtool.ops.sizes import Sizes
 from qtool.ops.table import spec_of
 from qtool.ops.work import multiply_adds
@@ -20,7 +21,8 @@ from qtool.runtime.timing import alternate
 from qtool.search.candidates import Candidates
 from qtool.search.regions import Regions, Switch
 from qtool.targets.costs import node_costs
-from qtool.targets.target import INT8_PRICES, Target
+from qtool.targets.kernels import LayerShape
+from qtool.targets.target import FLOAT_PRICES, INT8_PRICES, Target
 
 _SLOWER = "int8 would not be faster here, counting the passes that convert to it and back"
 _TIMED_SLOWER = "int8 was not faster here when timed on the CPU that made this model"
@@ -60,7 +62,9 @@ class SpeedModel:
         self._work = {name: multiply_adds(known.node, sizes) for name, known in candidates.info.items()}
         self._all_work = sum(self._work.values()) or 1.0
         self.pinned = {name for name, choice in start.nodes.items() if choice.path}
-        self._held = self.pinned if decides else self._regions.leaders
+        # Whoever asks for fewer than 8 bits wants the small file, on any CPU.
+        narrow = {name for name, planned in self._start.nodes.items() if planned.format.bits < 8}
+        self._held = self.pinned | narrow if decides else self._regions.leaders
         self._int8_factor = corrections.int8_factor
         self._reason = _SLOWER if corrections == Corrections() else _TIMED_SLOWER
 
@@ -142,10 +146,15 @@ class SpeedModel:
         target, sizes, node = self._target, self._sizes, info.node
         time = node_costs(target, node, planned.layer, sizes, planned.weight_format.name)[1]
         per_input = target.passes.quantize if planned.reads else 0.0
-        if (gain := plan.gains.get(planned.layer.input)) and not gain.folded_into:
+        gain, values = plan.gains.get(planned.layer.input), sizes.elements(node.inputs[0])
+        if gain and gain.strength and not gain.folded_into:
             per_input += target.other_operators[0]
+        if gain and (block := gain.block):
+            turning = LayerShape(PRODUCT, values / block, block, block, values, sizes.runs(node))
+            readers = sum(bool(spec_of(reader).layer) for reader in operand(node, 0).consumers())
+            time += (target.layer_time(turning, FLOAT_PRICES) + 2 * target.node * turning.calls) / readers
         per_output = target.other_operators[0] if adds_bias_apart(info, planned) else 0.0
-        return time + per_input * sizes.elements(node.inputs[0]) + per_output * sizes.elements(node.outputs[0])
+        return time + per_input * values + per_output * sizes.elements(node.outputs[0])
 
 
 def adds_bias_apart(info: NodeInfo, planned: NodePlan) -> bool:

@@ -59,9 +59,12 @@ class LayerMethods(Proposer[Recipe]):
             Choice(equalize=not now.equalize),
             Choice(per_row=False) if now.per_row else ROWS,
             SMOOTHED_ROWS,
+            Choice(rotation=False) if now.rotation else Choice(rotation=True, ranges="dynamic"),
             *(Choice(smoothing=strength) for strength in (0, 0.5, 0.8) if strength != now.smoothing),
         ]
         has_rows = all(subject.candidates.info[name].has_row_ranges for name in group.layers)
         for option in options if group.layers else ():
-            if (has_rows or not option.per_row) and all(subject.allows(name, option) for name in group.layers):
+            if (has_rows or not (option.per_row or option.rotation)) and all(
+                subject.allows(name, option) for name in group.layers
+            ):
                 yield option
