@@ -49,6 +49,7 @@ class _DecisionsDocument(_DecisionsHeader):
     groups: list[_DecisionGroup]
     rescaled: dict[str, int] = msgspec.field(default_factory=dict)
     target: str | None = None
+    last_logits: str | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Decisions:
     rescaled: Mapping[str, int] = field(default_factory=dict)
     written_by: str = __version__
     target: str | None = None  # the CPU class that they were made for
+    last_logits: str | None = None  # the output that has only its last position
 
     def to_json(self) -> str:
         alike = defaultdict(list)
@@ -67,10 +69,12 @@ class Decisions:
             alike[decision].append(name)
         groups = [_DecisionGroup(**vars(decision), nodes=names) for decision, names in alike.items()]
         document = _DecisionsDocument(
-            FORMAT_VERSION, self.written_by, self.config, groups, dict(self.rescaled), self.target
+            FORMAT_VERSION, self.written_by, self.config, groups, dict(self.rescaled), self.target, self.last_logits
         )
         content = msgspec.to_builtins(document)
         content["groups"] = [{key: v for key, v in group.items() if v is not None} for group in content["groups"]]
+        if self.last_logits is None:
+            del content["last_logits"]
         return json.dumps(content, separators=(",", ":"))
 
 
@@ -89,4 +93,4 @@ def stored_decisions(metadata: Mapping[str, str], subject: object) -> Decisions 
     nodes: dict[str, Decision] = {}
     for group in document.groups:
         nodes |= dict.fromkeys(group.nodes, group.decision())
-    return Decisions(document.config, nodes, document.rescaled, document.qtool, document.target)
+    return Decisions(document.config, nodes, document.rescaled, document.qtool, document.target, document.last_logits)

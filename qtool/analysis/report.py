@@ -163,6 +163,7 @@ class Report:
     comparison: Comparison | None = None
     calibration: CalibrationSummary | None = None
     program: ProgramResult | None = None
+    last_logits: str | None = None  # the output that has only its last position
 
     @property
     def passed(self) -> bool:

@@ -28,6 +28,7 @@ from qtool.files import check_output
 from qtool.graph.load import ModelFile, load_model
 from qtool.graph.query import output_names
 from qtool.metrics.scorecard import stated_goals
+from qtool.passes.decoder.last_logits import with_last_row
 from qtool.passes.standard.standard_form import check_constants
 from qtool.plan.planner import make_plan
 
@@ -79,6 +80,8 @@ def inspect_model(
     gates = [] if min_int8 is None else [int8_gate(min_int8, work, int8_percent)]
     inspection = Inspection(inspected, work, quantized, decisions)
     if original and feeds and criteria:
+        if decisions.last_logits in output_names(original.model):
+            original = replace(original, model=with_last_row(original.model, decisions.last_logits or "", None)[0])
         comparison, kernel_ms = compare(inspected, original, feeds, few, criteria, decisions.rescaled, min_speedup)
         inspection = replace(inspection, comparison=comparison, kernel_ms=kernel_ms)
         gates += comparison_gates(comparison, min_speedup)
@@ -100,6 +103,7 @@ def inspect_model(
         kernels=kernel_counts(inspected.execution),
         nodes=rows,
         comparison=inspection.comparison,
+        last_logits=decisions.last_logits,
     )
     del source, original, inspected, inspection, work  # a preview loads the model again
     if not quantized:

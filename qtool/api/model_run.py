@@ -5,9 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import onnx_ir as ir
+
 from qtool.analysis.suspect_data import data_warnings
+from qtool.analysis.unreached_experts import unreached_experts
 from qtool.api.calibration_files import from_calibrations, read_calibrations
 from qtool.api.goals import GoalOptions, check_labels_arrived, own_metric, stored_with_labels
+from qtool.api.last_logits import narrowed
 from qtool.api.quantize_result import QuantizeResult, result_of
 from qtool.api.reference import open_reference
 from qtool.api.stages import calibrate_model, heeding_training, prepare_model, wanted_by
@@ -134,15 +138,23 @@ class ModelRun:
         except RuntimeRefusal as error:
             raise (fails_on(self._feeds.source, error) if self._feeds else error) from None
 
+    def finished(self, model: ir.Model) -> ir.Model:
+        """Return a candidate with the outputs that the user asked for. The search judges all positions."""
+        output = self._prepared.last_logits
+        return narrowed(model, output, self._prepared.floats, self._request.threads) if output else model
+
     def write(self, outcome: SearchResult, destination: Path) -> QuantizeResult:
         cpu, found = self._request.cpu, self._found
         if found.feed_count == 1:
             logger.warning("with one feed, fidelity is measured on the data that set the ranges, which flatters it")
         with stage("checking and writing", 0.1):
             move_weights_to_disk(outcome.model)
+            outcome = replace(outcome, model=self.finished(outcome.model))
             checked = verify(self._prepared.floats, outcome, found, self._request.threads)
             decisions = replace(outcome.plan.decisions(self.settings.preset), target=cpu.name, nodes=checked.decisions)
-            outcome.model.metadata_props[METADATA_KEY] = decisions.to_json()
+            outcome.model.metadata_props[METADATA_KEY] = replace(
+                decisions, last_logits=self._prepared.last_logits
+            ).to_json()
             size = save_model(outcome.model, destination)
         checked = replace(checked, notes=(*self._notes(outcome), *checked.notes))
         return replace(result_of(destination, size, self._source, self.settings, outcome, checked), target=cpu.name)
@@ -158,6 +170,7 @@ class ModelRun:
     def _notes(self, outcome: SearchResult) -> list[str]:
         found, feeds, judged = self._found, self._feeds, outcome.assessment
         notes = data_warnings(found, self._prepared.info) if found.feed_count else []
+        notes += unreached_experts(self._prepared.model, self._prepared.info, found, self._request.threads)
         if feeds and feeds.count and found.feed_count < feeds.count:
             notes.append(f"the time limit left room for {found.feed_count:,} of the {feeds.count:,} feeds")
         if outcome.costly_guess:

@@ -24,8 +24,8 @@ _NARROWED = {
     "output_kinds": Mapping[str, _Kind],
     "kind_goals": Mapping[_Kind, Mapping[_DefaultGoal, Annotated[float, between(-1000, 1000)]]],
 }
-_FORMAT = {"format": Annotated[str, one_of(*(known.name for known in LAYER_FORMATS))]}
-_OPTIONAL_FORMATS = [known.name for known in LAYER_FORMATS if known is not STATIC]  # the others fall back on it
+_FORMAT = {"format": Annotated[str, one_of(*dict.fromkeys(known.name for known in LAYER_FORMATS))]}
+_OPTIONAL_FORMATS = {known.name: None for known in LAYER_FORMATS if known is not STATIC}  # the others fall back on it
 
 
 def load_config(name: str | Path, exclude: Iterable[str] = (), min_sqnr: float | None = None, **flags: Any) -> Config:

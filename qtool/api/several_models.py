@@ -126,5 +126,5 @@ class SeveralModels:
         """Write a candidate for the program to open, in the place of the one before."""
         folder = self._work / f"model-{list(self._sizes).index(path)}"
         shutil.rmtree(folder, ignore_errors=True)
-        save_model(model, folder / "model.onnx")
+        save_model(self._runs[path].finished(model), folder / "model.onnx")
         return folder / "model.onnx"

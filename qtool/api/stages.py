@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from qtool.api.goals import labels_by_position, with_labels
+from qtool.api.last_logits import output_to_narrow
 from qtool.calibration.collect import Wanted, collect
 from qtool.calibration.statistics import Calibration
 from qtool.config.schema import FLOAT, Choice, Choices, Config
@@ -47,6 +48,7 @@ class PreparedModel:
     model: ir.Model
     info: dict[str, NodeInfo]
     choices: Choices
+    last_logits: str | None  # the output of which only the last position is wanted
 
 
 def load_float_model(path: Path) -> ModelFile:
@@ -122,10 +124,11 @@ def prepare_model(
         floats = skip_padding(floats, floats.feeds, asked=config.skip_padding, threads=threads, data=feeds or ())
     model = floats.model if FOLD_SCALARS.name in config.skip else floats.folded
     move_weights_to_disk(model)  # those that the rewrites made
+    logits = output_to_narrow(floats, source.path, unused) if config.last_logits else None
     info = describe_nodes(model, config)
     families = {name: known.family for name, known in info.items()}
     choices = user_choices(config, model, source.model, families, unused)
-    return PreparedModel(floats, model, without_excluded_biases(info, choices), choices)
+    return PreparedModel(floats, model, without_excluded_biases(info, choices), choices, logits)
 
 
 def heeding_training(config: Config, prepared: PreparedModel) -> tuple[Config, PreparedModel]:

@@ -43,6 +43,7 @@ Examples:
 @config_option
 @skip_padding_option
 @click.option("--batch-invariant", is_flag=True, help="No sample's answer may depend on the others in its batch.")
+@click.option("--last-logits", is_flag=True, help="A decoder gives only its last position's logits. Pad on the left.")
 @click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave the nodes whose name fits this glob in float.")
 @goal_options
 @click.option("--effort", type=click.Choice(["quick", "normal", "thorough"]), help="How long to search [normal].")

@@ -149,6 +149,7 @@ class Config:
     profile: Profile = field(default_factory=Profile)
     skip: tuple[str, ...] = setting((), section="prepare")
     skip_padding: bool = setting(False, section="prepare")
+    last_logits: bool | None = setting(section="prepare")
     search_speed: bool = setting(False, section="search", key="speed")
     search_fidelity: bool = setting(False, section="search", key="fidelity")
     effort: Annotated[str, one_of(*EFFORTS)] = setting("normal", section="search")

@@ -76,4 +76,14 @@ class OwnRows(PerRow):
         return choice.ranges == "dynamic"
 
 
-DYNAMIC, PER_ROW, OWN_ROWS = Dynamic(), PerRow(), OwnRows()
+class Routed(Dynamic):
+    """What an expert gets in place of a static range, since the data may bring it too few rows to find one from."""
+
+    def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
+        return bool(layer.router) and super().suits(layer, spec, rule)
+
+    def is_chosen(self, choice: Choice) -> bool:
+        return True
+
+
+DYNAMIC, PER_ROW, OWN_ROWS, ROUTED = Dynamic(), PerRow(), OwnRows(), Routed()

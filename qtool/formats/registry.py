@@ -1,16 +1,21 @@
 """The formats that a layer can run in, and which of them a choice asks for."""
 
 from qtool.config.schema import Choice
-from qtool.formats import blocks, dynamic, lookup, recurrent, static, trained
+from qtool.formats import blocks, dynamic, lookup, mixture, recurrent, stacks, static, trained
 from qtool.formats.format import LayerFormat
 
 LAYER_FORMATS: tuple[LayerFormat, ...] = (
     blocks.BLOCKS4,
+    mixture.MIXTURE4,
+    mixture.MIXTURE8,
+    stacks.STACKED4,
+    stacks.STACKED,
     lookup.LOOKUP,
     recurrent.LSTM,
     trained.TRAINED,
     dynamic.PER_ROW,
     dynamic.DYNAMIC,
+    dynamic.ROUTED,
     static.STATIC,
 )
 

@@ -12,7 +12,7 @@ from qtool.graph.query import attribute, constant, input_at, name_of, op_of, ran
 _LIKE_INPUT = {
     "LayerNormalization": (0,),  # onnxruntime has it before opset 17 too
     "SimplifiedLayerNormalization": (0,),
-    **{f"com.microsoft.{op}": (0,) for op in ("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "RotaryEmbedding")},
+    **{f"com.microsoft.{op}": (0,) for op in ("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "RotaryEmbedding", "MoE")},
     **{f"com.microsoft.Skip{kind}LayerNormalization": (0, 3) for kind in ("", "Simplified")},
 }
 _ATTENTION = ("com.microsoft.Attention", "com.microsoft.MultiHeadAttention", "com.microsoft.GroupQueryAttention")

@@ -15,7 +15,7 @@ from qtool.ops.layers.product import PRODUCT
 from qtool.ops.table import spec_of_kernel
 
 QUANTIZE, DEQUANTIZE, DYNAMIC_QUANTIZE = "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"
-_INT8_ACCURACY_LEVEL = 4  # a kernel on blocks of weights then quantizes its input and multiplies integers
+INT8_ACCURACY_LEVEL = 4  # a kernel on blocks of weights then quantizes its input and multiplies integers
 _VARIANT = re.compile(r"^(?:QLinear|Nhwc|Fused)+")
 
 
@@ -102,6 +102,7 @@ _KERNELS: dict[str, KernelSpec] = {
     "QLinearReduceMean": _QLINEAR,
     # Weights in blocks.
     "MatMulNBits": KernelSpec(blocked=True),
+    "QMoE": KernelSpec(computes="MoE", blocked=True),
     "GatherBlockQuantized": _OTHER_TYPE,
     # Fused patterns.
     "Gelu": KernelSpec(fused_from=("Erf",)),
@@ -158,4 +159,4 @@ def is_layer(op_type: str) -> bool:
 def multiplies_integers(node: onnx.NodeProto) -> bool:
     kernel = kernel_spec(node.op_type)
     levels = (found.i for found in node.attribute if found.name == "accuracy_level")
-    return kernel.integer or (kernel.blocked and _INT8_ACCURACY_LEVEL in levels)
+    return kernel.integer or (kernel.blocked and INT8_ACCURACY_LEVEL in levels)

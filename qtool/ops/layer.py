@@ -42,6 +42,7 @@ class Layer:
     trained: bool = False  # whether training put its weights on 8-bit codes
     input_limit: float = math.inf  # what a Clip before it lets through at most
     tied: bool = False  # whether another kind of layer reads its weight too, as a table does a head's
+    router: str = ""  # for an expert, the node that deals the rows out. It may get few or none, so it has no `input`
 
     @property
     def size(self) -> int:
@@ -51,6 +52,9 @@ class Layer:
     def worth_storing(self) -> bool:
         layouts = (weight.layout for weight in self.weights)
         return all(w.channels * w.depth >= _MIN_STORED_WEIGHTS and w.depth >= _MIN_STORED_DEPTH for w in layouts)
+
+    def has_whole_blocks(self, block: int) -> bool:
+        return not any(weight.layout.depth % block for weight in self.weights)
 
 
 class LayerKind:

@@ -16,6 +16,7 @@ from qtool.graph.shapes import infer_new_nodes, infer_shapes
 from qtool.passes.check.equivalence import Expected
 from qtool.passes.check.feeds import choose_check_feeds, made_up_feeds
 from qtool.passes.decoder import attention, cached_keys, packed_qkv, rotary, tied_table
+from qtool.passes.experts import unstack
 from qtool.passes.fuse import affine, gelu, hard_swish, layer_norm, softmax, unmasked_attention
 from qtool.passes.layout import blocked_layout, short_conv
 from qtool.passes.pattern import Edit, apply
@@ -58,6 +59,7 @@ REWRITES = (
     Rewrite("fused-attention", fused_attention.rewrite),
     Rewrite("einsum", einsum.rewrite),
     Rewrite("no-ops", no_ops.rewrite, keeps_shapes=True),
+    Rewrite("experts", unstack.rewrite, unstack.OPSET),
     Rewrite("gelu", gelu.rewrite, gelu.OPSET, keeps_shapes=True),
     Rewrite("layer-norm", layer_norm.rewrite, layer_norm.OPSET, keeps_shapes=True),
     Rewrite("softmax", softmax.rewrite),

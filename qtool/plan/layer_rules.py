@@ -28,7 +28,7 @@ def plan_layer(builder: PlanBuilder, info: NodeInfo) -> NodePlan:
     def stays_float(path: str, reason: str, store: bool) -> NodePlan:
         planned = builder.in_float(info, path, reason)
         if store and layer.worth_storing:
-            stored = form if form and not form.own_kernel else STORED
+            stored = form if form and not form.own_kernel and form.bits == STORED.bits else STORED
             return planned._replace(format=stored, reason=f"{planned.reason}; its weights are stored in 8 bits")
         return planned
 

@@ -67,6 +67,8 @@ def other_facts(report: Report) -> Iterator[Fact]:
         yield "Preview", f'{share} of them would be on int8 kernels with config "{Path(report.config or "").name}"'
     else:
         yield "int8", f"{percent(report.int8_percent, 100)} of {work}"
+    if report.last_logits:
+        yield "Logits", f"'{report.last_logits}' has only the last position, so batches must be padded on the left"
     if report.comparison:
         latency, speedup = report.comparison.latency, report.comparison.latency.speedup
         times = f"{milliseconds(latency.reference_ms.median)} -> {milliseconds(latency.model_ms.median)}"

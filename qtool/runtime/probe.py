@@ -40,6 +40,13 @@ def known_operators() -> frozenset[str]:
     return frozenset(f"{domain}.{name}" if domain else name for domain, name in named)
 
 
+@functools.cache
+def takes_attribute(op: str, name: str) -> bool:
+    """Return whether this release knows an attribute of one of its own operators, given as `domain.Name`."""
+    schemas = runtime.get_all_operator_schema()
+    return any(f"{schema.domain}.{schema.name}" == op and name in schema.attributes for schema in schemas)
+
+
 def ask_runtime_for_types(model: ir.Model) -> None:
     """Fill in the types that onnx cannot infer, such as those after onnxruntime's own operators."""
     if all(value.type is not None for value in defined_in(model.graph) if value.name):

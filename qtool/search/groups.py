@@ -20,7 +20,7 @@ class Rung(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerGroup:
-    """Layers that share an input or a weight, and the int8 nodes that follow them.
+    """Layers that share an input, a weight or a router, and the int8 nodes that follow them.
 
     `ladder` starts with the format that they have, and each rung above it has more bits.
     """
@@ -38,6 +38,7 @@ def noisy_groups(info: Mapping[str, NodeInfo], plan: Plan) -> list[LayerGroup]:
         if planned.layer and planned.format.rounds:
             shared = [f"weight {weight.name}" for weight in planned.layer.weights]
             shared += [f"input {planned.layer.input}"] if planned.int8 and planned.layer.channel_axis == -1 else []
+            shared += [f"router {planned.layer.router}"] if planned.layer.router else []
             group = next((group_of[key] for key in shared if key in group_of), name)
             group_of |= dict.fromkeys([name, *shared], group)
         elif planned.format.own_kernel:

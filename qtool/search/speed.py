@@ -42,7 +42,9 @@ class SpeedModel:
         self._work = {name: multiply_adds(known.node, sizes) for name, known in candidates.info.items()}
         self._all_work = sum(self._work.values()) or 1.0
         self.pinned = {name for name, choice in start.nodes.items() if choice.path}
-        self._held = self.pinned if decides else self._regions.leaders
+        # An expert that the traced feeds miss has no price, and other data will need it as quick as the others.
+        experts = {name for name, known in candidates.info.items() if known.layer and known.layer.router}
+        self._held = self.pinned | experts if decides else self._regions.leaders
         self._int8_factor, self._reason = 1.0, _SLOWER
 
     def time(self, plan: Plan, floats: Collection[str]) -> float:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from qtool.graph.query import attribute, op_of
 from qtool.ops.layer import Layer
 from qtool.ops.layers.convolution import CONVOLUTION
+from qtool.ops.layers.experts import MIXTURE, STACK, experts_reached
 from qtool.ops.layers.product import PRODUCT
 from qtool.ops.layers.recurrent import RECURRENT
 from qtool.ops.sizes import Sizes
@@ -67,9 +68,14 @@ def layer_shape(node: ir.Node, layer: Layer | None, sizes: Sizes) -> LayerShape 
         inputs, rows = sum(weight.layout.depth for weight in layer.weights), work / layer.size
         steps = rows / max(sizes.shape(node.inputs[0])[1], 1)
         return LayerShape(RECURRENT, rows, inputs, gates, read, calls, directions, steps=steps)
+    if layer and layer.kind == MIXTURE:  # each expert that a run reaches is a call of one product with all its weights
+        experts, _, inputs = layer.weights[0].layout.shape
+        rows = work * experts / layer.size
+        calls *= experts_reached(rows / calls, experts)
+        return LayerShape(PRODUCT, rows, inputs, layer.size // (experts * inputs), rows * inputs, calls)
     *leading, columns = sizes.shape(given) or (1,)
     columns, inputs = max(columns, 1), max(round(work / written), 1)
-    if layer is None and len(leading) > 1 and len(sizes.shape(node.inputs[1])) > 2:
+    if (layer is None or layer.kind == STACK) and len(leading) > 1 and len(sizes.shape(node.inputs[1])) > 2:
         matrices = max(math.prod(leading[:-1]), 1)
         return LayerShape(BATCHED, written / columns / matrices, inputs, columns, read, calls, matrices)
     return LayerShape(PRODUCT, written / columns, inputs, columns, read, calls)

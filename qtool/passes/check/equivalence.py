@@ -13,11 +13,11 @@ from qtool.feeds import Feed, Outputs, Workload
 from qtool.graph.query import op_of
 from qtool.numerics.fidelity import ErrorMeter, as_array
 from qtool.numerics.sketch import Sketch
-from qtool.passes.standard.half_precision import uses_half
+from qtool.passes.standard.half_precision import half_types, rounds_to_bfloat16
 from qtool.runtime.session import RuntimeRefusal, Session, for_few_runs
 
 # Two float models agree far better than this; a wrong rewrite, or even int8, far worse.
-EQUAL_DB, _EQUAL_HALF_DB, _EQUAL_LABELS_DB = 60, 40, 20
+EQUAL_DB, _EQUAL_HALF_DB, _EQUAL_BFLOAT_DB, _EQUAL_LABELS_DB = 60, 40, 30, 20
 _RANKING = ("TopK", "NonMaxSuppression")
 
 
@@ -47,7 +47,7 @@ class Expected:
             except RuntimeRefusal:
                 if not whole:
                     raise
-        return cls(tuple(whole), tuple(sketches), _EQUAL_HALF_DB if uses_half(model) else EQUAL_DB, ranks)
+        return cls(tuple(whole), tuple(sketches), _floor(model), ranks)
 
     def shapes(self) -> dict[str, set[tuple[int, ...]]]:
         return {name: {each[name].shape for each in self.outputs} for first in self.outputs[:1] for name in first}
@@ -69,6 +69,14 @@ class Expected:
             if meter.sqnr_db < (self.floor if sketch.values.dtype.kind == "f" else _EQUAL_LABELS_DB):
                 return False
         return True
+
+
+def _floor(model: ir.Model) -> float:
+    """The rewritten model lacks the rounding of activations to 16 bits."""
+    halves = half_types(model)
+    if ir.DataType.BFLOAT16 in halves and rounds_to_bfloat16(model):
+        return _EQUAL_BFLOAT_DB
+    return _EQUAL_HALF_DB if ir.DataType.FLOAT16 in halves else EQUAL_DB
 
 
 def _sketches(outputs: Outputs, ranks: bool) -> dict[str, Sketch]:

@@ -26,7 +26,7 @@ def rewrite(editor: Editor, node: ir.Node) -> None:
     if len(node.inputs) != 2 or sum(map(is_constant, node.inputs)) != 1:
         return
     side = int(is_constant(node.inputs[1]))
-    if not is_float(node.inputs[side]) or not (labels := _labels(node, side)):
+    if not is_float(node.inputs[side]) or not (labels := einsum_labels(node, side)):
         return
     given, weighted, wanted = labels
     sizes = dict(zip(weighted, weight_shape(node.inputs[side]), strict=True))
@@ -61,7 +61,7 @@ def rewrite(editor: Editor, node: ir.Node) -> None:
     editor.replace(result, _ordered(editor, y, "".join(rows + columns), list(wanted), f"{name}_result"), product)
 
 
-def _labels(node: ir.Node, side: int) -> tuple[str, str, str] | None:
+def einsum_labels(node: ir.Node, side: int) -> tuple[str, str, str] | None:
     """Return the axis labels of the data, the weight and the result. "." is an ellipsis of unknown length."""
     terms, arrow, wanted = attribute(node, "equation", "").replace(" ", "").replace("...", ".").partition("->")
     if len(operands := terms.split(",")) != 2:

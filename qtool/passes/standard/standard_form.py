@@ -8,15 +8,16 @@ import onnx_ir as ir
 
 from qtool.errors import InputError
 from qtool.graph.load import ModelFile
-from qtool.graph.query import opset_of, top_graphs
+from qtool.graph.query import behind, opset_of, top_graphs
 from qtool.graph.shapes import forget_shapes, infer_shapes
+from qtool.ops.table import spec_of
 from qtool.passes.exactness import mark_exact
 from qtool.passes.layout import batch_first
 from qtool.passes.pattern import apply
 from qtool.passes.simplify.constants import ConstantTooLarge, fold_constants
 from qtool.passes.standard import trained_scales
 from qtool.passes.standard.declarations import Declarations, infer_through_loops, set_aside
-from qtool.passes.standard.half_precision import uses_half, widen_half
+from qtool.passes.standard.half_precision import half_types, widen_half
 from qtool.passes.standard.normalize import normalize
 from qtool.passes.standard.opset import HIGHEST_QDQ_OPSET, PER_CHANNEL_OPSET, OpsetError, convert_opset
 from qtool.runtime.probe import ask_runtime_for_types
@@ -40,8 +41,8 @@ def standard_form(source: ModelFile, fed: Collection[str], skip: Collection[str]
     try:
         model = _sorted_copy(source)
         frozen = normalize(model, fed)
-        if uses_half(model):
-            widen_half(model)
+        for half in half_types(model):
+            widen_half(model, half)
         forget_shapes(model, types_too=True)
         declared = set_aside(model)
         apply(batch_first.rewrite, model)
@@ -89,8 +90,14 @@ def open_model(model: ir.Model, source: ModelFile, threads: int, configure: Conf
 
 
 def runs_only_in_standard_form(model: ir.Model) -> bool:
-    """Return whether the model has a batch-first recurrent node, which onnxruntime refuses."""
-    return any(batch_first.is_batch_first(node) for graph in top_graphs(model) for node in graph.all_nodes())
+    """Return whether the model has a batch-first recurrent node or a layer in bfloat16, which onnxruntime refuses."""
+    nodes = (node for graph in top_graphs(model) for node in graph.all_nodes())
+    return any(batch_first.is_batch_first(node) or _multiplies_bfloat16(node) for node in nodes)
+
+
+def _multiplies_bfloat16(node: ir.Node) -> bool:
+    operands = (behind(value, "Transpose") for value in node.inputs) if spec_of(node).layer else ()
+    return any(value is not None and value.dtype == ir.DataType.BFLOAT16 for value in operands)
 
 
 def _sorted_copy(source: ModelFile) -> ir.Model:

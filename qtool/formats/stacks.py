@@ -1,0 +1,61 @@
+"""Stacked matrices that keep their float kernel, with 8 or 4 bits in the file.
+
+The runtime restores them once, as it loads the model. Converting the picked ones on each run is slower than float.
+"""
+
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.config.schema import Choice, Rule
+from qtool.formats.blocks import Blocks4
+from qtool.formats.parameters import LayerParameters, QuantizedWeight
+from qtool.formats.stored import Stored
+from qtool.formats.writer import GraphWriter
+from qtool.numerics.blocks import BLOCK, LOWEST
+from qtool.ops.layer import Layer, Weight
+from qtool.ops.layers.experts import MIXTURE, STACK
+from qtool.ops.spec import OpSpec
+
+_CODES = 16  # in each half of a byte
+
+
+class Stacked(Stored):
+    name = "stack"
+    description = "its stacked weights are stored in 8 bits, and restored as the model loads"
+    is_default = True
+
+    def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
+        return layer.kind in (STACK, MIXTURE)
+
+
+class Stacked4(Blocks4):
+    description = f"its stacked weights are stored in 4 bits, in blocks of {BLOCK}, and restored as the model loads"
+    int8 = own_kernel = quantizes_input = smooths = False
+    kernel_names = ()
+    next_rung = Choice(format=Stacked.name)
+
+    def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
+        return layer.kind == STACK and layer.has_whole_blocks(BLOCK)
+
+    def write_layer(self, writer: GraphWriter, node: ir.Node, layer: Layer, parameters: LayerParameters) -> None:
+        editor = writer.editor
+        for weight, quantized in zip(layer.weights, parameters.weights, strict=True):
+            restored = editor.once((id(quantized.codes), "restored"), partial(_unpacked, writer, weight, quantized))
+            editor.set_input(node, weight.position, restored)
+
+
+def _unpacked(writer: GraphWriter, weight: Weight, quantized: QuantizedWeight) -> ir.Value:
+    editor, layout = writer.editor, weight.layout
+    op = editor.at(editor.model.graph[0]).builder(weight.name)
+    pairs = op("Cast", editor.constant(quantized.codes[..., None], f"{weight.name}_int4"), to=ir.DataType.FLOAT)
+    second = op("Floor", op("Div", pairs, _CODES))
+    codes = op("Add", op("Concat", op("Sub", pairs, op("Mul", second, _CODES)), second, axis=-1), LOWEST)
+    scales = editor.constant(quantized.scales[..., None, None], f"{weight.name}_scale")
+    values = op("Mul", codes, op("Cast", scales, to=ir.DataType.FLOAT))
+    rows = op("Reshape", values, editor.integers(*(layout.shape[axis] for axis in layout.order)))
+    return op("Transpose", rows, perm=np.argsort(layout.order).tolist())
+
+
+STACKED, STACKED4 = Stacked(), Stacked4()

@@ -1,0 +1,1 @@
+"""Rewrites for products whose weights are stacked in one tensor."""
