@@ -27,11 +27,10 @@ _SAME_NOISE_DB = 6
 
 def output_to_narrow(floats: FloatModels, subject: object, unused: Refuse) -> str | None:
     """Return the name of the logits. If their last row cannot be computed alone, tell `unused` and return None."""
-    if (logits := logits_of(floats.folded)) is None:
+    model = floats.folded
+    if (logits := logits_of(model)) is None:
         fact = f"{subject} is not a decoder with one output of logits as [batch, position, vocabulary]"
-    elif any(
-        spec_of(node).layer == PRODUCT for node in with_last_row(floats.folded, name_of(logits), floats.folded)[1]
-    ):
+    elif any(spec_of(node).layer == PRODUCT for node in with_last_row(model, name_of(logits), model)[1]):
         return name_of(logits)
     else:
         fact = (

@@ -152,9 +152,8 @@ class ModelRun:
             outcome = replace(outcome, model=self.finished(outcome.model))
             checked = verify(self._prepared.floats, outcome, found, self._request.threads)
             decisions = replace(outcome.plan.decisions(self.settings.preset), target=cpu.name, nodes=checked.decisions)
-            outcome.model.metadata_props[METADATA_KEY] = replace(
-                decisions, last_logits=self._prepared.last_logits
-            ).to_json()
+            decisions = replace(decisions, last_logits=self._prepared.last_logits)
+            outcome.model.metadata_props[METADATA_KEY] = decisions.to_json()
             size = save_model(outcome.model, destination)
         checked = replace(checked, notes=(*self._notes(outcome), *checked.notes))
         return replace(result_of(destination, size, self._source, self.settings, outcome, checked), target=cpu.name)

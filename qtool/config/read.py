@@ -28,6 +28,7 @@ from qtool.config.validation import check_table, field_types
 from qtool.errors import InputError, nearest
 from qtool.files import read_toml
 from qtool.limits import MAX_NESTING
+from qtool.ops.layers.experts import STACK
 from qtool.ops.layers.table import TABLE
 from qtool.ops.spec import OpSpec
 from qtool.ops.table import SPECS
@@ -161,7 +162,7 @@ def _rule(base: Rule | None, row: Table, path: Path, op: str) -> Rule:
         raise InputError(path, f"the new row [rules.{op}] has no path", 'add one, such as path = "share"')
     if bool(rule.weights) != bool(rule.layout):
         raise InputError(path, f"[rules.{op}] has only one of 'weights' and 'layout'", "give both or neither")
-    if rule.weights and rule.layout != TABLE and rule.path in (PROPAGATE, SHARE, FILL):
+    if rule.weights and rule.layout not in (TABLE, STACK) and rule.path in (PROPAGATE, SHARE, FILL):
         remedy = 'use "observe", "no-observer" or "float"'
         raise InputError(path, f"[rules.{op}] has weights, and cannot take the path '{rule.path}'", remedy)
     if rule.clamps and not SPECS.get(op, OpSpec()).clamps:

@@ -1,5 +1,7 @@
 """A product with 4-bit weights in blocks, as onnxruntime's MatMulNBits. It quantizes its input per block as it runs."""
 
+from typing import ClassVar
+
 import numpy as np
 import onnx_ir as ir
 
@@ -22,7 +24,7 @@ class Blocks4(LayerFormat):
     name = "blocks4"
     description = f"its weights have 4 bits, in blocks of {BLOCK}"
     quantizes_input = smooths = True
-    kernel_names = (_KERNEL,)
+    kernel_names: ClassVar[tuple[str, ...]] = (_KERNEL,)
     bits = 4 + 32 / BLOCK  # with its share of the block's scale
     smoothing = 0.3  # as in AWQ: the weights on outlier channels get finer steps
     next_rung = Choice(format="per-row")

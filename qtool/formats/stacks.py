@@ -33,7 +33,7 @@ class Stacked(Stored):
 class Stacked4(Blocks4):
     description = f"its stacked weights are stored in 4 bits, in blocks of {BLOCK}, and restored as the model loads"
     int8 = own_kernel = quantizes_input = smooths = False
-    kernel_names = ()
+    kernel_names = Stored.kernel_names
     next_rung = Choice(format=Stacked.name)
 
     def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:

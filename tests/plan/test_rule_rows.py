@@ -81,7 +81,7 @@ LAYERS = {
     "RNN": ("RNN", False, recurrent("RNN", 1)),
     "ConvTranspose": ("ConvTranspose", False, lambda n: n.ConvTranspose(n.input(), n.kernel(), name="it")),
 }
-TESTED_APART = {"Identity", "com.microsoft.MultiHeadAttention"}
+TESTED_APART = {"Identity", "com.microsoft.MultiHeadAttention", "com.microsoft.MoE"}
 
 # Operator and the index of its `unless` entry: a node that meets the condition.
 REFUSED = {

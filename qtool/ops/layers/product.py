@@ -36,11 +36,11 @@ class Product(LayerKind):
     def describe(self, node: ir.Node, spec: OpSpec, layer: Layer) -> Layer | None:
         if len(layer.weights[0].layout.shape) > 2:
             return as_stack(layer)
-        if spec.unfused_bias and (split := producer(node.inputs[0], "Split")) and _deals_out_rows(split):
-            return replace(layer, router=name_of(split))
         fed = with_input(node, layer, channel_axis=-1)
         if fed is None or attribute(node, "transA", 0) or attribute(node, "alpha", 1) != 1:
             return None
+        if (split := producer(node.inputs[0], "Split")) and _deals_out_rows(split):
+            fed = replace(layer, router=name_of(split))
         if not spec.unfused_bias:
             return with_bias_input(node, fed)
         if (found := constant_after(node.outputs[0], "Add")) and found[1].shape == (fed.weights[0].layout.channels,):

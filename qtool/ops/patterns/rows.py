@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from qtool.graph.query import attribute, constant, input_at, op_of, rank_of, shape_of
+from qtool.graph.query import attribute, constant, input_at, op_of, operand, rank_of, reachable, shape_of
 from qtool.ops.spec import RUNTIME_DOMAIN
 
 Ranks = Mapping[ir.Value | None, int | None]
@@ -48,6 +48,8 @@ def row_inputs(node: ir.Node, ranks: Ranks) -> tuple[int, ...]:
         return (0, 1)
     if op in _CONVERSIONS:
         return (0,) if ranks.get(node.inputs[1]) == 0 or shape_of(node.inputs[1]) == (1,) else ()
+    if op == "Gemm":
+        return (0,) if not attribute(node, "transA", 0) and ranks.get(input_at(node, 2), 0) in (0, 1) else ()
     if op in _PRODUCTS:
         by_matrix = ranks.get(node.inputs[1]) == 2 and (rank or 0) >= 2
         return (0,) if by_matrix and ranks.get(input_at(node, 2), 0) == 0 else ()
@@ -57,6 +59,24 @@ def row_inputs(node: ir.Node, ranks: Ranks) -> tuple[int, ...]:
         # A gain or a shift can have rows of its own.
         return (0,) if all(value is None or ranks.get(value) in (0, 1) for value in node.inputs[1:]) else ()
     return ()
+
+
+def between_reshapes(closing: ir.Node, ranks: Ranks) -> list[ir.Node]:
+    """Return a Reshape to [-1, width] and then the row-wise nodes after it, if only `closing` reads what they give."""
+
+    def sources(node: ir.Node) -> list[ir.Node | None]:
+        values = [node.inputs[at] for at in row_inputs(node, ranks)]
+        return [value.producer() for value in values if value is not None and ranks.get(value) not in (0, 1)]
+
+    nodes = reachable([operand(closing, 0).producer()], sources)
+    starts = [node for node in nodes if not row_inputs(node, ranks)]
+    sizes = constant(starts[0].inputs[1]) if len(starts) == 1 and op_of(starts[0]) == "Reshape" else None
+    if sizes is None or len(sizes) != 2 or sizes[0] != -1 or sizes[1] <= 0 or starts[0].graph is not closing.graph:
+        return []
+    results = [value for node in nodes for value in node.outputs if ranks.get(value) not in (0, 1)]
+    inside = {*nodes, closing}
+    is_closed = all(inside.issuperset(value.consumers()) and not value.is_graph_output() for value in results)
+    return list(dict.fromkeys([*starts, *nodes])) if is_closed else []
 
 
 def infer_ranks(graph: ir.Graph, known: Mapping[str | None, int | None]) -> Ranks:

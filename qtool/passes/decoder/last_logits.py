@@ -5,14 +5,17 @@ model, so that calibration and the search still see every position.
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
 from qtool.feeds import Cache
 from qtool.graph.edit import Editor
 from qtool.graph.query import bodies, input_specs, is_constant, name_of, op_of, operand, output_names, rank_of, shape_of
-from qtool.ops.patterns.rows import Ranks, infer_ranks, row_inputs
+from qtool.graph.sizes import same_shape
+from qtool.ops.patterns.rows import Ranks, between_reshapes, infer_ranks, row_inputs
 from qtool.passes.pattern import OPEN_END
+from qtool.passes.shapes.symbolic import SymbolicShapes
 
 _RANK, _POSITIONS = 3, -2  # of [batch, position, vocabulary]
 
@@ -39,15 +42,26 @@ def with_last_row(model: ir.Model, output: str, floats: ir.Model | None) -> tupl
         _slice_output(editor, value)
         return copy, []
     known = {value.name: rank_of(value) for node in floats.graph.all_nodes() for value in node.outputs}
-    return copy, _narrow(editor, value, infer_ranks(copy.graph, known))
+    return copy, _narrow(editor, value, infer_ranks(copy.graph, known), _restored_widths(floats))
 
 
-def _narrow(editor: Editor, output: ir.Value, ranks: Ranks) -> list[ir.Node]:
+def _restored_widths(floats: ir.Model) -> dict[str, int]:
+    """Return the Reshapes that give a matrix of rows back the leading axes that it had, each with its last size."""
+    shapes, ranks, widths = SymbolicShapes(floats.graph), infer_ranks(floats.graph, {}), {}
+    for node in floats.graph.all_nodes():
+        if op_of(node) == "Reshape" and (inner := between_reshapes(node, ranks)):
+            before, after = shapes.shape(inner[0].inputs[0]), shapes.shape(node.outputs[0])
+            if before and after and isinstance(after[-1], int) and same_shape(before[:-1], after[:-1]):
+                widths[name_of(node)] = after[-1]
+    return widths
+
+
+def _narrow(editor: Editor, output: ir.Value, ranks: Ranks, widths: Mapping[str, int]) -> list[ir.Node]:
     """Leave only the last row in an output of a graph. Return the nodes that compute fewer rows."""
     graph = output.graph
     assert graph is not None
     narrowed: dict[ir.Node, list[int]] = {}  # with the positions of the inputs that have rows
-    in_branches: list[ir.Node] = []
+    within: list[ir.Node] = []  # in branches and between Reshapes, where they need no change
     short: set[ir.Value] = set()
     served: dict[ir.Value, int] = defaultdict(int, {output: 1})  # how many of a value's uses need only its last row
 
@@ -61,8 +75,17 @@ def _narrow(editor: Editor, output: ir.Value, ranks: Ranks) -> list[ir.Node]:
         if op_of(node) == "If":
             ends = [body.outputs[value.index() or 0] for body in bodies(node) for value in wanted]
             if all(end.producer() and end.graph and list(end.graph.outputs).count(end) == 1 for end in ends):
-                in_branches += [inner for end in ends for inner in _narrow(editor, end, ranks)]
+                within += [inner for end in ends for inner in _narrow(editor, end, ranks, widths)]
                 short.update(wanted)
+            continue
+        if node.name in widths and (inner := between_reshapes(node, ranks)):
+            measuring = _reshape_like(editor, node, inner[0], widths[name_of(node)])
+            narrowed |= {inner[0]: [0], measuring: [0]}
+            served[operand(inner[0], 0)] += 2
+            within += inner[1:]
+            short.update(results)
+            for value in (value for each in inner for value in each.outputs):
+                value.shape = None
             continue
         positions = row_inputs(node, ranks)
         known = all(ranks.get(node.inputs[at]) is not None for at in positions)
@@ -73,7 +96,7 @@ def _narrow(editor: Editor, output: ir.Value, ranks: Ranks) -> list[ir.Node]:
                 served[operand(node, at)] += 1
 
     rows: dict[ir.Value, ir.Value] = {}
-    for node in reversed(narrowed):
+    for node in [node for node in graph if node in narrowed]:
         for at in narrowed[node]:
             if (value := operand(node, at)) not in short:
                 rows[value] = rows.get(value) or _last_row(editor.at(node), value)
@@ -82,7 +105,18 @@ def _narrow(editor: Editor, output: ir.Value, ranks: Ranks) -> list[ir.Node]:
         value.shape = _with_one_row(value.shape) if value is output else None
     if output not in short:
         _slice_output(editor, output)
-    return [*narrowed, *in_branches]
+    return [*narrowed, *within]
+
+
+def _reshape_like(editor: Editor, closing: ir.Node, opening: ir.Node, width: int) -> ir.Node:
+    """Let `closing` take its leading axes from what `opening` reads. Return the node that measures that."""
+    op = editor.at(opening).builder(f"{closing.name}_last")
+    shape = op("Shape", operand(opening, 0))
+    leading = op("Slice", shape, editor.integers(0), editor.integers(-1))
+    editor.set_input(closing, 1, op("Concat", leading, editor.integers(width), axis=0))
+    measuring = shape.producer()
+    assert measuring is not None
+    return measuring
 
 
 def _has_rows(value: ir.Value, ranks: Ranks) -> bool:
