@@ -34,7 +34,7 @@ def rows_of_products(path, feed):
 
 @pytest.mark.parametrize(
     ("build", "config", "short"),
-    [(llama, "default", 5), (llama, "full", 5), (gpt2, "dynamic", 1), (merged, "default", 4), (genai, "int4", 5)],
+    [(llama, "default", 5), (llama, "full", 5), (gpt2, "dynamic", 4), (merged, "default", 4), (genai, "int4", 5)],
 )
 def test_only_the_last_row_is_computed(tmp_path, caplog, build, config, short):
     model = build(SIZES)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from nets import Net
+from nets import Net, open_session
 from preparing import ops_of, rewritten
 
 EXPERTS, DEEP, WIDE = 3, 256, 288
@@ -35,7 +35,7 @@ FORMS = {
     "picked on the left": lambda n: n.MatMul(picked(n, turned=True), tokens(n, "t", 1, DEEP, 1)),
     "one for all tokens": lambda n: n.MatMul(tokens(n, 2, "t", DEEP), picked(n, shape=())),
     "picked in an Einsum": lambda n: n.Einsum(tokens(n, "t", DEEP), picked(n, turned=True), equation="td,tkhd->tkh"),
-    "picked and summed": lambda n: n.Einsum(tokens(n, "t", 2, DEEP), picked(n), equation="tkd,tkdh->th"),
+    "picked and summed in an Einsum": lambda n: n.Einsum(tokens(n, "t", 2, DEEP), picked(n), equation="tkd,tkdh->th"),
     "batched on one input": lambda n: n.MatMul(tokens(n, "t", DEEP), stack(n)),
     "batched": lambda n: n.MatMul(tokens(n, EXPERTS, "t", DEEP), stack(n)),
     "batched after a batch": lambda n: n.MatMul(tokens(n, 2, EXPERTS, "t", DEEP), stack(n)[None]),
@@ -48,7 +48,9 @@ FORMS = {
 def test_each_expert_gets_a_product_of_its_own(tmp_path, form):
     net = Net()
     y = FORMS[form](net)
-    proto = rewritten(tmp_path, net.model(y), net.feeds(3))
+    *feeds, empty = net.feeds(3)
+    proto = rewritten(tmp_path, net.model(y), feeds)
+    assert open_session(proto).run(None, empty)[0].size == 0  # onnxruntime's own Einsum ends the process on this
     assert sum(op in ("MatMul", "Gemm") for op in ops_of(proto)) == EXPERTS
     assert [list(w.dims) for w in proto.graph.initializer if len(w.dims) > 1 and w.data_type == 1] == [[DEEP, WIDE]] * 3
 
