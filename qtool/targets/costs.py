@@ -31,7 +31,10 @@ def node_costs(
     if op in target.attention:
         return _attention_costs(target, node, sizes)
     if shape := layer_shape(node, layer, sizes):
-        return target.layer_time(shape, FLOAT_PRICES), target.layer_time(shape, format_name)
+        # Unlike a product, a float mixture packs the weights of the experts that it reaches on every run.
+        packed = shape.calls * shape.inputs * shape.outputs if spec.layer == MIXTURE else 0.0
+        in_float = target.layer_time(shape, FLOAT_PRICES) + target.passes.transpose * packed
+        return in_float, target.layer_time(shape, format_name)
     if spec.movement == Movement.RESHAPES or spec.reads_shape:
         return calls, calls
     elements = max((sizes.elements(value) for value in node.outputs), default=0.0)

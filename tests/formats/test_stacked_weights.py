@@ -63,7 +63,7 @@ def test_small_experts_are_stored_and_cost_nothing_at_run_time(form, config, mos
 @pytest.mark.parametrize(("config", "most", "least_sqnr"), [(FULL, 0.28, 30), (BLOCKS, 0.18, 20)])
 def test_large_experts_run_on_integer_kernels(form, config, most, least_sqnr):
     net = Net()
-    result = quantized(net, form(net, 256), config=config)
+    result = quantized(net, form(net, 512), config=config)
     assert result.int8(*(f"it_expert{number}" for number in range(EXPERTS))) and not result.broken_promises()
     assert size(result) < most and result.sqnr > least_sqnr
     assert not any("experts" in note for note in result.summary.notes)

@@ -5,7 +5,7 @@ import pytest
 from nets import Net, open_session
 from preparing import ops_of, rewritten
 
-EXPERTS, DEEP, WIDE = 3, 256, 288
+EXPERTS, DEEP, WIDE = 3, 512, 544
 
 
 def tokens(n, *shape, name="x"):

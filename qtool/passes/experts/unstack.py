@@ -16,10 +16,10 @@ from qtool.passes.experts.pattern import StackedProduct, stacked_product
 from qtool.passes.pattern import at_each
 
 OPSET = 14  # for a Reshape that allows sizes of zero
-# The nodes of one more expert take about as long as this many multiply-adds in float. A run must do several times as
-# many for each expert, or the stack stays whole.
-_EXPERT_COST, _WORTH_IT = 1 << 13, 2
-_LEAST_BATCHED = 1 << 16  # weights in a matrix that every run uses, below which int8 is no quicker
+# Every expert's nodes take time, picked or not. For a single token to be no slower, the smallest run must use this
+# many weights for each expert of the stack.
+_LEAST_ROUTED = 1 << 15
+_LEAST_BATCHED = 1 << 18  # the same where every run uses all experts, and no copying is saved
 _LEAST_STACKED = 1 << 10  # weights in a matrix that is worth moving its product's operands for
 _SPARE = "?"  # the label of an axis that only makes a vector a matrix
 
@@ -35,7 +35,7 @@ def rewrite(editor: Editor, node: ir.Node) -> None:
         return
     if found.picks is not None:
         least_picks = math.prod(length or 1 for length in shape_of(found.picks) or ())
-        if least_picks * size >= _WORTH_IT * _EXPERT_COST * count:
+        if least_picks * size >= _LEAST_ROUTED * count:
             _finish(editor, node, found, _routed(editor, node, found, found.picks), found.rows)
     elif size >= _LEAST_BATCHED and count > 1 and count in counts:
         _finish(editor, node, found, *_split(editor, node, found, found.experts[counts.index(count)]))
