@@ -138,7 +138,7 @@ def _extend(base: Config, document: Table, path: Path, types: SettingTypes) -> C
     inherited = (
         structs.replace(base.profile, skip_rewrites=()) if "skip" in document.get("prepare", {}) else base.profile
     )
-    rows = section("rules", dict.fromkeys(known_operators(), Table))
+    rows = section("rules", dict.fromkeys([*known_operators(), *SPECS], Table))  # an old runtime lacks some
     overrides = [_override(table, path, number) for number, table in enumerate(document.get("override", ()), 1)]
     return dataclasses.replace(
         base,

@@ -1,6 +1,6 @@
 """What the rule table says of each node, before any choice or range has a say. Found once, used for many plans."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,9 +29,12 @@ from qtool.ops.layer import BIAS, Layer
 from qtool.ops.layers import LAYER_KINDS
 from qtool.ops.layers.attention import ATTENTION
 from qtool.ops.patterns.constants import clamp_bounds, fill_of, is_quantized_already
+from qtool.ops.patterns.routing import routing_of
 from qtool.ops.table import spec_of
 from qtool.plan.families import find_families
 from qtool.runtime.probe import lacks_kernel
+
+_ROUTES = "it picks experts, and rounding it would send some tokens to others"
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,16 @@ class NodeInfo:
 def describe_nodes(model: ir.Model, config: Config) -> dict[str, NodeInfo]:
     families = find_families(model, config.classes)
     nodes = model.graph.all_nodes()
-    return {name_of(node): _describe(node, config, families.get(name_of(node), "")) for node in nodes}
+    info = {name_of(node): _describe(node, config, families.get(name_of(node), "")) for node in nodes}
+    return info | {name: replace(info[name], layer=None, formats=(), obstacle=_ROUTES) for name in _routers(info)}
+
+
+def _routers(info: Mapping[str, NodeInfo]) -> Iterator[str]:
+    """Yield the products that give a score for each of some experts. Few feeds would show what rounding them does."""
+    for routing in filter(None, (known.layer and routing_of(known.node, known.layer) for known in info.values())):
+        for name in map(name_of, routing.scorers()):
+            if (layer := info[name].layer) and layer.weights[0].layout.channels == routing.count:
+                yield name
 
 
 def without_excluded_biases(info: Mapping[str, NodeInfo], choices: Choices) -> dict[str, NodeInfo]:

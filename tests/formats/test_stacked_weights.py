@@ -69,6 +69,15 @@ def test_large_experts_run_on_integer_kernels(form, config, most, least_sqnr):
     assert not any("experts" in note for note in result.summary.notes)
 
 
+@pytest.mark.parametrize("width", [64, 256])
+def test_the_router_keeps_its_weights(width):
+    net = Net()
+    x = net.MatMul(net.input(("tokens", width)), net.matrix(width, width), name="before")
+    _, picks = net.TopK(net.Softmax(net.MatMul(x, net.matrix(width, EXPERTS), name="router")), [2], outputs=2)
+    result = quantized(net, net.MatMul(net.Unsqueeze(x, [1, 2]), net.Gather(experts(net, width, width), picks)))
+    assert result.int8("before") and result.float("router") and "picks experts" in result.decisions["router"].reason
+
+
 def test_the_name_of_the_product_excludes_all_its_experts():
     net = Net()
     assert quantized(net, picked(net, 256), exclude="it").sqnr > 90
