@@ -76,7 +76,7 @@ def describe_nodes(model: ir.Model, config: Config) -> dict[str, NodeInfo]:
 
 def _routers(info: Mapping[str, NodeInfo]) -> Iterator[str]:
     """Yield the products that give a score for each of some experts. Few feeds would show what rounding them does."""
-    for routing in filter(None, (known.layer and routing_of(known.node, known.layer) for known in info.values())):
+    for routing in filter(None, (routing_of(known.node, known.layer) for known in info.values() if known.layer)):
         for name in map(name_of, routing.scorers()):
             if (layer := info[name].layer) and layer.weights[0].layout.channels == routing.count:
                 yield name

@@ -57,6 +57,13 @@ def test_other_data_needs_a_folder_of_one_model():
     assert contents("int8").keys() == {"second.onnx", "vocab.txt"}
 
 
+def test_a_folder_of_one_model_is_inspected_as_that_model():
+    qtool.record(app(PIPELINE), "feeds", max_feeds=8)
+    quantize("float/parts")
+    report = qtool.inspect("int8", reference="float/parts", data="feeds", min_sqnr=5)
+    assert report.passed and Path(report.to_dict()["path"]) == Path("int8/second.onnx")
+
+
 def test_an_output_that_names_a_file_still_gets_one():
     assert quantize("float/parts", "out.onnx").output.is_file()
     Path("plain").touch()
@@ -68,6 +75,22 @@ def test_one_model_goes_into_a_folder_that_is_named_as_one():
     assert quantize("float/unused.onnx", "new").output == Path("new/unused.onnx")
     with pytest.raises(qtool.InputError, match="would be overwritten"):
         quantize("float/first.onnx", "float/")
+
+
+def test_one_model_does_not_replace_the_users_in_a_folder():
+    save_classifier("mine/first.onnx", 5)
+    before = contents("mine")
+    with pytest.raises(qtool.InputError, match=r"first.onnx: is in the way"):
+        quantize("float/first.onnx", "mine/")
+    assert contents("mine") == before
+    assert all(quantize("float/first.onnx", "new/").passed for _ in range(2))
+
+
+def test_empty_subfolders_are_kept():
+    for name in ("results", "parts/logs"):
+        Path("float", name).mkdir()
+        quantize()
+        assert Path("int8", name).is_dir()
 
 
 def test_a_download_cache_of_links_becomes_plain_files():
