@@ -1,5 +1,7 @@
 """A product with 4-bit weights in blocks, as onnxruntime's MatMulNBits. It quantizes its input per block as it runs."""
 
+from typing import ClassVar
+
 import numpy as np
 import onnx_ir as ir
 
@@ -22,7 +24,7 @@ class Blocks4(LayerFormat):
     name = "blocks4"
     description = f"its weights have 4 bits, in blocks of {BLOCK}"
     quantizes_input = smooths = ranges_by_row = True
-    kernel_names = (_KERNEL,)
+    kernel_names: ClassVar[tuple[str, ...]] = (_KERNEL,)
     bits = 4 + 16 / BLOCK  # with its share of the block's scale
     smoothing = 0.3  # as in AWQ: the weights on outlier channels get finer steps
     next_rung = Choice(format="per-row")
@@ -54,9 +56,7 @@ class Blocks4(LayerFormat):
         inputs = [
             writer.activations.smoothed(operand(node, 0), node),
             writer.constant(quantized.codes, f"{weight.name}_int4"),
-            writer.editor.once(
-                (id(quantized.scales), "halves"), lambda: _scales(writer, quantized.scales, weight.name)
-            ),
+            stored_scales(writer, quantized.scales, weight.name, (-1,)),
         ]
         shape = {"K": weight.layout.depth, "N": weight.layout.channels, "bits": 4, "block_size": BLOCK}
         editor = writer.editor.at(node)
@@ -66,11 +66,15 @@ class Blocks4(LayerFormat):
         writer.finish_product(node, layer, product, parameters.bias, product)
 
 
-def _scales(writer: GraphWriter, scales: np.ndarray, name: str) -> ir.Value:
-    """The file has them in float16, and the runtime restores them as it loads the model."""
-    editor, (halves, unit) = writer.editor.at(writer.editor.model.graph[0]), as_halves(scales.ravel())
-    wide = editor.op("Cast", [editor.constant(halves, f"{name}_halves")], f"{name}_wide", to=ir.DataType.FLOAT)
-    return editor.op("Mul", [wide, editor.constant(unit, f"{name}_unit")], f"{name}_scale")
+def stored_scales(writer: GraphWriter, scales: np.ndarray, name: str, shape: tuple[int, ...]) -> ir.Value:
+    """Return the blocks' scales. The file has them in float16, and the runtime restores them as it loads the model."""
+
+    def restored() -> ir.Value:
+        editor, (halves, unit) = writer.editor.at(writer.editor.model.graph[0]), as_halves(scales.reshape(shape))
+        wide = editor.op("Cast", [editor.constant(halves, f"{name}_halves")], f"{name}_wide", to=ir.DataType.FLOAT)
+        return editor.op("Mul", [wide, editor.constant(unit, f"{name}_unit")], f"{name}_scale")
+
+    return writer.editor.once((id(scales), shape), restored)
 
 
 BLOCKS4 = Blocks4()

@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 
-# A larger block spreads outliers further, and takes that many multiply-adds for each value.
-_BLOCKS = (64, 32, 16)
+# A rotation takes a block's size in multiply-adds for each value. Blocks of 64 leave hardly less noise than those of 32.
+_BLOCKS = (32, 16)
 
 
 def block_for(depth: int) -> int:

@@ -64,7 +64,9 @@ class SpeedModel:
         self.pinned = {name for name, choice in start.nodes.items() if choice.path}
         # Whoever asks for fewer than 8 bits wants the small file, on any CPU.
         narrow = {name for name, planned in self._start.nodes.items() if planned.format.bits < 8}
-        self._held = self.pinned | narrow if decides else self._regions.leaders
+        # An expert that the traced feeds miss has no price, and other data will need it as quick as the others.
+        experts = {name for name, known in candidates.info.items() if known.layer and known.layer.router}
+        self._held = self.pinned | narrow | experts if decides else self._regions.leaders
         self._int8_factor = corrections.int8_factor
         self._reason = _SLOWER if corrections == Corrections() else _TIMED_SLOWER
 
