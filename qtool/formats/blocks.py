@@ -27,6 +27,7 @@ class Blocks4(LayerFormat):
     kernel_names: ClassVar[tuple[str, ...]] = (_KERNEL,)
     bits = 4 + 16 / BLOCK  # with its share of the block's scale
     smoothing = 0.3  # as in AWQ: the weights on outlier channels get finer steps
+    rotation = 2 * BLOCK, 0.9  # it must reach beyond a block, and a tenth of this much noise is worth the time
     next_rung = Choice(format="per-row")
 
     def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:

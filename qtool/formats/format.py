@@ -47,6 +47,8 @@ class LayerFormat(Format):
     observes: ClassVar[bool] = False  # it needs a calibrated range for its input
     smooths: ClassVar[bool] = False  # its input can be smoothed
     ranges_by_row: ClassVar[bool] = False  # no row of its input shares a range with another
+    # The block in which its input is rotated, and the most noise that this may leave to be worth its time.
+    rotation: ClassVar[tuple[int, float]] = 32, 0.4
     smoothing: ClassVar[float | None] = None  # the strength that suits it, if not that which suits int8
     pairs: ClassVar[bool] = True  # its kernel can saturate on pairs of weights
     next_rung: ClassVar[Choice | None] = None  # what a layer gets that is too noisy in it, if not float

@@ -4,13 +4,12 @@ import functools
 
 import numpy as np
 
-# A rotation takes a block's size in multiply-adds for each value. Blocks of 64 leave hardly less noise than those of 32.
-_BLOCKS = (32, 16)
+_BLOCKS = (64, 32, 16)  # a rotation takes that many multiply-adds for each value
 
 
-def block_for(depth: int) -> int:
+def block_for(depth: int, largest: int = _BLOCKS[0]) -> int:
     """Return the size of the blocks in which so many channels can be rotated, or 0."""
-    return next((block for block in _BLOCKS if depth % block == 0), 0)
+    return next((block for block in _BLOCKS if block <= largest and depth % block == 0), 0)
 
 
 @functools.cache

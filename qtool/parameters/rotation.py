@@ -31,5 +31,5 @@ def best_rotation(activations: ActivationData, tensor: str, form: LayerFormat, s
         return float(np.median(np.square(x @ errors.T).sum(axis=1) + step**2 / 12 * np.square(w).sum()))
 
     now = noise(strength, 0)
-    least, best = min((noise(option, block_for(layout.depth)), option) for option in _STRENGTHS)
+    least, best = min((noise(option, block_for(layout.depth, form.rotation[0])), option) for option in _STRENGTHS)
     return best, least / now if 0 < now < np.inf else 1.0

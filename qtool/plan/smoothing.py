@@ -63,8 +63,12 @@ def plan_gains(info: Mapping[str, NodeInfo], plan: Plan, is_alone: Callable[[str
 def _rotation_block(value: ir.Value, readers: list[NodePlan]) -> int:
     """Return the block in which to rotate a tensor, if all its int8 readers ask for that and find its range anew."""
     rotate = all(planned.choice.rotation is True and planned.format.quantizes_input for planned in readers)
-    layer = readers[0].layer if readers and rotate and rank_of(value) else None
-    return block_for(layer.weights[0].layout.depth) if layer and layer.channel_axis == -1 else 0
+    layer, form = (
+        (readers[0].layer, readers[0].weight_format) if readers and rotate and rank_of(value) else (None, None)
+    )
+    return (
+        block_for(layer.weights[0].layout.depth, form.rotation[0]) if layer and form and layer.channel_axis == -1 else 0
+    )
 
 
 def _layer(info: NodeInfo) -> Layer:

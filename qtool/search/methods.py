@@ -16,7 +16,7 @@ from qtool.search.candidates import Candidates
 
 # A layer gets a method if the statistics say that it leaves at most this share of the noise. A range per row costs
 # several passes over the input, so it must do far better than smoothing, which is nearly free.
-WORTH_SMOOTHING, WORTH_ROTATION, WORTH_ROWS = 0.7, 0.4, 0.4
+WORTH_SMOOTHING, WORTH_ROWS = 0.7, 0.4
 
 GPTQ, ALL_ROWS, ROTATION = "compensated", "all-rows", "rotation"
 ROWS = Choice(ranges="dynamic", per_row=True, smoothing=0)
@@ -122,7 +122,7 @@ def _rotated(subject: Subject, choices: Choices) -> Choices:
             before = plan.gains[tensor].strength if tensor in plan.gains else 0.0
             strength, left = best_rotation(activations, tensor, form, before)
             choice = Choice(rotation=True, smoothing=strength)
-            if left < WORTH_ROTATION and all(subject.allows(name, choice) for name in readers):
+            if left < form.rotation[1] and all(subject.allows(name, choice) for name in readers):
                 changes |= dict.fromkeys(readers, choice)
     return choices.with_nodes(changes)
 
