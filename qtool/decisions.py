@@ -62,6 +62,7 @@ class _DecisionsDocument(_DecisionsHeader):
     groups: list[_DecisionGroup]
     rescaled: dict[str, int] = msgspec.field(default_factory=dict)
     target: str | None = None
+    last_logits: str | None = None
     codes: Codes = Codes()
 
 
@@ -74,6 +75,7 @@ class Decisions:
     rescaled: Mapping[str, int] = field(default_factory=dict)
     written_by: str = __version__
     target: str | None = None  # the CPU class that they were made for
+    last_logits: str | None = None  # the output that has only its last position
     codes: Codes = Codes()
 
     def to_json(self) -> str:
@@ -82,10 +84,19 @@ class Decisions:
             alike[decision].append(name)
         groups = [_DecisionGroup(**vars(decision), nodes=names) for decision, names in alike.items()]
         document = _DecisionsDocument(
-            FORMAT_VERSION, self.written_by, self.config, groups, dict(self.rescaled), self.target, self.codes
+            FORMAT_VERSION,
+            self.written_by,
+            self.config,
+            groups,
+            dict(self.rescaled),
+            self.target,
+            self.last_logits,
+            self.codes,
         )
         content = msgspec.to_builtins(document)
         content["groups"] = [{key: v for key, v in group.items() if v is not None} for group in content["groups"]]
+        if self.last_logits is None:
+            del content["last_logits"]
         if self.codes == Codes():
             del content["codes"]
         return json.dumps(content, separators=(",", ":"))
@@ -106,4 +117,6 @@ def stored_decisions(metadata: Mapping[str, str], subject: object) -> Decisions 
     nodes: dict[str, Decision] = {}
     for group in document.groups:
         nodes |= dict.fromkeys(group.nodes, group.decision())
-    return Decisions(document.config, nodes, document.rescaled, document.qtool, document.target, document.codes)
+    return Decisions(
+        document.config, nodes, document.rescaled, document.qtool, document.target, document.last_logits, document.codes
+    )

@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import onnx_ir as ir
+
 from qtool.analysis.suspect_data import data_warnings
+from qtool.analysis.unreached_experts import unreached_experts
 from qtool.analysis.verification import Verification
 from qtool.api.calibration_files import from_calibrations, read_calibrations
 from qtool.api.goals import GoalOptions, check_labels_arrived, own_metric, stored_with_labels
+from qtool.api.last_logits import narrowed
 from qtool.api.never_slower import never_slower
 from qtool.api.quantize_result import QuantizeResult, result_of
 from qtool.api.reference import open_reference
@@ -24,10 +28,12 @@ from qtool.decisions import METADATA_KEY
 from qtool.errors import InputError, Refuse, refuse
 from qtool.feeds import Feed, Feeds
 from qtool.files import check_output, write_text
+from qtool.formats.blocks import BLOCKS4
 from qtool.graph.load import ModelFile
 from qtool.graph.query import output_names
 from qtool.graph.save import save_model
 from qtool.metrics.scorecard import Scorecard, stated_goals
+from qtool.ops.layers.product import PRODUCT
 from qtool.plan.planner import make_plan
 from qtool.progress import stage
 from qtool.render.fidelity import nothing_judged, too_little_data
@@ -42,8 +48,12 @@ from qtool.search.run import SearchResult, search_model, without_data
 from qtool.search.setup import SearchSetup, set_up
 from qtool.search.speed import Corrections
 from qtool.targets.choose import ChosenTarget
+from qtool.targets.kernels import LayerShape
+from qtool.targets.target import FLOAT_PRICES
 
 logger = logging.getLogger(__name__)
+
+_PROMPT = LayerShape(PRODUCT, 128, 1024, 1024, 128 * 1024)
 
 
 @dataclass(frozen=True)
@@ -174,18 +184,26 @@ class ModelRun:
         except RuntimeRefusal as error:
             raise (fails_on(self._feeds.source, error) if self._feeds else error) from None
 
+    def finished(self, model: ir.Model) -> ir.Model:
+        """Return a candidate with the outputs that the user asked for. The search judges all positions."""
+        output = self._prepared.last_logits
+        return narrowed(model, output, self._prepared.floats, self._request.threads) if output else model
+
     def write(self, outcome: SearchResult, destination: Path) -> QuantizeResult:
         cpu, found = self._request.cpu, self._found
         if found.feed_count == 1:
             logger.warning("with one feed, fidelity is measured on the data that set the ranges, which flatters it")
         with stage("checking and writing", 0.1):
             move_weights_to_disk(outcome.model)
+            if self._prepared.last_logits:
+                outcome = replace(outcome, model=self.finished(outcome.model))
             if self._checked and self._checked[0] is outcome:
                 checked = self._checked[1]
             else:
                 checked = verify(self._prepared.floats, outcome, found, self._request.threads)
             decisions = replace(outcome.plan.decisions(self.settings.preset), target=cpu.name, nodes=checked.decisions)
-            outcome.model.metadata_props[METADATA_KEY] = replace(decisions, codes=self.settings.profile.codes).to_json()
+            decisions = replace(decisions, last_logits=self._prepared.last_logits, codes=self.settings.profile.codes)
+            outcome.model.metadata_props[METADATA_KEY] = decisions.to_json()
             size = save_model(outcome.model, destination)
         is_at_hand = cpu.is_at_hand
         notes = *self._notes(outcome), *checked.speed_notes(is_at_hand=is_at_hand), *checked.notes
@@ -204,9 +222,10 @@ class ModelRun:
     def _notes(self, outcome: SearchResult) -> list[str]:
         found, feeds, judged = self._found, self._feeds, outcome.assessment
         notes = data_warnings(found, self._prepared.info) if found.feed_count else []
+        notes += unreached_experts(self._prepared.model, self._prepared.info, found, self._request.threads)
         if feeds and feeds.count and found.feed_count < feeds.count:
             notes.append(f"the time limit left room for {found.feed_count:,} of the {feeds.count:,} feeds")
-        notes += filter(None, [outcome.costly_guess, self._correction])
+        notes += filter(None, [outcome.costly_guess, self._correction, self._slow_blocks(outcome)])
         # Whoever quantizes on Arm without naming a target may not expect this.
         codes, cpu = self.settings.profile.codes, self._request.cpu
         if codes.on_x86 and (cpu.is_auto or is_foreign(codes)) and any(n.int8 for n in outcome.plan.nodes.values()):
@@ -217,3 +236,12 @@ class ModelRun:
             remedy = "give more, or gate with `qtool inspect`"
             notes.append(f"{doubt}, and only a part of the data gives the verdict: {remedy}")
         return notes
+
+    def _slow_blocks(self, outcome: SearchResult) -> str:
+        """4 bits are kept on any CPU, so say where their kernel loses to float."""
+        cpu, formats = self._request.cpu, {planned.format for planned in outcome.plan.nodes.values()}
+        in_float, in_blocks = (cpu.prices.layer_time(_PROMPT, name) for name in (FLOAT_PRICES, BLOCKS4.name))
+        if BLOCKS4 not in formats or not cpu.source or in_blocks <= in_float:
+            return ""
+        fact = f"4-bit products run at about {in_float / in_blocks:.1f}x the speed of float on {cpu.name}"
+        return f"{fact} when they take many rows, as in a prompt. The default config is quicker there"

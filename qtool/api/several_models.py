@@ -126,5 +126,5 @@ class SeveralModels:
         """Write a candidate for the program to open, in the place of the one before."""
         folder = self._work / f"model-{list(self._sizes).index(path)}"
         shutil.rmtree(folder, ignore_errors=True)
-        save_model(emulated(model, self._asked.profile.codes), folder / "model.onnx")
+        save_model(emulated(self._runs[path].finished(model), self._asked.profile.codes), folder / "model.onnx")
         return folder / "model.onnx"

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from qtool.graph.query import attribute, op_of
 from qtool.ops.layer import Layer
 from qtool.ops.layers.convolution import CONVOLUTION
+from qtool.ops.layers.experts import MIXTURE, STACK, experts_reached
 from qtool.ops.layers.product import PRODUCT
 from qtool.ops.layers.recurrent import RECURRENT
 from qtool.ops.sizes import Sizes
@@ -30,7 +31,10 @@ def node_costs(
     if op in target.attention:
         return _attention_costs(target, node, sizes)
     if shape := layer_shape(node, layer, sizes):
-        return target.layer_time(shape, FLOAT_PRICES), target.layer_time(shape, format_name)
+        # Unlike a product, a float mixture packs the weights of the experts that it reaches on every run.
+        packed = shape.calls * shape.inputs * shape.outputs if spec.layer == MIXTURE else 0.0
+        in_float = target.layer_time(shape, FLOAT_PRICES) + target.passes.transpose * packed
+        return in_float, target.layer_time(shape, format_name)
     if spec.movement == Movement.RESHAPES or spec.reads_shape:
         return calls, calls
     elements = max((sizes.elements(value) for value in node.outputs), default=0.0)
@@ -67,9 +71,14 @@ def layer_shape(node: ir.Node, layer: Layer | None, sizes: Sizes) -> LayerShape 
         inputs, rows = sum(weight.layout.depth for weight in layer.weights), work / layer.size
         steps = rows / max(sizes.shape(node.inputs[0])[1], 1)
         return LayerShape(RECURRENT, rows, inputs, gates, read, calls, directions, steps=steps)
+    if layer and layer.kind == MIXTURE:  # each expert that a run reaches is a call of one product with all its weights
+        experts, _, inputs = layer.weights[0].layout.shape
+        rows = work * experts / layer.size
+        calls *= experts_reached(rows / calls, experts)
+        return LayerShape(PRODUCT, rows, inputs, layer.size // (experts * inputs), rows * inputs, calls)
     *leading, columns = sizes.shape(given) or (1,)
     columns, inputs = max(columns, 1), max(round(work / written), 1)
-    if layer is None and len(leading) > 1 and len(sizes.shape(node.inputs[1])) > 2:
+    if (layer is None or layer.kind == STACK) and len(leading) > 1 and len(sizes.shape(node.inputs[1])) > 2:
         matrices = max(math.prod(leading[:-1]), 1)
         return LayerShape(BATCHED, written / columns / matrices, inputs, columns, read, calls, matrices)
     return LayerShape(PRODUCT, written / columns, inputs, columns, read, calls)

@@ -193,6 +193,12 @@ def test_a_program_judges_what_arm_computes(tmp_path):
 
 
 @CLASSES
+def test_a_product_of_one_row_gains_from_its_smaller_weights(target):
+    shape, prices = LayerShape("matrix", 1, 1024, 1024, 1024), load_target(target)
+    assert prices.layer_time(shape, "float") > 2 * prices.layer_time(shape, "dynamic")
+
+
+@CLASSES
 def test_depthwise_convolutions_gain_and_take_the_quick_kernel_from_8_channels(target):
     shape, prices = LayerShape("conv", 784, 1, 1, 784 * 72, 1, 72, 9, True), load_target(target)
     assert prices.kernel_terms(shape, "int8")[0] == "depthwise" != load_target("avx2").kernel_terms(shape, "int8")[0]
