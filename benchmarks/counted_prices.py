@@ -33,6 +33,8 @@ NANOSECONDS_EACH = 0.1
 _MOST_WORK = 13e6  # multiply-adds of one layer; counts grow in proportion, so larger ones only take longer
 _LARGE = LayerShape(PRODUCT, 512, 1024, 1024, 512 * 1024)
 _CHAIN = 200
+# No count shows that a product of few rows waits for its weights. This is about what a byte of them costs on avx2.
+_PER_BYTE, _WEIGHT_BYTES = 0.025, {FLOAT_PRICES: 4.0, "blocks4": 0.5}
 # Without blocks of channels no float layer reaches these kernels, so they get the prices of those that run instead.
 UNBLOCKED: dict[Kernel, Kernel] = {
     "dense": "unfolded",
@@ -111,6 +113,14 @@ def priced(target: Target, counts: Mapping[tuple, int], node: float) -> Target:
     return msgspec.structs.replace(fitted, int8_speedup=round(speedup, 2))
 
 
+def with_memory(target: Target) -> Target:
+    products = {
+        name: prices | {"weight": round(prices.get("weight", 0.0) + _PER_BYTE * _WEIGHT_BYTES.get(name, 1.0), 4)}
+        for name, prices in target.kernels["product"].items()
+    }
+    return msgspec.structs.replace(target, kernels=target.kernels | {"product": products})
+
+
 def print_errors(target: Target, counts: Mapping[tuple, int]) -> None:
     errors = defaultdict(list)
     for (shape, format_name, *_), found in counts.items():
@@ -150,7 +160,7 @@ def main() -> None:
     counts, node = survey(arguments.runner, target)
     target = priced(target, counts, node)
     print_errors(target, counts)
-    arguments.file.write_text(rewritten(arguments.file.read_text(), target))
+    arguments.file.write_text(rewritten(arguments.file.read_text(), with_memory(target)))
 
 
 if __name__ == "__main__":

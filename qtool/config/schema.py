@@ -65,6 +65,7 @@ class Choice:
     ranges: Annotated[str, one_of("static", "dynamic", AUTO)] | None = None
     per_row: bool | Auto | None = None
     smoothing: Annotated[float, between(0, 1)] | Auto | None = None
+    rotation: bool | Auto | None = None
     equalize: bool | Auto | None = None
     rounding: Annotated[str, one_of("nearest", "compensated", AUTO)] | None = None
     store: bool | Auto | None = None
@@ -160,6 +161,7 @@ class Config:
     profile: Profile = field(default_factory=Profile)
     skip: tuple[str, ...] = setting((), section="prepare")
     skip_padding: bool = setting(False, section="prepare")
+    last_logits: bool | None = setting(section="prepare")
     search_speed: bool = setting(False, section="search", key="speed")
     search_fidelity: bool = setting(False, section="search", key="fidelity")
     effort: Annotated[str, one_of(*EFFORTS)] = setting("normal", section="search")

@@ -87,8 +87,7 @@ class Regions:
             extra[switch] = (
                 in_int8 * int8_factor * _KERNEL_DOUBT - in_float + toll * self._plan.nodes[switch.node].adds_noise
             )
-            # Stored weights are no rival for a layer that was asked to have fewer bits than they.
-            extra[switch] += max(self.storing[switch.node], 0.0) * (self._plan.nodes[switch.node].format.bits >= 8)
+            extra[switch] += max(self.storing[switch.node], 0.0)
         for switch, cost in self._reorders.items():
             extra[switch] = extra.get(switch, 0.0) - cost
         extra |= {Switch(self.leaders[name]): -_FORBIDDEN / 1e3 for name in pinned if name in self.leaders}

@@ -5,7 +5,7 @@ import onnx
 import pytest
 from click.testing import CliRunner
 from decoders import RUNTIME, Sizes, feed_for, llama
-from nets import ROWS, TOKENS, WIDTH, Net, floats
+from nets import TOKENS, WIDTH, Net, floats
 from written import FULL, quantize_model, quantized, sqnr
 
 import qtool
@@ -33,14 +33,14 @@ def with_lstm():
 
 def with_transposed_weights():
     net = Net()
-    return net, net.Gemm(net.input(ROWS), net.random(64, WIDTH), transB=1, name="it")
+    return net, net.Gemm(net.input((4, 64)), net.random(48, 64), transB=1, name="it")
 
 
 def with_odd_channels():
     """Neighbours in onnxruntime's order cancel, and so are all near 127. In any other order, some add up."""
     net = Net()
     rows = np.tile([1, -1], (16, 14)) * np.repeat(net.rng.choice([-1, 1], (16, 14)), 2, axis=1)
-    x = net.input((1, 3, 12, 12), draw=lambda rng, shape: rng.uniform(0.7, 1, shape))
+    x = net.input((1, 3, 12, 12), draw=lambda rng, _: rng.uniform(0.7, 1, (1, 3, 12, 12)))
     return net, net.Conv(x, floats(rows[:, :27].reshape(16, 3, 3, 3).transpose(0, 3, 1, 2)), name="it")
 
 
@@ -122,7 +122,7 @@ def test_the_share_in_int8_does_not_go_by_what_this_onnxruntime_fuses(tmp_path):
     (target := tmp_path / "signed.toml").write_text('extends = "openvino"\n[profile]\nsigned_activations = true\n')
     out = quantized(net, y, target=target)
     assert not out.int8("first", "left", "right") and out.summary.int8_percent == 100
-    assert not any("in float" in note or "slower" in note for note in out.summary.notes)
+    assert not any("this onnxruntime" in note or "slower" in note for note in out.summary.notes)
 
 
 def test_an_operator_that_the_runtime_lacks_is_warned_of():
@@ -141,7 +141,7 @@ def test_the_last_glob_decides_whether_an_operator_is_missing():
     [
         (with_lstm, "full", "openvino", "target-format", "plain float constants"),
         (with_lstm, "dynamic", "openvino", "target-format", "'dynamic'"),
-        (with_hard_swish, "full", "openvino", "target-format", "hard-swish"),
+        (with_hard_swish, "dynamic", "openvino", "target-format", "hard-swish"),
         (with_one_position, "full", "openvino", "target-format", "one position"),
         (with_odd_channels, "full", "openvino", "target-saturation", "odd number"),
         (with_rotary, "full", "openvino", "target-refuses", "'interleaved'"),
