@@ -79,6 +79,6 @@ def weight_layout(node: ir.Node, sizes: Sizes) -> Layout | None:
 def float_and_int8_ns(target: Target, node: ir.Node, sizes: Sizes, form: str = INT8_PRICES) -> tuple[float, float]:
     """Return what a node of any model takes in float, and in the format of that name."""
     spec, layout = spec_of(node), weight_layout(node, sizes)
-    layer = layout and Layer(spec.layer, (Weight(spec.weight, "", layout),), "")
+    layer = Layer(spec.layer, (Weight(spec.weight, "", layout),), "") if layout else None
     in_float, in_format = node_costs(target, node, layer, sizes, form)
     return in_float, in_float if form == FLOAT_PRICES else in_format
