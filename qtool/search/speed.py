@@ -77,8 +77,9 @@ class SpeedModel:
         widened = [name for name in layers if plan.nodes[name].format.bits > self._start.nodes[name].format.bits]
         alike = sorted({*layers} - {*widened})
         time += sum(self._layer_time(plan, name) - self._layer_time(self._start, name) for name in alike)
-        time -= sum(saved for name, saved in self._regions.storing.items() if plan.nodes[name].saves_only_space)
+        stored = (name for name, planned in plan.nodes.items() if planned.saves_only_space)
         more_bits = self.time_added_by_bits(widened, 8) + self.time_added_by_bits(floats, 32)
+        more_bits -= self.time_saved_by_storing(stored)
         return time / self._float_time + more_bits + (0.0 if self._decides else self._share_of_work(floats))
 
     def int8_prices(self, plan: Plan) -> dict[str, tuple[float, float]]:
@@ -98,7 +99,10 @@ class SpeedModel:
             yield (lost if self._decides else self._share_of_work(nodes)) + self.time_added_by_bits(nodes, 32)
 
     def time_saved_by_storing(self, nodes: Iterable[str]) -> float:
-        return sum(self._regions.storing[name] for name in nodes) / self._float_time
+        """Return what stored weights gain on float ones, where the runtime keeps them in 8 bits."""
+        kept = [name for name in nodes if self._regions.storing[name]]
+        fewer_bytes = self.time_added_by_bits(kept, 32) - self.time_added_by_bits(kept, 8)
+        return sum(self._regions.storing[name] for name in kept) / self._float_time + fewer_bytes
 
     def time_added_by_bits(self, nodes: Iterable[str], bits: int) -> float:
         """Return what it costs to read that many bits a weight in those of the nodes that start with fewer than 8.
