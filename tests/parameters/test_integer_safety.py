@@ -22,7 +22,7 @@ def correlated_input(net, *shape):
 def layer(kind, net, depth):
     """A node, and how to see its written codes as [output channel, K] in the order in which the kernel pairs them."""
     if kind in ("Conv", "grouped Conv", "Conv with a channel multiplier"):
-        groups, fan_in = {"Conv": (1, depth), "grouped Conv": (2, depth)}.get(kind, (4, 1))
+        groups, fan_in = {"Conv": (1, depth), "grouped Conv": (2, depth)}.get(kind, (2, 1))
         y = net.Conv(correlated_input(net, 2, groups * fan_in, 6, 6), crowded(net, 16, fan_in, 3, 3), group=groups)
         return y, lambda codes: codes.transpose(0, 2, 3, 1).reshape(16, -1)
     x = correlated_input(net, 6, 4, depth) if kind in ("MatMul", "LSTM") else correlated_input(net, 24, depth)

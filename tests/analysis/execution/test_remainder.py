@@ -45,6 +45,7 @@ def test_nothing_is_said_of_a_model_that_is_all_int8(model):
     ("speedup", "gain"), [(1.5, "the speed-up comes from rewrites in float"), (1.0, "int8 gains nothing on this model")]
 )
 def test_a_result_without_int8_layers_says_where_any_gain_comes_from(model, speedup, gain):
-    with mock.patch("qtool.analysis.execution.speed.alternate", return_value=np.full((9, 2), (speedup, 1.0))):
+    times = mock.patch("qtool.analysis.execution.speed.alternate", return_value=np.full((9, 2), (speedup, 1.0)))
+    with times, mock.patch("qtool.targets.choose.is_near", return_value=True):
         result = quantized(model, exclude=["wide", "narrow"])
     assert result.speedup == speedup and f"{gain}: no layer runs on an int8 kernel" in result.notes
