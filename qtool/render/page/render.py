@@ -45,7 +45,8 @@ def render_overview(overview: Overview) -> str:
     return _filled(
         "overview.html",
         overview=overview,
-        command=shlex.join(program.command) if program else "",
+        title=overview.title,
+        subtitle=shlex.join(program.command) if program else "",
         tiles=[_tile(label.capitalize(), text) for label, text in overview.facts()],
         caveats=[*(text for _, text in caveats), *overview.notes],
     )
