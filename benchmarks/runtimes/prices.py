@@ -122,9 +122,14 @@ def fitted(base: Target, times: dict[tuple, float], keys: Sequence[tuple], node:
     )
 
 
-def price_tables(target: Target) -> str:
-    """Return the prices as TOML, with a line for each format of a kernel."""
+def price_tables(target: Target, base: Target) -> str:
+    """Return the prices as TOML that extends `base`, with a line for each format of a kernel."""
     document = msgspec.to_builtins(target)
+    # A term that is left out would be inherited, so one that came to nothing is written as 0.
+    for kernel, formats in msgspec.to_builtins(base)["kernels"].items():
+        for name, terms in formats.items():
+            own = document["kernels"][kernel].setdefault(name, terms)
+            own |= dict.fromkeys(sorted(terms.keys() - own.keys()), 0)
     lines = [f"{key} = {_inline(document[key])}" for key in ("int8_speedup", "node", "other_operators")]
     tables = {key: document[key] for key in ("passes", "operators", "attention")}
     for title, table in (tables | {f"kernels.{key}": table for key, table in document["kernels"].items()}).items():
@@ -153,7 +158,7 @@ def main() -> None:
     cpu = f"{cpu_name()} ({', '.join(int8_features())})"
     head = f"# Measured with {version} on {cpu}. The median error of a layer's price is {error:.0%}.\n"
     head += tomli_w.dumps({"version": target.version, "extends": name})
-    arguments.output.write_text(head + price_tables(target), encoding="utf-8")
+    arguments.output.write_text(head + price_tables(target, load_target(name)), encoding="utf-8")
     print(head.splitlines()[0][2:])
 
 

@@ -88,12 +88,19 @@ def test_a_decoder_for_openvino_is_standard_and_gains_from_stored_weights():
 def test_stored_weights_win_where_their_kernel_beats_int8(tmp_path):
     net = Net()
     y = net.MatMul(net.input((1, 512)), net.random(512, 1024), name="it")
-    prices = 'extends = "openvino"\n[kernels.product]\nint8 = { multiply_add = 0.01, weight = 0.09, written = 0 }\n'
+    prices = 'extends = "openvino-slow"\n[kernels.product]\nint8 = { multiply_add = 0.01, weight = 0.09, written = 0 }\n'
     (quick := tmp_path / "quick.toml").write_text(prices)
     (slow := tmp_path / "slow.toml").write_text(prices + "stored = { weight = 0.16 }\n")
     stored, int8 = (quantized(net, y, config="default", target=target) for target in (quick, slow))
     assert stored.float("it") and stored.initializers(np.int8) and stored.summary.estimated_speedup > 1.5
     assert int8.int8("it")
+
+
+def test_openvino_takes_int8_for_a_large_product_only_on_a_cpu_where_it_is_quick():
+    net = Net()
+    y = net.MatMul(net.input((256, 512)), net.random(512, 512), name="it")
+    quick, slow = (quantized(net, y, config="default", target=name) for name in ("openvino", "openvino-slow"))
+    assert quick.int8("it") and slow.float("it")
 
 
 def test_openvino_gets_static_ranges_and_an_lstm_with_plain_weights():

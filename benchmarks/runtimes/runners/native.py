@@ -15,8 +15,8 @@ class OpenVino:
         import openvino
 
         self.version = f"OpenVINO {openvino.__version__.partition('-')[0]}"
-        # Some CPUs would compute in bfloat16 by default.
-        options = {"INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False, "INFERENCE_PRECISION_HINT": "f32"}
+        # The precision stays the default, as in users' programs: bfloat16 on a CPU that has it.
+        options = {"INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False}
         self._compiled = openvino.Core().compile_model(path, "CPU", options | {"PERF_COUNT": profiled})
         self._request = self._compiled.create_infer_request()
 
