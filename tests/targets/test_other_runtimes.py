@@ -88,7 +88,9 @@ def test_a_decoder_for_openvino_is_standard_and_gains_from_stored_weights():
 def test_stored_weights_win_where_their_kernel_beats_int8(tmp_path):
     net = Net()
     y = net.MatMul(net.input((1, 512)), net.random(512, 1024), name="it")
-    prices = 'extends = "openvino-slow"\n[kernels.product]\nint8 = { multiply_add = 0.01, weight = 0.09, written = 0 }\n'
+    prices = (
+        'extends = "openvino-slow"\n[kernels.product]\nint8 = { multiply_add = 0.01, weight = 0.09, written = 0 }\n'
+    )
     (quick := tmp_path / "quick.toml").write_text(prices)
     (slow := tmp_path / "slow.toml").write_text(prices + "stored = { weight = 0.16 }\n")
     stored, int8 = (quantized(net, y, config="default", target=target) for target in (quick, slow))
