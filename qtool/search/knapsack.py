@@ -90,6 +90,8 @@ class Knapsack:
         weights = (total * scale / max((total * scale).max(), 1e-30)) ** 2 * scale
         removed = (noise[:, None] - self._noise) @ weights
         price = (self._prices - prices[:, None]) @ [1, SIZE_WEIGHT]
-        worth = removed / np.maximum(price, 1e-9) * (np.arange(removed.shape[1]) > rungs[:, None])
+        # Rounding can make a repeated top rung look a little better than the real one.
+        steps = np.arange(removed.shape[1])
+        worth = removed / np.maximum(price, 1e-9) * ((steps > rungs[:, None]) & (steps <= self.tops[:, None]))
         group, rung = divmod(int(worth.argmax()), worth.shape[1])
         return (group, rung) if worth[group, rung] > 0 else None

@@ -113,3 +113,15 @@ def test_the_knapsack_comes_close_to_the_best_of_all_choices(seed):
     rungs = Knapsack((0.4, 0.25), prices, noise, np.ones(1)).solve()
     misses, found = cost(figures_of(set(np.flatnonzero(rungs)), layers))
     assert not misses and found < min(cost(figures_of(floats, layers)) for floats in subsets(layers))[1] + 0.05
+
+
+def test_no_group_climbs_past_the_top_of_its_ladder():
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        heights, outputs = rng.integers(2, 6, 7), rng.integers(1, 40)
+        noise = [[rng.random(outputs) * 0.1**rung for rung in range(height)] for height in heights]
+        prices = [[(0.01 * rung, 0.0) for rung in range(height)] for height in heights]
+        knapsack = Knapsack((0.3, 0.25), prices, noise, np.full(outputs, 50.0))
+        solved = knapsack.solve()
+        for rungs in (solved, *knapsack.next_steps(solved, 3)):
+            assert (rungs < heights).all(), seed
