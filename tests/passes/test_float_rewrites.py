@@ -137,6 +137,7 @@ CASES = {
         (IMAGE, lambda n, x: n.Conv(x, n.random(WIDTH, 2, 1, 3), group=WIDTH // 2), "Conv"),
         (IMAGE, lambda n, x: n.Conv(x, n.random(WIDTH, 1, 3, 3), group=WIDTH), None),
         (IMAGE, lambda n, x: n.Conv(x, n.random(8 * WIDTH, 1, 3, 3), group=WIDTH), None),
+        (IMAGE, lambda n, x: n.Conv(x, n.random(2 * WIDTH, 1, 1, 1), group=WIDTH), None),
         (IMAGE, lambda n, x: n.Conv(x, n.random(WIDTH, 8, 3, 3), group=WIDTH // 8), None),
     ],
     "short-conv": [

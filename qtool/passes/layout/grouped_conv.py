@@ -22,7 +22,8 @@ def rewrite(editor: Editor, conv: ir.Node) -> None:
     if len(shape) != 4 or groups < 2 or shape[0] % groups or has_trained_weights(conv):
         return
     inputs, outputs = shape[1], shape[0] // groups
-    if inputs == 1 and 1 < outputs <= _MOST_REPEATS and shape[0] % _ALIGNMENT == 0:
+    has_window = shape[2] * shape[3] > 1  # without one, the float kernel is quicker than the copies are
+    if inputs == 1 and has_window and 1 < outputs <= _MOST_REPEATS and shape[0] % _ALIGNMENT == 0:
         _repeat_channels(editor, conv, groups, outputs)
     elif inputs == outputs and inputs in _NARROW:  # with more outputs, the zeros would slow the float kernel down
         _merge_groups(editor, conv, groups, _BLOCK // inputs)
