@@ -42,6 +42,6 @@ def piece(model: ir.Model, nodes: Sequence[ir.Node], wanted: Collection[ir.Value
     ).clone()
     for value in graph.inputs:  # names of axes would promise that they are equal
         value.shape = None if (shape := shape_of(value)) is None else ir.Shape(shape)
-    for value in graph.outputs:
-        value.shape = None
+    for value in graph.outputs:  # a rewrite of the piece may need the rank
+        value.shape = None if value.shape is None else ir.Shape([None] * len(value.shape))
     return ir.Model(graph, ir_version=model.ir_version)

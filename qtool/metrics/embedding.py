@@ -60,6 +60,16 @@ class Pooled(Embedding):
         return super().compare(pooled, {self.name: _pool(found, weights) if found.shape == shape else np.zeros((0, 0))})
 
 
+@dataclass(frozen=True)
+class PooledFrames(Pooled):
+    """The same for frames or patches that the model cut its input into.
+
+    Those mostly feed another model, and their means lie so close together that hardly any int8 keeps their order.
+    """
+
+    default_goals: ClassVar[Mapping[str, float]] = {"min_sqnr": FLOOR_DB}
+
+
 def _pool(tokens: np.ndarray, counted: np.ndarray) -> np.ndarray:
     sums = tokens.sum(1, np.float32, where=counted[..., None])
     return sums / np.maximum(counted.sum(-1, keepdims=True), 1).astype(np.float32)

@@ -119,9 +119,10 @@ def _with_parts(clues: Clues, readings: list[Reading], joined: Sequence[str]) ->
     whole = next((r for r in readings if isinstance(r.metric, Signal) and not r.left_out), None)
     if whole is None and any(type(r.metric) is Probability and not r.is_certain for r in readings):
         whole = signals.as_signal(clues)  # a guessed probability stands in for the signal, whose parts still count
-    is_embedding = any(isinstance(reading.metric, Embedding) for reading in readings)
+    vectors = next((reading for reading in readings if isinstance(reading.metric, Embedding)), None)
+    pooled = signals.pooled(clues, is_stated=vectors.is_certain) if vectors else ()
     parts = signals.parts(clues, whole.metric, joined) if whole and isinstance(whole.metric, Signal) else ()
-    return [*readings, *(signals.pooled(clues) if is_embedding else ()), *parts]
+    return [*readings, *pooled, *parts]
 
 
 def _detection_groups(clues: Clues, stated: Mapping[str, str]) -> list[Reading]:

@@ -1,11 +1,15 @@
 """Rotating a product's input spreads its outliers, and the weights undo it."""
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 from decoders import Sizes, feed_for, llama, merged
 from nets import Net
 from written import FULL, quantize_model, quantized
 
+from qtool.graph.pieces import piece
+from qtool.graph.query import rank_of
+from qtool.graph.shapes import infer_shapes
 from qtool.numerics.blocks import as_halves
 from qtool.numerics.rotation import rotated, rotated_moment, rotation
 
@@ -44,6 +48,13 @@ def test_it_removes_much_of_the_noise_of_outliers(settings):
 def test_an_odd_width_or_a_calibrated_range_is_not_rotated(depth, ranges):
     out = quantized(*product(depth), config=FULL + f'[layers]\nranges = "{ranges}"\nrotation = true\n')
     assert out.int8("it") and "Reshape" not in out.written_ops
+
+
+def test_a_tensor_that_leaves_a_probed_piece_keeps_the_rank_that_its_rotation_needs():
+    net = Net()
+    x = net.Relu(net.input((2, 24, 256)))
+    infer_shapes(model := ir.from_proto(net.model(net.Add(net.linear(x, "it", 256, 256), x))))
+    assert [rank_of(value) for value in piece(model, list(model.graph)[:2], ()).graph.outputs] == [3, 3]
 
 
 def test_the_search_finds_it_when_a_goal_needs_it():

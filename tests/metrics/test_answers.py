@@ -114,6 +114,24 @@ def test_an_error_that_all_tokens_share_shows_after_pooling():
     assert (verdict.goals[0].reading, verdict.goals[0].passed) == ("mean of the tokens", False)
 
 
+@pytest.mark.parametrize(
+    ("as_frames", "settings", "passes"),
+    [
+        (False, {}, False),
+        (True, {}, True),
+        (True, {"min_neighbours": 90}, False),
+        (True, {"output_kinds": {"last_hidden_state": "embedding"}}, False),
+    ],
+)
+def test_pooled_neighbours_are_a_default_goal_for_tokens_and_not_for_frames(as_frames, settings, passes):
+    net, rng, shape = Net(), np.random.default_rng(1), (8, 64, 64 + 6 * as_frames)
+    x = drawn(net, shape, lambda rng: 1 + 0.05 * rng.standard_normal(shape))
+    y = named(net, net.Transpose(x, perm=[0, 2, 1]) if as_frames else x, "last_hidden_state")
+    verdict = scored(net, y, **settings).assess(lambda y: y + floats(rng.normal(0, 0.02, y.shape)))
+    assert min(one.neighbours.percent for one in verdict.outputs[0].readings if one.neighbours) < 90
+    assert verdict.passed == passes
+
+
 @pytest.mark.parametrize("noise", [0.01, 0.02, 0.03])
 def test_the_expected_agreement_of_objects_is_close_to_the_count(noise):
     net, rng = Net(), np.random.default_rng(1)

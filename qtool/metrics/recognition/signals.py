@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from qtool.metrics.embedding import Embedding, Pooled
+from qtool.metrics.embedding import Embedding, Pooled, PooledFrames
 from qtool.metrics.padding import is_per_token
 from qtool.metrics.recognition.clues import Clues, Evidence, Reading, in_unit_range
 from qtool.metrics.signal import Columns, Outsized, Part, Signal, State, origins_key
@@ -39,12 +39,15 @@ def as_embedding(clues: Clues) -> Reading | None:
     return Reading(metric)
 
 
-def pooled(clues: Clues) -> Iterator[Reading]:
+def pooled(clues: Clues, *, is_stated: bool) -> Iterator[Reading]:
     """Yield the readings of token embeddings as one vector for each sample."""
     if all(array.ndim == 3 for array in clues.floats) and any(array.shape[1] > 1 for array in clues.floats):
         evidence = Evidence("values", "it has a vector for each token")
-        yield Reading(Pooled(clues.name, aspect="mean of the tokens"), evidence)
-        yield Reading(Pooled(clues.name, first=True, aspect="first token"), evidence)
+        positions = clues.calls[0].outputs[clues.name].shape[:2]
+        are_given = any(getattr(array, "shape", ())[:2] == positions for array in clues.calls[0].feed.values())
+        metric = Pooled if are_given or is_stated else PooledFrames
+        yield Reading(metric(clues.name, aspect="mean of the tokens"), evidence)
+        yield Reading(metric(clues.name, first=True, aspect="first token"), evidence)
 
 
 def as_state(clues: Clues) -> Reading:
