@@ -88,8 +88,8 @@ class Workload:
         """Return whether a language model's call is a "prompt" or a "step", and how many tokens it takes."""
         return None
 
-    def in_use(self, calls: Sequence[Feed]) -> list[float] | None:
-        """Return how often each of these calls comes in one real use, unless the feeds show that as they are."""
+    def in_use(self, feeds: Sequence[Feed], calls: Sequence[Feed]) -> list[float] | None:
+        """Return how often each of the feeds' calls comes in one real use, unless the feeds show that as they are."""
         return None
 
 

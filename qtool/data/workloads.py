@@ -66,9 +66,10 @@ class Decoder(Workload):
         ids = _token_ids(feed)
         return None if ids is None else ("prompt" if self._is_prompt(feed) else "step", ids.size)
 
-    def in_use(self, calls: Sequence[Feed]) -> list[float] | None:
+    def in_use(self, feeds: Sequence[Feed], calls: Sequence[Feed]) -> list[float] | None:
         phases = [(self.phase_of(call) or ("", 0))[0] for call in calls]
-        if {*phases} != {"prompt", "step"}:
+        # Feeds that hold steps come from a real program, whose answers may be far shorter.
+        if {*phases} != {"prompt", "step"} or not all(map(self._is_prompt, feeds)):
             return None
         return [(_STEPS_IN_USE if phase == "step" else 1) / phases.count(phase) for phase in phases]
 

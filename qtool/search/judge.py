@@ -129,7 +129,9 @@ class Judge:
         if verdict and not goal.is_expected and (judged := goal.judged([feed[goal.metric.key] for feed in verdict])):
             excess = max(excess, goal.excess(judged.value))
         ends = [goal.excess(end) for end in (smooth.low, smooth.high) if end is not None]
-        return excess, float(np.clip(max(ends, default=math.inf), expected * MARGIN, expected * MAX_MARGIN))
+        upper = float(np.clip(max(ends, default=math.inf), expected * MARGIN, expected * MAX_MARGIN))
+        # The user's metric has no smooth stand-in, so the best of several trials is often just the luckiest.
+        return max(excess, upper) if isinstance(goal.metric, OwnMetric) else excess, upper
 
 
 def _steady_loss(tallies: Sequence[Tally]) -> float:

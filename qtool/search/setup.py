@@ -65,7 +65,7 @@ def set_up(
     traced = traced[: _SAMPLED_FEEDS if any(model.graph.subgraphs()) else 1 if is_language_model else MIN_FEEDS]
     seen = trace_calls(model, traced, threads, workload)
     sizes = in_use = Sizes(weighted(seen, [1 / len(traced)] * len(seen)))
-    if weights := workload.in_use([call for call, _ in seen]):
+    if weights := workload.in_use(traced, [call for call, _ in seen]):
         in_use = Sizes(weighted(seen, weights))
     del seen
     work = sum(multiply_adds(known.node, sizes) for known in info.values())

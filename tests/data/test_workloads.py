@@ -36,6 +36,15 @@ def test_a_feed_with_a_filled_cache_is_one_call():
     assert len(episode) == 1 and np.array_equal(episode[0][1]["logits"], whole["logits"])
 
 
+def test_texts_are_priced_as_a_whole_generation_and_recorded_steps_as_they_are():
+    model = llama()
+    text, step = feed_for(model, 12), feed_for(model, 1, past=5)
+    workload, episode, _ = driven(model, text)
+    calls = [call for call, _ in episode]
+    assert workload.in_use([text], calls) == [1, 32, 32]
+    assert workload.in_use([text, step], [*calls, step]) is None
+
+
 def test_every_workload_knows_the_cache():
     model = serde.deserialize_model(llama())
     inputs, outputs = input_specs(model), output_names(model)
