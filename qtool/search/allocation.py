@@ -22,6 +22,7 @@ _GUESSES, _DRAWN, _PLANNERS = 50_000, 400, 6
 _COMMON_SPREAD, _OWN_SPREAD = 4.0, 2.0
 _POWERS = 0.35, 1.2  # the loss grows with such a power of the noise; close calls go with its root
 _SCATTER = 0.12  # of the root of the loss, between candidates of equal noise
+_MOST_ALIKE = 0.95  # the correlation of two answers; even a slight change in one model can turn a close call
 _LOSS_WEIGHT = 0.03  # of two choices that cost about the same, the more faithful wins
 _WORTH_A_RUN = 0.005  # of the float models' time
 _MOST_CHOICES = 100
@@ -117,11 +118,11 @@ class _Belief:
         self._sensitivities = np.exp(spread) * units
         self._powers = np.exp(rng.uniform(math.log(_POWERS[0]), math.log(_POWERS[1]), (_GUESSES, 1)))
         self._log_weights, self._drawn = np.zeros(_GUESSES), np.arange(_DRAWN)
-        self._seen: list[Shortfall] = []
+        self._seen: list[tuple[np.ndarray, Shortfall]] = []
 
     def learn(self, noise: Sequence[float], shortfall: Shortfall) -> None:
-        self._seen.append(shortfall)
-        mean, spread = self._root_loss(np.array([noise]), np.arange(_GUESSES), shortfall)
+        mean, spread = self._given_answers(np.array([noise]), np.arange(_GUESSES), shortfall)
+        self._seen.append((np.array([noise]), shortfall))
         # Student's t, since one answer may be far off what all the others say.
         misfit = ((math.sqrt(shortfall.loss) - mean) / spread) ** 2
         self._log_weights -= (3 * np.log1p(misfit / 5) + np.log(spread))[:, 0]
@@ -135,9 +136,24 @@ class _Belief:
 
     def expect(self, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return, for each row of the models' noise, the chance that it passes, and its loss if it does."""
-        mean, spread = self._root_loss(noise, self._drawn, min(self._seen, key=lambda seen: seen.step))
+        scale = min((shortfall for _, shortfall in self._seen), key=lambda shortfall: shortfall.step)
+        mean, spread = self._given_answers(noise, self._drawn, scale)
         chance = 0.5 + 0.5 * np.tanh(0.8 * (1 - mean) / spread)  # close to the normal distribution
         return chance.mean(axis=0), np.minimum(mean**2, 1).mean(axis=0)
+
+    def _given_answers(self, noise: np.ndarray, guesses: np.ndarray, scale: Shortfall) -> tuple[np.ndarray, np.ndarray]:
+        """Return `_root_loss`, given the most alike answer so far.
+
+        While the model that makes most of the loss keeps its candidate, asking again draws the same luck.
+        """
+        mean, spread = self._root_loss(noise, guesses, scale)
+        sensitivities, alike, luck = self._sensitivities[guesses], np.zeros_like(mean), np.zeros_like(mean)
+        for then, shortfall in self._seen:
+            both = np.sqrt((sensitivities @ noise.T) * (sensitivities @ then.T))
+            shared = np.minimum(sensitivities @ (noise * (noise == then)).T / (both + 1e-30), _MOST_ALIKE)
+            off = math.sqrt(shortfall.loss) - self._root_loss(then, guesses, scale)[0]
+            alike, luck = np.maximum(alike, shared), np.where(shared > alike, off, luck)
+        return np.maximum(mean + alike * luck, 0), spread * np.sqrt(1 - alike**2)
 
     def _root_loss(self, noise: np.ndarray, guesses: np.ndarray, scale: Shortfall) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean and the spread of the loss's root. That of a count scatters alike, whatever its mean."""

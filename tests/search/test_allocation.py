@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from qtool.programs.criteria import Shortfall
-from qtool.search.allocation import RUNS, Point, Share, allocate
+from qtool.search.allocation import RUNS, Point, Share, _Belief, allocate
 from qtool.search.objective import Figures
 
 LINES, ALLOWED = 400, 0.05
@@ -71,3 +71,10 @@ def test_only_what_passed_is_the_result():
 def test_without_time_there_is_one_run():
     steps, asked = allocated([1.0], [100], has_time=lambda: False)
     assert asked == {steps: False}
+
+
+def test_a_near_miss_is_no_new_draw_if_only_the_harmless_model_changes():
+    belief = _Belief([1.0, 1e-6])
+    belief.learn([1.0, 1.0], Shortfall(1.4, 0.2, 12.5))
+    (same_candidate, another), _ = belief.expect(np.array([[1.0, 0.1], [0.99, 1.0]]))
+    assert same_candidate < another / 2
