@@ -1,7 +1,9 @@
 """What onnxruntime's profiler saw of each kernel."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +13,8 @@ import onnxruntime as ort
 from qtool.feeds import Feed
 from qtool.runtime.scratch import scratch_folder
 from qtool.runtime.session import Session
+
+_NAME = re.compile(r'(?<="name" :)"(.*)"(?=,"args")')
 
 
 class KernelCall(NamedTuple):
@@ -38,12 +42,19 @@ def _calls(path: Path) -> Iterator[KernelCall]:
     run = 0
     with path.open(errors="replace") as file:
         for line in file:
-            try:
-                event: dict[str, Any] = json.loads(line.strip().rstrip(","), strict=False)
-            except ValueError:  # the file's brackets, or a node name that the profiler wrote unescaped
+            if not (event := _event(line.strip().rstrip(","))):
                 continue
             if event["name"] == "model_run":
                 run += 1
             elif event["name"].endswith("_kernel_time"):
                 node, details = event["name"].removesuffix("_kernel_time"), event["args"]
                 yield KernelCall(run, node, details["op_name"], event["dur"], int(details.get("output_size", 0)))
+
+
+def _event(line: str) -> dict[str, Any] | None:
+    """Return None for the file's brackets. Older releases write a node's name unescaped."""
+    with suppress(ValueError):
+        return json.loads(line, strict=False)
+    with suppress(ValueError):
+        return json.loads(_NAME.sub(lambda name: json.dumps(name[1]), line), strict=False)
+    return None

@@ -91,14 +91,21 @@ def open_optimized(
     with scratch_folder() as folder:
         path = folder / "optimized.onnx"
 
-        def keep_graph(options: ort.SessionOptions) -> None:
+        def keep_graph(options: ort.SessionOptions, *, apart: bool = True) -> None:
             options.optimized_model_filepath = str(path)
-            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+            if apart:
+                options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
             if configure:
                 configure(options)
 
         try:
-            session = Session(model, threads, keep_graph)
+            try:
+                session = Session(model, threads, keep_graph)
+            except RuntimeRefusal as error:
+                if "Unsupported type" not in str(error):
+                    raise
+                # Older releases cannot write the weights apart if one of them holds strings.
+                session = Session(model, threads, lambda options: keep_graph(options, apart=False))
             optimized = onnx.load(path, load_external_data=False)
         except (RuntimeRefusal, DecodeError, OSError) as error:
             _check_disk_space(path)
