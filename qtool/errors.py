@@ -46,3 +46,8 @@ def printable(text: object) -> str:
     """Return the text with its control characters escaped, so that a name cannot break a line or steer a terminal."""
     text = str(text)
     return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def file_size(count: int) -> str:
+    unit, size = next(((u, s) for u, s in (("GB", 1e9), ("MB", 1e6)) if count >= s), ("kB", 1e3))
+    return f"{count / size:.1f} {unit}"

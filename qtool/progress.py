@@ -1,11 +1,12 @@
 """Progress of a run: its stages, and the long loops in them. Silent until the command line installs a display."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import TypeVar
 
 T = TypeVar("T")
+Done = Callable[[], float]  # returns how much of a stage is done, from 0 to 1. Another thread may call it
 
 
 class Display:
@@ -14,7 +15,7 @@ class Display:
     def track(self, items: Iterable[T], description: str, total: int | None) -> Iterable[T]:
         return items
 
-    def stage(self, description: str, share: float) -> AbstractContextManager[None]:
+    def stage(self, description: str, share: float, done: Done | None) -> AbstractContextManager[None]:
         return nullcontext()
 
 
@@ -27,9 +28,9 @@ def track(items: Iterable[T], description: str, total: int | None = None) -> Ite
     return _display.get().track(items, description, total)
 
 
-def stage(description: str, share: float) -> AbstractContextManager[None]:
+def stage(description: str, share: float, done: Done | None = None) -> AbstractContextManager[None]:
     """Mark a part of the run that is expected to take `share` of the time of the enclosing stage, or of the run."""
-    return _display.get().stage(description, share)
+    return _display.get().stage(description, share, done)
 
 
 @contextmanager

@@ -52,7 +52,7 @@ def kernels_by_node(model, optimized):
 
 def untimed():
     """No test looks at the speed-up, so none waits for it."""
-    return mock.patch("qtool.runtime.timing.TURN_SECONDS", 0.0)
+    return mock.patch("qtool.runtime.session.TURN_SECONDS", 0.0)
 
 
 def sessions_opened():

@@ -18,6 +18,7 @@ from qtool.feeds import Feed, Workload
 from qtool.graph.query import is_constant, name_of
 from qtool.ops.table import spec_of, spec_of_kernel
 from qtool.runtime.session import Session, fusing_signed, open_optimized
+from qtool.runtime.timing import Timed
 
 _TIMING_SECONDS = 1.0
 _SLOWER, _FASTER = 0.95, 1.05  # between these, a speed-up may be noise
@@ -52,7 +53,7 @@ def verify_model(
     work: Mapping[str, float],
     promised: Iterable[str],
     decisions: Mapping[str, Decision],
-    original: Session | None,
+    original: Timed | None,
     feeds: list[Feed],
     workload: Workload,
     threads: int,

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qtool.analysis.suspect_data import data_warnings
@@ -57,6 +57,7 @@ def calibrate(
         prepared = prepare_model(source, settings, feeds, threads)
     with stage("calibrating", 0.8):
         found = calibrate_model(source, prepared, settings, feeds, threads)
+    found = replace(found, fingerprint=source.fingerprint())
     check_held_out(found, prepared.model, feeds.source, threads)
     for warning in data_warnings(found, prepared.info):
         logger.warning("%s", warning)

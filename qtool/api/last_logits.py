@@ -16,7 +16,8 @@ from qtool.ops.table import spec_of
 from qtool.passes.check.equivalence import EQUAL_DB
 from qtool.passes.decoder.last_logits import logits_of, with_last_row
 from qtool.passes.pipeline import FloatModels
-from qtool.runtime.session import RuntimeRefusal, Session, for_few_runs
+from qtool.runtime.session import RuntimeRefusal, for_few_runs
+from qtool.runtime.streamed import open_session
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ def narrowed(model: ir.Model, output: str, floats: FloatModels, threads: int) ->
     moved, _ = with_last_row(model, output, floats.folded)
 
     def rows(of: ir.Model) -> list[np.ndarray]:
-        calls = Workload().calls(Session(of, threads, for_few_runs).run, floats.feeds)
+        calls = Workload().calls(open_session(of, threads, for_few_runs).run, floats.feeds)
         return [outputs[output] for _, outputs in calls]
 
     def quality(got: list[np.ndarray]) -> float:

@@ -238,6 +238,10 @@ class ModelRun:
             notes.append(f"no layer has the format '{asked}': {why or '`qtool inspect --nodes` gives the reasons'}")
         if missing := sorted({op_of(node) for node in missing_nodes(outcome.model, profile)}):
             notes.append(f"the model will not load on the target, whose runtime lacks {listed(missing, quote='')}")
+        for form in dict.fromkeys(node.weight_format for node in outcome.plan.nodes.values()):
+            if form and form.needs_release:
+                fact = f"layers in the format '{form.name}' need onnxruntime {form.needs_release} or later"
+                notes.append(f"{fact}; for an older one, list it in `skip_formats` under [profile]")
         if judged.unjudged:
             notes.append(nothing_judged(judged.unjudged))
         if doubt := too_little_data(judged.goals, judged.feeds):

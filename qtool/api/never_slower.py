@@ -7,13 +7,14 @@ from typing import TypeVar
 from qtool.analysis.execution.dearer import dearer_nodes
 from qtool.analysis.execution.speed import is_below
 from qtool.analysis.verification import Verification
-from qtool.api.verify import timed_calls, verify
+from qtool.api.verify import timed_original, verify
 from qtool.calibration.statistics import Calibration
 from qtool.errors import counted
 from qtool.passes.pipeline import FloatModels
 from qtool.progress import stage
 from qtool.runtime.scratch import move_weights_to_disk
 from qtool.runtime.session import Session
+from qtool.runtime.streamed import is_streamed
 from qtool.search.run import SearchResult
 from qtool.search.speed import Corrections
 
@@ -44,16 +45,16 @@ def never_slower(
             checked = verify(floats, outcome, calibration, threads)
             speedup, estimate = checked.speedup or 1.0, 1 / (outcome.time or 1.0)
             is_first = corrections == Corrections()
-            if not outcome.prices or speedup >= max(1.0, _SHORT_OF_PRICE * estimate * is_first):
+            can_profile = is_first and not is_streamed(floats.reference)  # a profile needs the whole model in memory
+            if not outcome.prices or speedup >= max(1.0, _SHORT_OF_PRICE * estimate * can_profile):
                 break
             # Prices are for one thread, and more threads wait for each other on a busy machine.
-            original = Session(floats.reference, 1)
-            calls = timed_calls(original, calibration, floats, outcome)
+            original, calls = timed_original(calibration, floats, outcome, 1)
             is_slower = speedup < 1 and is_below(
                 original, Session(outcome.model, 1), calls, calibration.workload, _AS_FAST
             )
             del original
-            dearer = dearer_nodes(floats.folded, outcome.model, outcome.prices, calls) if is_first else {}
+            dearer = dearer_nodes(floats.folded, outcome.model, outcome.prices, calls) if can_profile else {}
         if dearer:
             corrections = Corrections(dearer)
             fact = f"{counted(len(dearer), 'node')} took far longer in int8 on this CPU than priced"

@@ -9,6 +9,7 @@ from qtool.api.goals import GoalOptions, as_settings, goal_files
 from qtool.api.model_run import ModelRun, Request
 from qtool.api.quantize_folder import quantize_folder, quantize_for_program
 from qtool.api.quantize_result import FolderResult, QuantizeResult
+from qtool.api.resources import check_resources
 from qtool.api.settings import load_config, with_profile
 from qtool.api.stages import load_float_model, open_feeds
 from qtool.api.with_program import command_words
@@ -91,6 +92,7 @@ def quantize(
         with stage("loading", 0.03):
             source = load_float_model(path)
             feeds = None if data is None else open_feeds(source, data, data_options)
+        check_resources(source, destination)
         request.check_outputs([destination], (*source.files, *(feeds.files if feeds else ())))
         if words:
             path = source.path

@@ -30,7 +30,7 @@ _GRACE_SECONDS = 60  # beyond a time limit, for a float run, which nothing can d
 def quantize_for_program(model: Path, destination: Path, request: Request, command: Sequence[str]) -> QuantizeResult:
     with scratch_folder() as work:
         program = _open_program(command, [model], request, work)
-        models = SeveralModels(program.feeds, request, program, work)
+        models = SeveralModels(program.feeds, request, program, work, destination)
         result = models.write(model, destination)
     passed = result.passed and bool(models.program and models.program.passed)
     return replace(result, program=models.program, passed=passed, notes=(*program.notes, *models.notes, *result.notes))
@@ -66,7 +66,7 @@ def quantize_folder(
         refuse_for_several(sources, single | {"--metric": settings.metric or request.goals.get("metric")})
         destination.check([*new, *source.other_files(copied)])
 
-        models, written = SeveralModels(sources, request, program, work, calibrations), list[FolderModel]()
+        models, written = SeveralModels(sources, request, program, work, output, calibrations), list[FolderModel]()
         if program:
             copied += [model for model in source.models if model not in kept and program.may_need(root / model)]
         with destination.writing(source.other_files(copied)) as folder:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from qtool.api.model_run import ModelRun, Request
 from qtool.api.quantize_result import QuantizeResult
+from qtool.api.resources import check_resources
 from qtool.api.stages import load_float_model, open_feeds
 from qtool.api.with_program import SharedSettings
 from qtool.data.source import Data
@@ -41,6 +42,7 @@ class SeveralModels:
         request: Request,
         program: Program | None,
         work: Path,
+        output: Path,
         calibrations: Sequence[Path] = (),
     ) -> None:
         self._asked, self._work = request.settings, work
@@ -64,6 +66,7 @@ class SeveralModels:
                     replace(request, deadline=deadline.part(1 / (len(sources) - done))),
                     load_float_model(path),
                 )
+                check_resources(source, output)
                 feeds = None if data is None else open_feeds(source, data, request.data_options)
                 run = self._runs[path] = ModelRun(source, own, feeds, calibrations, shared.unused_in(path))
                 self._sizes[path] = source.size

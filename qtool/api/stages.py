@@ -176,7 +176,7 @@ def calibrate_model(
     if (other := floats.model if prepared.model is floats.folded else floats.folded) is not prepared.model:
         wanted |= wanted_by(describe_nodes(other, config), everything)
     failed = tuple(name for name in floats.skipped if name not in config.skip)
-    blank = Calibration(source.path.name, source.fingerprint(), 0, {}, skipped_rewrites=failed)
+    blank = Calibration(source.path.name, "", 0, {}, skipped_rewrites=failed)
     labels, limit = labels_by_position(config, feeds), deadline or Deadline()
     found = collect(
         floats.model,

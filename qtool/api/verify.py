@@ -9,7 +9,8 @@ from qtool.feeds import Feed
 from qtool.graph.query import name_of
 from qtool.ops.work import multiply_adds
 from qtool.passes.pipeline import FloatModels
-from qtool.runtime.session import Session
+from qtool.runtime.streamed import TimedInPieces, is_streamed, open_session
+from qtool.runtime.timing import Timed
 from qtool.search.run import SearchResult
 
 _TIMED_FEEDS = 2
@@ -24,8 +25,8 @@ def verify(
     elsewhere: Profile | None = None,
 ) -> Verification:
     promised = [n for n, planned in outcome.plan.nodes.items() if planned.layer and planned.format.own_kernel]
-    original = Session(prepared.reference, threads) if calibration.judging_feeds or prepared.feeds else None
-    calls = timed_calls(original, calibration, prepared, outcome) if original else []
+    has_feeds = bool(calibration.judging_feeds or prepared.feeds)
+    original, calls = timed_original(calibration, prepared, outcome, threads) if has_feeds else (None, [])
     decisions, work = outcome.plan.decisions("").nodes, _work(prepared, outcome)
     workload, signed = calibration.workload, outcome.plan.activation_type is np.int8
     return verify_model(
@@ -33,14 +34,17 @@ def verify(
     )
 
 
-def timed_calls(
-    original: Session, calibration: Calibration, prepared: FloatModels, outcome: SearchResult
-) -> list[Feed]:
+def timed_original(
+    calibration: Calibration, prepared: FloatModels, outcome: SearchResult, threads: int
+) -> tuple[Timed, list[Feed]]:
+    """Return the user's model to time, and the calls to time it on."""
     workload, kept = calibration.workload, [*calibration.held_out, *calibration.samples]
     phases = {found[0]: feed for feed in reversed(kept) if (found := workload.phase_of(feed))}
     count = 1 if sum(_work(prepared, outcome).values()) > _HEAVY else _TIMED_FEEDS
     feeds = list(phases.values()) or calibration.judging_feeds[:count] or prepared.feeds
-    return [feed for feed, _ in workload.calls(original.run, feeds)]
+    original = open_session(prepared.reference, threads)
+    calls = [feed for feed, _ in workload.calls(original.run, feeds)]
+    return TimedInPieces(prepared.reference, calls, threads) if is_streamed(prepared.reference) else original, calls
 
 
 def _work(prepared: FloatModels, outcome: SearchResult) -> dict[str, float]:

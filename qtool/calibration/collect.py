@@ -1,6 +1,7 @@
 """Streaming feeds through a model into statistics."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -17,12 +18,16 @@ from qtool.calibration.reservoir import (
     content_rank,
     sample_of,
 )
+from qtool.calibration.settling import Settling
 from qtool.calibration.statistics import MIN_FEEDS, Calibration, TensorStatistics
 from qtool.errors import InputError
 from qtool.feeds import Feed, Feeds, Outputs, Workload
 from qtool.progress import track
-from qtool.runtime.session import RuntimeRefusal, Session
+from qtool.runtime.session import RuntimeRefusal
+from qtool.runtime.streamed import is_streamed, open_session
 from qtool.runtime.trace import Tracer
+
+logger = logging.getLogger(__name__)
 
 # The tensors to observe, each with the axes on which layers read its channels.
 Wanted = Mapping[str, tuple[int, ...]]
@@ -69,20 +74,32 @@ def collect(
                 break
             yield feed
 
+    def to_observe() -> Iterator[Feed]:
+        is_dear = not workload.ordered and (bool(workload.state) or is_streamed(model))
+        for feed in not_held_out():
+            if is_dear and settling.skips():
+                samples.offer(feed, content_rank(feed))
+            else:
+                yield feed
+                if is_dear:
+                    settling.note_feed()
+
     carried: Feed = {}
-    observed = 0
+    observed, settling = 0, Settling(collector.tensors)
     try:
-        for (feed, outputs), *_ in workload.episodes(collector.run, not_held_out()):
+        for (feed, outputs), *_ in workload.episodes(collector.run, to_observe()):
             samples.offer(feed, content_rank(feed))
             carried, observed = {target: outputs[source] for source, target in workload.state.items()}, observed + 1
     except RuntimeRefusal as error:
         raise fails_on(feeds.source, error) from error
+    if settling.skipped:
+        logger.info("the statistics settled, so they come from %d of %d feeds", observed, observed + settling.skipped)
     kept = held_out.feeds
     if workload.ordered and kept:
         kept = (carried | kept[-1], *kept[-2::-1])
     return dataclasses.replace(
         blank,
-        feed_count=observed + len(kept),
+        feed_count=observed + settling.skipped + len(kept),
         tensors=collector.tensors,
         held_out=kept,
         samples=samples.feeds,
@@ -109,7 +126,7 @@ def check_held_out(calibration: Calibration, model: ir.Model, source: str, threa
     """A bad feed among these would otherwise come to light only in a search."""
     try:
         for _ in calibration.workload.calls(
-            Session(model, threads).run, track(calibration.held_out, "checking the held-out feeds")
+            open_session(model, threads).run, track(calibration.held_out, "checking the held-out feeds")
         ):
             pass
     except RuntimeRefusal as error:

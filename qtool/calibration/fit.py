@@ -10,7 +10,8 @@ from qtool.calibration.statistics import Calibration
 from qtool.errors import InputError
 from qtool.graph.load import ModelFile
 from qtool.graph.query import input_specs, output_names
-from qtool.runtime.session import RuntimeRefusal, Session
+from qtool.runtime.session import RuntimeRefusal
+from qtool.runtime.streamed import open_session
 from qtool.runtime.trace import Tracer
 
 
@@ -43,7 +44,7 @@ def check_channels(calibration: Calibration, path: Path, model: ir.Model, wanted
 
 def check_feeds(calibration: Calibration, path: Path, model: ir.Model, threads: int) -> None:
     """Runs every kept feed, so it is for finding the cause once a run has failed."""
-    session = Session(model, threads)
+    session = open_session(model, threads)
     try:
         for _ in calibration.workload.calls(session.run, (*calibration.samples, *calibration.held_out)):
             pass

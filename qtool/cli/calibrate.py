@@ -7,10 +7,10 @@ from typing import Any
 import click
 
 from qtool.cli.common import FILE, common_options, config_option, skip_padding_option
-from qtool.cli.console import file_size, print_json
+from qtool.cli.console import print_json
 from qtool.cli.data_options import data_options
 from qtool.cli.goal_options import labels_option
-from qtool.errors import printable
+from qtool.errors import file_size, printable
 
 
 @click.command()

@@ -23,11 +23,6 @@ if TYPE_CHECKING:
 SCHEMA = 1
 
 
-def file_size(count: int) -> str:
-    unit, size = next(((u, s) for u, s in (("GB", 1e9), ("MB", 1e6)) if count >= s), ("kB", 1e3))
-    return f"{count / size:.1f} {unit}"
-
-
 def console(*, stderr: bool = False) -> Console:
     """Return a console that prints strings as they are, with no markup."""
     from rich.console import Console

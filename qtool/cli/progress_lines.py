@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from qtool.progress import Display
+from qtool.progress import Display, Done
 
 T = TypeVar("T")
 
@@ -22,24 +22,26 @@ class ProgressLines(Display):
         self._began = self._last = clock()
         self._stage = "working", 0.0, 1.0  # its description, and the shares of the run at which it starts and ends
         self._reached = 0.0
+        self._done: Done | None = None
         self._staged: float | None = None  # when the first stage began: the imports before it say nothing of the rest
         self._loop = ""
         self._held: list[str] = []
         self._lock = threading.Lock()
 
     @contextmanager
-    def stage(self, description: str, share: float) -> Iterator[None]:
+    def stage(self, description: str, share: float, done: Done | None) -> Iterator[None]:
         outer = _, start, end = self._stage
+        outer_done = self._done
         end = min(self._reached + share * (end - start), end)
         with self._lock:
             self._staged = self._clock() if self._staged is None else self._staged
-            self._stage = description, self._reached, end
+            self._stage, self._done = (description, self._reached, end), done
             self._held.append(self._line())
         self.tick()
         try:
             yield
         finally:
-            self._stage, self._reached = outer, end
+            self._stage, self._reached, self._done = outer, end, outer_done
 
     def track(self, items: Iterable[T], description: str, total: int | None) -> Iterator[T]:
         (stage, start, end), outer_loop = self._stage, self._loop
@@ -82,7 +84,9 @@ class ProgressLines(Display):
             thread.join()
 
     def _line(self) -> str:
-        elapsed, reached = self._clock() - self._began, self._reached
+        elapsed, reached, (_, start, end) = self._clock() - self._began, self._reached, self._stage
+        if done := self._done:
+            reached = max(reached, start + (end - start) * min(done(), 1))
         line = f"[{int(elapsed) // 60}:{int(elapsed) % 60:02}] {self._stage[0]}"
         line += f" ({self._loop})" if self._loop else ""
         if self._staged is None or reached < _LEAST_DONE:

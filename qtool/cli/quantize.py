@@ -19,10 +19,10 @@ from qtool.cli.common import (
     config_option,
     skip_padding_option,
 )
-from qtool.cli.console import file_size, print_json, print_rendered, print_stderr
+from qtool.cli.console import print_json, print_rendered, print_stderr
 from qtool.cli.data_options import data_options
 from qtool.cli.goal_options import goal_options
-from qtool.errors import printable
+from qtool.errors import file_size, printable
 
 if TYPE_CHECKING:
     from qtool.api.quantize_result import FolderResult, QuantizeResult

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, NoReturn
 import click
 
 from qtool.cli.common import FILE, failures_as_exit_codes
-from qtool.cli.console import file_size, print_stderr
+from qtool.cli.console import print_stderr
 from qtool.cli.process import guard_streams
-from qtool.errors import counted
+from qtool.errors import counted, file_size
 
 if TYPE_CHECKING:
     from qtool.recording.harvest import RecordedModel

@@ -28,8 +28,8 @@ from qtool.config.validation import check_table, field_types
 from qtool.errors import InputError, nearest
 from qtool.files import read_toml
 from qtool.limits import MAX_NESTING
+from qtool.ops.layer import TABLE
 from qtool.ops.layers.experts import STACK
-from qtool.ops.layers.table import TABLE
 from qtool.ops.spec import OpSpec
 from qtool.ops.table import SPECS
 from qtool.runtime.probe import known_operators

@@ -18,6 +18,7 @@ class Dynamic(LayerFormat):
     description = "its input's range is found at run time"
     quantizes_input = shares_range = smooths = True
     kernel_names = "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulInteger"
+    next_rungs = ("blocks8",)
 
     def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
         return layer.kind == PRODUCT and rule.float_output

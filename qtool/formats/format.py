@@ -51,7 +51,8 @@ class LayerFormat(Format):
     rotation: ClassVar[tuple[int, float]] = 32, 0.4
     smoothing: ClassVar[float | None] = None  # the strength that suits it, if not that which suits int8
     pairs: ClassVar[bool] = True  # its kernel can saturate on pairs of weights
-    next_rung: ClassVar[Choice | None] = None  # what a layer gets that is too noisy in it, if not float
+    next_rungs: ClassVar[tuple[str, ...]] = ()  # the formats that a layer may get if it is too noisy in this one
+    needs_release: ClassVar[str] = ""  # of onnxruntime, if the oldest that qtool supports cannot run it
 
     def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
         """Return whether this format can run the layer at all."""

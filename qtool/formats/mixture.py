@@ -5,7 +5,7 @@ from operator import methodcaller
 import numpy as np
 import onnx_ir as ir
 
-from qtool.config.schema import Choice, Rule
+from qtool.config.schema import Rule
 from qtool.formats.blocks import Blocks4, stored_scales
 from qtool.formats.format import LayerFormat
 from qtool.formats.parameters import LayerParameters
@@ -48,7 +48,7 @@ class Mixture4(Blocks4):
     description = f"its experts have 4 bits, in blocks of {BLOCK}"
     smooths = False
     kernel_names = Mixture8.kernel_names
-    next_rung = Choice(format=Mixture8.name)
+    next_rungs = (Mixture8.name,)
 
     def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
         return MIXTURE8.suits(layer, spec, rule)

@@ -6,11 +6,14 @@ from qtool.formats.format import LayerFormat
 
 LAYER_FORMATS: tuple[LayerFormat, ...] = (
     blocks.BLOCKS4,
+    blocks.BLOCKS8,
     mixture.MIXTURE4,
     mixture.MIXTURE8,
     stacks.STACKED4,
     stacks.STACKED,
     lookup.LOOKUP,
+    lookup.LOOKUP4,
+    lookup.LOOKUP8,
     recurrent.LSTM,
     trained.TRAINED,
     dynamic.PER_ROW,

@@ -8,17 +8,15 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from qtool.config.schema import Choice, Rule
+from qtool.config.schema import Rule
 from qtool.formats.blocks import Blocks4, stored_scales
 from qtool.formats.parameters import LayerParameters, QuantizedWeight
 from qtool.formats.stored import Stored
 from qtool.formats.writer import GraphWriter
-from qtool.numerics.blocks import BLOCK, LOWEST
+from qtool.numerics.blocks import BLOCK
 from qtool.ops.layer import Layer, Weight
 from qtool.ops.layers.experts import MIXTURE, STACK
 from qtool.ops.spec import OpSpec
-
-_CODES = 16  # in each half of a byte
 
 
 class Stacked(Stored):
@@ -34,7 +32,7 @@ class Stacked4(Blocks4):
     description = f"its stacked weights are stored in 4 bits, in blocks of {BLOCK}, and restored as the model loads"
     int8 = own_kernel = quantizes_input = smooths = False
     kernel_names = Stored.kernel_names
-    next_rung = Choice(format=Stacked.name)
+    next_rungs = (Stacked.name,)
 
     def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
         return layer.kind == STACK and layer.has_whole_blocks(BLOCK)
@@ -50,9 +48,7 @@ def _unpacked(writer: GraphWriter, weight: Weight, quantized: QuantizedWeight) -
     editor, layout = writer.editor, weight.layout
     scales = stored_scales(writer, quantized.scales, weight.name, (*quantized.scales.shape, 1, 1))
     op = editor.after(scales.producer() or editor.model.graph[0]).builder(weight.name)
-    pairs = op("Cast", editor.constant(quantized.codes[..., None], f"{weight.name}_int4"), to=ir.DataType.FLOAT)
-    second = op("Floor", op("Div", pairs, _CODES))
-    codes = op("Add", op("Concat", op("Sub", pairs, op("Mul", second, _CODES)), second, axis=-1), LOWEST)
+    codes = STACKED4.unpacked(op, editor.constant(quantized.codes[..., None], f"{weight.name}_int4"))
     values = op("Mul", codes, scales)
     rows = op("Reshape", values, editor.integers(*(layout.shape[axis] for axis in layout.order)))
     return op("Transpose", rows, perm=np.argsort(layout.order).tolist())

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import onnx_ir as ir
 
-from qtool.graph.query import is_constant, nodes_under, read_by, shape_of
+from qtool.graph.query import is_constant, nodes_under, rank_of, read_by, shape_of
 
 
 def cut_points(nodes: Sequence[ir.Node], size: Callable[[ir.Value], float]) -> dict[int, float]:
@@ -43,5 +43,5 @@ def piece(model: ir.Model, nodes: Sequence[ir.Node], wanted: Collection[ir.Value
     for value in graph.inputs:  # names of axes would promise that they are equal
         value.shape = None if (shape := shape_of(value)) is None else ir.Shape(shape)
     for value in graph.outputs:  # a rewrite of the piece may need the rank
-        value.shape = None if value.shape is None else ir.Shape([None] * len(value.shape))
-    return ir.Model(graph, ir_version=model.ir_version)
+        value.shape = None if (rank := rank_of(value)) is None else ir.Shape([None] * rank)
+    return ir.Model(graph, ir_version=model.ir_version, functions=list(model.functions.values()))

@@ -55,6 +55,13 @@ def array_of(tensor: ir.TensorProtocol) -> np.ndarray:
     return tensor.numpy()
 
 
+def mapped(tensor: ir.TensorProtocol) -> np.ndarray:
+    """Return the content to read, without a copy. The pages of a file leave the memory with the array."""
+    if isinstance(tensor, ir.ExternalTensor) and tensor.dtype.bitwidth >= 8 and tensor.size:
+        return np.asarray(np.memmap(tensor.path, tensor.dtype.numpy(), "r", tensor.offset or 0, tensor.shape.numpy()))
+    return tensor.numpy()
+
+
 def constant(value: ir.Value | None) -> np.ndarray | None:
     """Return the value's content, if it is an initializer."""
     return None if value is None or value.const_value is None else array_of(value.const_value)

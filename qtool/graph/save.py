@@ -18,8 +18,8 @@ from qtool.graph.query import array_of, initializers, name_of
 
 # Shape inference reads small constants, and only embedded ones.
 SMALL_TENSOR_BYTES = 16 << 10
-# protobuf stops at 2 GB.
-MAX_EMBEDDED_BYTES = 1900 << 20
+# protobuf stops at 2 GB, and takes three times the size in memory to get there.
+MAX_EMBEDDED_BYTES = 1 << 30
 
 Place = Callable[[ir.TensorProtocol], tuple[str, int]]
 

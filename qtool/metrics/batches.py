@@ -1,6 +1,8 @@
 """Judging the same samples alone and in batches. A range that is found at run time makes the two differ."""
 
 import functools
+import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -13,6 +15,7 @@ from qtool.runtime.session import RuntimeRefusal
 
 AS_GIVEN, ALONE, IN_BATCHES = BATCHINGS = "", "alone", "in batches"
 _FLOAT_ROUNDING = 1e-6  # the noise that another order of adding can make, as a share of the signal
+_BEYOND_CHANCE = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Batches:
         self._regrouper, self._scorecard, self._open_reference = regrouper, scorecard, open_reference
         self._outputs = {name for metric in scorecard.judged for name in metric.outputs}
         self._holds: dict[str, bool] = {}  # by batching, once the reference has tried it
+        self._agreed: dict[str, float] = defaultdict(float)  # by batching, the values that it has repeated so far
         self._pads = True
 
     def groups(self, batching: str, feeds: Mapping[int, Sampled]) -> list[list[int]]:
@@ -57,10 +61,11 @@ class Batches:
             if any(differing(*group) - uncut for group in padded):
                 self._pads = False
                 groups = self._regrouper.groups(inputs, shapes, padded=False)
-        # Each group is tried, since one can agree by chance: it may be silent, or hold no object.
+        # A group can agree by chance: it may be silent, or hold no object. Millions of values do not.
         usable = []
         for group in groups:
-            as_fed = uncut | differing(*group)
+            as_fed = uncut | (set() if self._agreed[batching] > _BEYOND_CHANCE else differing(*group))
+            self._agreed[batching] += -math.inf if as_fed else self._fewest_values([shapes[i] for i in group])
             if not self._holds.setdefault(batching, not as_fed >= self._outputs):
                 break
             if not as_fed >= self._outputs:
@@ -81,6 +86,11 @@ class Batches:
     def tally(self, run: Run, batching: str, members: Sequence[Sampled]) -> list[Tallied]:
         episodes = zip(members, self.run(run, batching, members), strict=True)
         return [summed(list(map(self._scorecard.compare, one.kept, calls))) for one, calls in episodes]
+
+    def _fewest_values(self, members: Sequence[Shapes]) -> int:
+        """Return how many values the smallest of the judged outputs has in all these feeds."""
+        calls = [call for shapes in members for call in shapes]
+        return min((sum(math.prod(call.get(name, (0,))) for call in calls) for name in self._outputs), default=0)
 
     def _regrouped(self, run: Run, batching: str, members: Sequence[Sampled]) -> list[list[Outputs]]:
         if batching == ALONE:

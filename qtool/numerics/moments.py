@@ -28,9 +28,9 @@ class Moments:
         self._waiting.append(vectors)
         self.count += len(vectors)
         if sum(map(len, self._waiting)) >= 256:  # a product of a few vectors wastes its pass over the block
-            self._flush()
+            self.flush()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         if self._waiting:
             vectors, self._waiting = np.concatenate(self._waiting), []
             self._total += vectors.sum(axis=0)
@@ -40,7 +40,7 @@ class Moments:
 
     def blocks(self, gains: np.ndarray | None, *, centred: bool) -> list[np.ndarray]:
         """Return the diagonal blocks. `centred` leaves out the mean, since bias correction removes that error."""
-        self._flush()
+        self.flush()
         found = []
         for columns, product in zip(self._columns, self._products, strict=True):
             block, mean = product / self.count, (self._total[columns] / self.count).astype(np.float32)

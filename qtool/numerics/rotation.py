@@ -25,5 +25,13 @@ def rotated(rows: np.ndarray, block: int) -> np.ndarray:
     return (rows.reshape(-1, block) @ rotation(block)).reshape(rows.shape) if block else rows
 
 
+def rotate_in_place(rows: np.ndarray, block: int) -> np.ndarray:
+    """As `rotated`, for a large matrix. It keeps its order in memory, since a transposed copy is slow to make."""
+    for start in range(0, rows.shape[1], block) if block else ():
+        part = rows[:, start : start + block]
+        part[:] = (rotation(block).T @ part.T).T if rows.flags.f_contiguous else part @ rotation(block)
+    return rows
+
+
 def rotated_moment(moment: np.ndarray, block: int) -> np.ndarray:
     return rotated(rotated(moment, block).T, block) if block else moment

@@ -77,7 +77,7 @@ def round_gptq(rows: np.ndarray, scales: np.ndarray, moments: list[np.ndarray], 
 
     `moments` are the diagonal blocks of the inputs' second moment, each of an even size except perhaps the last.
     """
-    codes, start = np.empty(rows.shape, np.int8), 0
+    codes, start = np.empty_like(rows, np.int8), 0
     for block in moments:
         columns = slice(start, start := start + len(block))
         steps = np.ascontiguousarray((rows[:, columns] / scales[:, None]).T)

@@ -13,6 +13,7 @@ from qtool.numerics.layouts import Layout
 from qtool.ops.sizes import Sizes
 from qtool.ops.spec import OpSpec
 
+TABLE = "table"
 BIAS = 2  # the position of a bias among a node's inputs
 # Below this, the scales and the nodes that apply them take about as much room as 8 bits save.
 _MIN_STORED_WEIGHTS, _MIN_STORED_DEPTH = 1024, 7
@@ -55,6 +56,11 @@ class Layer:
             return False
         layouts = (weight.layout for weight in self.weights)
         return all(w.channels * w.depth >= _MIN_STORED_WEIGHTS and w.depth >= _MIN_STORED_DEPTH for w in layouts)
+
+    @property
+    def holds_table(self) -> bool:
+        """Return whether rows of its weight are looked up, by itself or by the table that it is tied to."""
+        return self.kind == TABLE or self.tied
 
     def has_whole_blocks(self, block: int) -> bool:
         return not any(weight.layout.depth % block for weight in self.weights)

@@ -58,7 +58,7 @@ class ActivationData:
         threads: int,
     ) -> None:
         self.info, self.tensors = info, tensors
-        self._model, self._feeds, self._threads = model, feeds, threads
+        self._model, self._feeds, self.threads = model, feeds, threads
         self.readers = scalable_inputs(info)
         self._channels: dict[tuple[str, ...], Channels] = {}
         self._best: dict[tuple[str, ...], tuple[float, float]] = {}
@@ -211,9 +211,11 @@ class ActivationData:
 
         if readers and self._feeds:
             with_channels = [name for name, statistics in self.tensors.items() if statistics.channels]
-            tracer = Tracer(self._model, {*readers, *with_channels}, self._threads)
+            tracer = Tracer(self._model, {*readers, *with_channels}, self.threads)
             for feed in track(self._feeds, "sampling layers", len(self._feeds)):
                 tracer.run(feed, visit)
+        for moments in samples.moments.values():
+            moments.flush()
         return samples
 
 

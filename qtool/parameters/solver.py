@@ -1,8 +1,9 @@
 """Working out the numbers that a plan needs."""
 
 import dataclasses
+import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -11,18 +12,22 @@ from qtool.config.schema import METHODS
 from qtool.formats.format import NodePlan
 from qtool.formats.parameters import LayerParameters, Parameters, QuantizedWeight
 from qtool.graph.query import constant_at, input_at, operand, rank_of
+from qtool.numerics.moments import Moments
 from qtool.numerics.ranges import DEFAULT_PERCENTILE, QuantParams, choose_range
-from qtool.numerics.rotation import rotated, rotated_moment
+from qtool.numerics.rotation import rotate_in_place, rotated, rotated_moment
 from qtool.numerics.weights import row_chunks, scales_for_bias
-from qtool.ops.layer import BIAS, Layer, Weight
-from qtool.ops.layers.table import TABLE
+from qtool.ops.layer import BIAS, TABLE, Layer, Weight
 from qtool.ops.patterns.gains import gain_positions
 from qtool.parameters.activations import ActivationData, Scaling
 from qtool.parameters.trained import TrainedRanges, covering
 from qtool.plan.node_info import NodeInfo, weight_count
 from qtool.plan.types import Observer, Plan
+from qtool.runtime.scratch import kept_on_disk
+from qtool.runtime.workers import for_each
 
 _CACHE_BYTES = 320 << 20  # for other roundings of the weights, which the search may come back to
+_LEAST_VARIANTS = 2  # of each weight; where memory has no room for them, they stay on disk
+_FOR_A_THREAD = 1 << 18  # weights; on fewer, numpy hardly lets go of Python's lock
 _GPTQ_COST = 4  # GPTQ takes this many times as long as rounding to nearest
 
 
@@ -34,10 +39,16 @@ class ParameterSolver:
         self._ranges: dict[object, tuple[float, float]] = {}
         self._rounded: dict[str, dict[object, QuantizedWeight]] = defaultdict(dict)  # the latest use last
         weights = weight_count(activations.info)
-        self._variants = int(np.clip(_CACHE_BYTES // max(weights, 1), 1, 16))
-        self.rounded = 0  # how many weights it has rounded, for a budget to count
+        self._variants = int(np.clip(_CACHE_BYTES // max(weights, 1), _LEAST_VARIANTS, 16))
+        self._on_disk = self._variants * weights > _CACHE_BYTES
+        self._efforts: list[int] = []  # of each rounding, since threads can append and cannot add
         self._corrections: dict[object, np.ndarray] = {}
         self._trained = TrainedRanges(activations.info)
+
+    @property
+    def rounded(self) -> int:
+        """How many weights it has rounded, for a budget to count."""
+        return sum(self._efforts)
 
     def resolve(self, plan: Plan) -> Parameters:
         scalings, input_scalings, output_gains = self._scalings(plan)
@@ -61,6 +72,7 @@ class ParameterSolver:
             if name in layers and (plan.nodes[name].int8 or layers[name].weights[0].layout.groups > 1)
         }
         resolved, owners = {}, _code_owners(plan, self._activations.info, in_codes)
+        self._round_ahead(plan, owners.values(), in_codes)
         for name, layer in layers.items():
             weights, bias = [], biases[name]
             for weight in layer.weights:
@@ -85,6 +97,33 @@ class ParameterSolver:
         turned = {tensor: scaling for tensor, scaling in scalings.items() if scaling.block}
         rotations = {tensor: (len(self._activations.gains(own)), own.block) for tensor, own in turned.items()}
         return Parameters(quant_params, gains, resolved, rescaled, plan.activation_type, rotations)
+
+    def _round_ahead(self, plan: Plan, owners: Iterable[tuple[str, Weight]], scalings: Mapping[str, Scaling]) -> None:
+        """Round the large weights on all threads, for `_weight` to find."""
+        large = {
+            weight.name: (name, weight) for name, weight in owners if math.prod(weight.layout.shape) > _FOR_A_THREAD
+        }
+        if self._activations.threads == 1 or len(large) < 2:
+            return
+        for name, weight in large.values():  # what is worked out on first use must not be raced for
+            self._moments(plan.nodes[name], weight)
+            if name in scalings:
+                self._activations.gains(scalings[name])
+
+        def round_one(job: tuple[str, Weight]) -> None:
+            self._weight(job[0], plan.nodes[job[0]], job[1], scalings.get(job[0]), np.zeros(1, np.float32))
+
+        for_each(round_one, list(large.values()), self._activations.threads)
+
+    def _moments(self, planned: NodePlan, weight: Weight) -> Moments | None:
+        """Return what GPTQ needs, if the layer is to be rounded that way."""
+        assert planned.layer
+        # On an output layer it adds to the error of the table that shares its codes, which pays only below 8 bits.
+        spares_table = planned.layer.tied and planned.format.bits >= 8
+        if planned.choice.rounding != "compensated" or not planned.layer.input or spares_table:
+            return None
+        moments = self._activations.moments(weight.name)
+        return moments if moments and moments.depth == weight.layout.depth else None  # a shared weight has two depths
 
     def _with_input_scales(
         self, rounded: QuantizedWeight, weight: Weight, in_codes: Scaling | None, of_input: Scaling | None
@@ -152,29 +191,24 @@ class ParameterSolver:
         divisors = along if len(along) == 1 else np.repeat(along, len(rows) // len(along), axis=0)
         is_copy = isinstance(operand(info.node, weight.position).const_value, ir.ExternalTensor)  # read for this call
         rows = np.divide(rows, divisors, out=rows if is_copy else None)
-        for part in row_chunks(*rows.shape) if scaling.block else ():
-            rows[part] = rotated(rows[part], scaling.block)
-        return rows, along
+        return rotate_in_place(rows, scaling.block), along
 
     def _weight(
         self, name: str, planned: NodePlan, weight: Weight, scaling: Scaling | None, least_scales: np.ndarray
     ) -> tuple[object, QuantizedWeight]:
         form = planned.weight_format
         assert form
-        assert planned.layer
-        # GPTQ on an output layer would add to the error of the embedding table that shares its codes.
-        gptq = planned.choice.rounding == "compensated" and planned.layer.input and not planned.layer.tied
-        moments = self._activations.moments(weight.name) if gptq else None
-        if moments and moments.depth != weight.layout.depth:  # a shared weight, read along its other axis
-            moments = None
+        moments = self._moments(planned, weight)
 
         def rounded(floor: np.ndarray | float) -> QuantizedWeight:
             rows, along = self._rows(name, weight, scaling)
-            self.rounded += rows.size * (_GPTQ_COST if moments else 1)
+            self._efforts.append(rows.size * (_GPTQ_COST if moments else 1))
             centred = planned.layer is not None and bool(planned.layer.bias or planned.layer.takes_bias)
             blocks = moments.blocks(None if along is None else along[0], centred=centred) if moments else None
             blocks = blocks and [rotated_moment(block, scaling.block if scaling else 0) for block in blocks]
-            return form.quantize(rows, weight.layout, blocks, floor)
+            found = form.quantize(rows, weight.layout, blocks, floor)
+            is_large = self._on_disk and found.codes.size > _FOR_A_THREAD
+            return dataclasses.replace(found, codes=kept_on_disk(found.codes)) if is_large else found
 
         def remembered(key: tuple[object, ...], floor: np.ndarray | float) -> QuantizedWeight:
             known = self._rounded[weight.name]
@@ -220,7 +254,7 @@ def _code_owners(
 ) -> dict[tuple[str, str], tuple[str, Weight]]:
     """Return for each layer and weight the layer whose codes it takes, so that a shared weight is stored once.
 
-    An integer kernel needs codes of its own kind, for its own input. A table or a float layer can take any in 8 bits.
+    An integer kernel needs codes of its own kind, for its own input. A table or a float layer takes any of its sort.
     """
     layers = sorted(
         plan.layers().items(),
@@ -232,16 +266,13 @@ def _code_owners(
         form = plan.nodes[name].weight_format
         assert form
         for weight in layer.weights:
-            rounding, any_int8 = form.rounding(weight.layout), (weight.name, weight.layout.order)
-            takes_any = isinstance(rounding, bool) and not form.own_kernel and name not in scalings
-            found = first.get(any_int8) if takes_any else None
+            rounding = form.rounding(weight.layout)
+            sort = weight.name, weight.layout.order, rounding if isinstance(rounding, str) else None
+            found = first.get(sort) if not form.own_kernel and name not in scalings else None
             if found and (own := scalings.get(found[0])) and own.block and not _can_rotate_back(info[name]):
                 found = None
-            owners[name, weight.name] = found or first.setdefault(
-                (*any_int8, rounding, scalings.get(name)), (name, weight)
-            )
-            if isinstance(rounding, bool):
-                first.setdefault(any_int8, (name, weight))
+            owners[name, weight.name] = found or first.setdefault((*sort, rounding, scalings.get(name)), (name, weight))
+            first.setdefault(sort, (name, weight))
     return owners
 
 

@@ -9,6 +9,7 @@ from qtool.config.schema import (
     OBSERVE,
 )
 from qtool.decisions import BIAS_OF_PRODUCT
+from qtool.formats.blocks import Blocks4
 from qtool.formats.format import NodePlan
 from qtool.formats.operators import OPERAND
 from qtool.formats.registry import chosen_format
@@ -21,7 +22,10 @@ from qtool.plan.node_info import NodeInfo
 def plan_layer(builder: PlanBuilder, info: NodeInfo) -> NodePlan:
     layer, rule, choice = info.layer, info.rule, builder.choices.of(name_of(info.node))
     assert layer
-    form = chosen_format(info.formats, choice)
+    own = builder.choices.nodes.get(name_of(info.node))
+    # Blocks can ruin a table, so a format for all layers leaves it out. The search names it, and measures the result.
+    is_named = not layer.holds_table or bool(own and own.format)
+    form = chosen_format(tuple(form for form in info.formats if is_named or not isinstance(form, Blocks4)), choice)
     in_lstm = info.family == LSTM_FAMILY or choice.path == NO_OBSERVER
     path = NO_OBSERVER if in_lstm or rule.path == NO_OBSERVER else OBSERVE
 
@@ -33,7 +37,6 @@ def plan_layer(builder: PlanBuilder, info: NodeInfo) -> NodePlan:
         return planned
 
     # A layer that the user or the search sent to float keeps its weights as they are, unless told otherwise.
-    own = builder.choices.nodes.get(name_of(info.node))
     store = not own or own.store is not False
     if choice.path == FLOAT:
         return stays_float(FLOAT, "", bool(own and own.store is True))

@@ -15,13 +15,14 @@ from qtool.formats.static import STATIC, UNTRANSPOSED
 from qtool.graph.query import (
     attribute,
     constant,
-    constant_at,
     input_at,
     is_constant,
     is_float,
     is_read,
+    mapped,
     name_of,
     op_of,
+    operand,
     shape_of,
     sole_reader,
 )
@@ -37,6 +38,7 @@ from qtool.ops.table import spec_of
 from qtool.plan.families import find_families
 from qtool.runtime.probe import lacks_kernel
 
+_FINITE = "qtool.finite"
 _ROUTES = "it picks experts, and rounding it would send some tokens to others"
 
 
@@ -117,7 +119,7 @@ def _describe(node: ir.Node, config: Config, family: str) -> NodeInfo:
     reader = sole_reader(node.outputs[0]) if len(node.outputs) == 1 else None
     clamp = reader if reader and reader.inputs[0] is node.outputs[0] and _is_absorbable(reader, config) else None
     obstacle = _obstacle(node, config, layer, outputs)
-    if layer and not all(np.isfinite(constant_at(node, weight.position)).all() for weight in layer.weights):
+    if layer and not all(_is_finite(operand(node, weight.position)) for weight in layer.weights):
         layer, obstacle = None, "its weights hold infinity or NaN"
     if layer and op_of(node) in profile.plain_weights:
         layer, obstacle = replace(layer, stays_plain=True), "the target's runtime wants its weights as plain constants"
@@ -136,6 +138,15 @@ def _describe(node: ir.Node, config: Config, family: str) -> NodeInfo:
             )
     operands = activations, tuple(constants), outputs
     return NodeInfo(node, rule, family, layer, *operands, direct, clamp, obstacle, formats, profile.activation_type)
+
+
+def _is_finite(weight: ir.Value) -> bool:
+    """The answer is kept with the tensor, since reading a large model's weights takes seconds."""
+    tensor = weight.const_value
+    assert tensor is not None
+    if _FINITE not in tensor.meta:
+        tensor.meta[_FINITE] = bool(np.isfinite(mapped(tensor)).all())
+    return tensor.meta[_FINITE]
 
 
 def _is_absorbable(node: ir.Node, config: Config) -> bool:

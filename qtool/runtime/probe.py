@@ -8,13 +8,16 @@ from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
 from qtool.graph.query import defined_in
 from qtool.runtime.session import RuntimeRefusal, Session, unoptimized
+from qtool.runtime.streamed import weights_to_inputs
 
+BYTE_BLOCKS = "MatMulNBits with 8 bits"
 _CALLS = {
     "Max": "Max(x, x)",
     "Min": "Min(x, x)",
     "DepthToSpace": "DepthToSpace <blocksize = 2> (x)",
     "SpaceToDepth": "SpaceToDepth <blocksize = 2> (x)",
     "Where": "Where(mask, x, x)",
+    BYTE_BLOCKS: "com.microsoft.MatMulNBits <K = 32, N = 1, bits = 8, block_size = 32> (row, codes, scales)",
 }
 
 
@@ -23,8 +26,9 @@ def lacks_kernel(op: str, dtype: str = "uint8") -> bool:
     """Return whether this is one of the older releases that cannot run the operator on 8 bits."""
     if op not in _CALLS:
         return False
-    signature = f"({dtype}[1,4,2,2] x, bool mask) => ({dtype}[] y)"
-    text = f'<ir_version: 8, opset_import: ["": 13]> probe {signature} {{ y = {_CALLS[op]} }}'
+    inputs = f"{dtype}[1,4,2,2] x, bool mask, float[1,32] row, uint8[1,1,32] codes, float[1] scales"
+    graph = f"probe ({inputs}) => (int64 y) {{ found = {_CALLS[op]} y = Size(found) }}"
+    text = f'<ir_version: 8, opset_import: ["": 13, "com.microsoft": 1]> {graph}'
     try:
         Session(ir.from_onnx_text(text), 1, unoptimized)
     except RuntimeRefusal:
@@ -53,6 +57,7 @@ def ask_runtime_for_types(model: ir.Model) -> None:
         return
     copy = model.clone()
     copy.graph.outputs.extend(value for value in defined_in(copy.graph) if value.name and value.type is None)
+    weights_to_inputs(copy.graph)  # it does not run, and so need not load them
     try:
         reported = {output.name: output.type for output in Session(copy, 1, unoptimized).runtime.get_outputs()}
     except RuntimeRefusal:

@@ -13,6 +13,7 @@ import onnxruntime as ort
 
 from qtool.graph.query import input_at, top_graphs
 from qtool.runtime.session import Configure, RuntimeRefusal, Session
+from qtool.runtime.streamed import open_session
 
 _LARGEST_PAIR = """
 <ir_version: 8, opset_import: ["": 13]>
@@ -44,7 +45,7 @@ def open_without_saturation(model: ir.Model, threads: int = 0, configure: Config
             if configure:
                 configure(options)
 
-        return Session(model, threads, set_options)
+        return open_session(model, threads, set_options)
 
     # This option loads int8 weights as uint8 where they could saturate. onnxruntime refuses it if two layers share a
     # weight or a zero point, and most of its releases abort the process if a weight has no zero point.
@@ -52,7 +53,7 @@ def open_without_saturation(model: ir.Model, threads: int = 0, configure: Config
         with suppress(RuntimeRefusal):
             return open_with("session.x64quantprecision")
     # Left unfused, the layers between Q and DQ nodes run in float.
-    return open_with("session.disable_quant_qdq") if can_saturate() else Session(model, threads, configure)
+    return open_with("session.disable_quant_qdq") if can_saturate() else open_session(model, threads, configure)
 
 
 def _lacks_zero_point(node: ir.Node) -> bool:

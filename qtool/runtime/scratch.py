@@ -10,9 +10,10 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from qtool.errors import InputError
@@ -58,16 +59,35 @@ class _ScratchFile:
     def __init__(self, suffix: str, content: bytes | memoryview) -> None:
         try:
             self.path = Path(_folder().name, f"{next(_numbers)}{suffix}")
-            self.remove = weakref.finalize(self, self.path.unlink, missing_ok=True)
+            self.remove = weakref.finalize(self, _remove, self.path)
             self.path.write_bytes(content)
         except OSError as error:
             raise no_room(cause_of(error)) from error
 
 
+def _remove(path: Path) -> None:
+    with suppress(OSError):  # Windows refuses while it is mapped; it then goes with the folder
+        path.unlink()
+
+
+_mapped: dict[tuple[int, int], _ScratchFile] = {}  # by the address and the length of the array that maps it
+
+
+def kept_on_disk(array: np.ndarray) -> np.ndarray:
+    """Return the array from a scratch file. It takes no memory until it is read, and sessions load it from there."""
+    file = _ScratchFile(".data", np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    found = np.memmap(file.path, array.dtype, "r", shape=array.shape)
+    _mapped[key := (found.ctypes.data, found.nbytes)] = file
+    weakref.finalize(found, _mapped.pop, key)
+    return np.asarray(found)
+
+
 def _spill(tensor: ir.TensorProtocol) -> tuple[str, int]:
     """Write a tensor to a scratch file unless it has one, and return the file's name and the offset."""
     if _SPILLED not in tensor.meta:
-        tensor.meta[_SPILLED] = _ScratchFile(".data", raw_bytes(tensor))
+        content = raw_bytes(tensor)
+        known = _mapped.get((np.frombuffer(content, np.uint8).ctypes.data, len(content)))
+        tensor.meta[_SPILLED] = known or _ScratchFile(".data", content)
     return tensor.meta[_SPILLED].path.name, 0
 
 

@@ -1,7 +1,9 @@
 """Running a model on onnxruntime's CPU provider, with the options that a user gets by default."""
 
+import platform
 import re
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import onnx
@@ -15,6 +17,11 @@ from qtool.runtime.memory import make_room_for
 from qtool.runtime.scratch import no_room, on_disk, scratch_folder
 
 Configure = Callable[[ort.SessionOptions], None]
+
+# The calling thread works or spins for as long as a run lasts, so its CPU time leaves out a busy machine. Windows
+# counts that in ticks of 16 ms.
+clock = time.perf_counter if platform.system() == "Windows" else time.thread_time
+TURN_SECONDS = 0.02  # how long one session is timed before the next takes over
 
 _FATAL_ONLY = 4
 _PROBE_BYTES = 64 << 10
@@ -58,6 +65,16 @@ class Session:
             return dict(zip(self.output_names, self.runtime.run(None, feed), strict=True))
         except Exception as error:
             raise RuntimeRefusal(error) from error
+
+    def milliseconds(self, feeds: Sequence[Feed]) -> float:
+        """Return the time of a feed, from one turn of runs."""
+        self.run(feeds[0])  # brings its weights back into the cache, and outlasts another's spinning threads
+        start, done = clock(), 0
+        while not done or clock() - start < TURN_SECONDS:
+            for feed in feeds:
+                self.run(feed)
+            done += len(feeds)
+        return 1000 * (clock() - start) / done
 
 
 def without_arena(options: ort.SessionOptions) -> None:

@@ -26,6 +26,7 @@ from qtool.graph.query import (
 )
 from qtool.runtime.saturation import open_without_saturation
 from qtool.runtime.session import Session, without_arena
+from qtool.runtime.streamed import open_session
 
 Visit = Callable[[str, np.ndarray], None]
 _CONTROL_FLOW = ("If", "Loop", "Scan")
@@ -36,7 +37,7 @@ class Tracer:
 
     def __init__(self, model: ir.Model, wanted: Collection[str], threads: int = 0, may_saturate: bool = True) -> None:
         self._model, self._wanted, self._threads = model, frozenset(wanted), threads
-        self._open_session = Session if may_saturate else open_without_saturation
+        self._open_session = open_session if may_saturate else open_without_saturation
         self._sessions: dict[ir.Graph, tuple[Session, list[ir.Node]]] = {}
         self._captured = {body: captured(body) for body in model.graph.subgraphs()}
 

@@ -10,6 +10,8 @@ from qtool.errors import InputError
 # Calibrating, preparing and checking the result take about as much again as the search, so that a whole run stays
 # within 20 seconds plus six runs of the float model over the data.
 FIXED_SECONDS, FLOAT_PASSES = 8.0, 2.2
+# Each trial of a method rounds all weights again, and on a large model that takes minutes and gains little.
+MOST_SECONDS = 150.0
 EFFORTS = {"quick": 0.35, "normal": 1.0, "thorough": 4.0}
 
 
@@ -46,7 +48,8 @@ class Budget:
     @classmethod
     def of(cls, float_pass: float, effort: str, deadline: Deadline) -> Budget:
         """`float_pass` is the seconds that the float model takes for all the calibration data."""
-        return cls(min(EFFORTS[effort] * (FIXED_SECONDS + FLOAT_PASSES * float_pass), deadline.seconds / 2), deadline)
+        usual = min(FIXED_SECONDS + FLOAT_PASSES * float_pass, MOST_SECONDS)
+        return cls(min(EFFORTS[effort] * usual, deadline.seconds / 2), deadline)
 
     @property
     def is_out_of_time(self) -> bool:

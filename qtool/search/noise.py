@@ -13,13 +13,11 @@ import numpy as np
 
 from qtool.passes.exactness import before_roundings
 from qtool.search.evaluator import RecipeEvaluator
-from qtool.search.groups import LayerGroup
+from qtool.search.groups import RUNG_NOISE, LayerGroup
 from qtool.search.loop import History, Move, Proposer, Trial
 from qtool.search.objective import SIZE_WEIGHT, Figures, beats
 from qtool.search.recipes import Recipe, Setting
 
-# Until it is probed, each rung of more bits is taken to leave this share of the noise.
-RUNG_NOISE = 0.1
 _PARTS = 4  # of a run that is split
 
 Noise = Callable[[Setting], np.ndarray]  # for each output
@@ -39,7 +37,7 @@ class NoiseMap(Proposer[Recipe]):
         self._before_roundings = before_roundings(evaluator.recipes.candidates.model)
 
     def groups(self, history: History[Recipe]) -> list[LayerGroup]:
-        """Return all groups that round anything. At first, each gets an even part of the best trial's noise."""
+        """Return all groups that round anything. At first, they share the best trial's noise by a guess."""
         if self._groups is None:
             if self.evaluator.renew_units(history.best.candidate):
                 history.reconsider(self.evaluator)
@@ -49,10 +47,12 @@ class NoiseMap(Proposer[Recipe]):
             for group in self._groups:
                 # A group whose weights are only stored in 8 bits is a rung above one that computes in them.
                 weight = 1.0 if any(nodes[name].format.own_kernel for name in group.nodes) else RUNG_NOISE
+                weight = 1 / RUNG_NOISE if group.narrow_weights else weight
                 runs[weight, self.is_brittle(group)].append(Setting(group))
             whole = sum(weight * len(run) for (weight, _), run in runs.items())
             noise = self.evaluator.evaluate(best.candidate).noise
-            self._noise = {setting: noise * weight / whole for (weight, _), run in runs.items() for setting in run}
+            for (weight, _), run in runs.items():
+                self._share(noise * weight * len(run) / whole, run)
             self._runs = list(runs.values())
         return self._groups
 
@@ -65,8 +65,7 @@ class NoiseMap(Proposer[Recipe]):
         if not (worthwhile := [index for index, amount in enumerate(noise) if self.matters(amount)]):
             return False
         run = self._runs.pop(max(worthwhile, key=lambda index: self._urgency(self._runs[index], noise[index])))
-        length = math.ceil(len(run) / _PARTS)
-        for part in (run[start : start + length] for start in range(0, len(run), length)):
+        for part in _parts(run):
             self.measure(history, part)
             self._runs += [part] if len(part) > 1 else []
         return True
@@ -78,10 +77,10 @@ class NoiseMap(Proposer[Recipe]):
             self._runs.append(guessed)
 
     def measure(self, history: History[Recipe], settings: Sequence[Setting]) -> None:
-        """Probe these settings together, and give each an even part of the noise."""
+        """Probe these settings together, and let them share the noise."""
         recipe = Recipe(history.best.candidate.methods).with_settings(settings)
         noise = self.evaluator.probe(recipe, {name for setting in settings for name in setting.group.nodes})
-        self._noise |= dict.fromkeys(settings, noise / len(settings))
+        self._share(noise, settings)
 
     def probed_alone(self, setting: Setting) -> float | None:
         """Return the worst output's noise in a probe of this setting alone, or None if there was no such probe."""
@@ -126,6 +125,10 @@ class NoiseMap(Proposer[Recipe]):
         noise = sum(map(self.fitted(history), self._sources(history, recipe)), np.zeros_like(per_noise))
         return Move(recipe, Figures(*self.evaluator.recipes.price(recipe), noise.max(), (noise * per_noise).max()))
 
+    def _share(self, noise: np.ndarray, settings: Sequence[Setting]) -> None:
+        masses = _masses(settings)
+        self._noise |= {setting: noise * mass / sum(masses) for setting, mass in zip(settings, masses, strict=True)}
+
     def _urgency(self, run: list[Setting], noise: float) -> tuple[bool, float, float]:
         """Brittle runs come last. Of runs that each miss the goals alone, the dearest to send to float comes first."""
         tops = [setting.group.ladder[-1] for setting in run]
@@ -141,7 +144,7 @@ class NoiseMap(Proposer[Recipe]):
         if setting in self._noise:
             return self._noise[setting]
         lowest = self._noise.get(replace(setting, rung=0), self._noise[Setting(setting.group)])
-        return lowest * (0.0 if setting.is_exact else RUNG_NOISE**setting.rung)
+        return lowest * setting.group.ladder[setting.rung].noise
 
     def _sources(self, history: History[Recipe], recipe: Recipe) -> list[Setting]:
         return self.evaluator.recipes.noisy_settings(recipe, self.groups(history))
@@ -150,3 +153,22 @@ class NoiseMap(Proposer[Recipe]):
         """Return the trials that round anything, and have the best one's methods."""
         alike = (trial for trial in history.trials if trial.candidate.methods == history.best.candidate.methods)
         return [trial for trial in alike if self._sources(history, trial.candidate)]
+
+
+def _masses(settings: Sequence[Setting]) -> list[int]:
+    """Below 8 bits, the weights make the noise, each about as much as any other. Otherwise size says little."""
+    sizes = [setting.group.narrow_weights for setting in settings]
+    return sizes if all(sizes) else [1] * len(settings)
+
+
+def _parts(run: list[Setting]) -> list[list[Setting]]:
+    """Split a run into parts of about equal mass. One that has half a part's mass by itself stands alone."""
+    masses = _masses(run)
+    each, parts, filled = math.ceil(sum(masses) / _PARTS), list[list[Setting]](), math.inf
+    for setting, mass in zip(run, masses, strict=True):
+        is_large = mass > 1 and 2 * mass > each
+        if filled >= each or is_large:
+            parts, filled = [*parts, []], 0
+        parts[-1].append(setting)
+        filled += each if is_large else mass
+    return parts

@@ -7,13 +7,16 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 
 from qtool.config.schema import AUTO, FLOAT, Choice, Choices
+from qtool.formats.format import LayerFormat
 from qtool.plan.types import Plan
-from qtool.search.groups import LayerGroup, Rung, noisy_groups
+from qtool.search.groups import RUNG_NOISE, LayerGroup, Rung, noisy_groups
 from qtool.search.methods import GPTQ, METHODS, Subject
 from qtool.search.size import SizeModel
 from qtool.search.speed import SpeedModel
 
 _STORED, _WHOLE = Choice(FLOAT, store=True), Choice(FLOAT, store=False)
+# A format that older runtimes refuse is offered only if it adds at most this share of the time that float would.
+_WORTH_A_RELEASE = 0.5
 
 
 @dataclass(frozen=True)
@@ -106,17 +109,29 @@ class Recipes:
             return
         if all(node.choice.path == FLOAT for node in planned):  # it is in float for speed, and keeps that reason
             if self._moves_layers or stores == {AUTO}:
-                yield Rung(Choice(store=False), saved, self._size.added(plan, group.layers, 32))
+                yield Rung(Choice(store=False), saved, self._size.added(plan, group.layers, 32), 0.0)
             return
         if not self._moves_layers:
             return
-        wider = next((n.weight_format.next_rung for n in planned if n.weight_format), None)
-        if wider and any(form.name == wider.format for form in self.candidates.info[group.layers[0]].formats):
-            yield Rung(wider, self.speed.time_added_by_bits(group.layers, 8), self._size.added(plan, group.layers, 8))
+        noise = RUNG_NOISE
+        for form in self._wider_formats(group, plan):
+            time, size = self.speed.time_added_by(form, group.layers), self._size.added(plan, group.layers, form.bits)
+            if not form.needs_release:
+                yield Rung(Choice(format=form.name), time, size, noise)
+                noise *= RUNG_NOISE
+            elif time < _WORTH_A_RELEASE * float_time:
+                yield Rung(Choice(format=form.name), time, size, noise, last_resort=True)
         storable = any(node.layer and node.layer.worth_storing and node.format.own_kernel for node in planned)
         if storable and stores <= {AUTO, True}:
-            yield Rung(_STORED, float_time - saved, self._size.added(plan, group.layers, 8))
-        yield Rung(_WHOLE, float_time, self._size.added(plan, group.layers, 32))
+            yield Rung(_STORED, float_time - saved, self._size.added(plan, group.layers, 8), noise)
+        yield Rung(_WHOLE, float_time, self._size.added(plan, group.layers, 32), 0.0)
+
+    def _wider_formats(self, group: LayerGroup, plan: Plan) -> list[LayerFormat]:
+        """Return the formats between the group's own and float. A table follows the head that it is tied to."""
+        leader = max(group.layers, key=lambda name: plan.nodes[name].format.own_kernel, default=None)
+        if leader is None or (first := plan.nodes[leader].weight_format) is None:
+            return []
+        return [form for name in first.next_rungs for form in self.candidates.info[leader].formats if form.name == name]
 
     def _price(self, recipe: Recipe) -> tuple[float, float]:
         """Return the time on the target and the size, as shares of the float model's."""

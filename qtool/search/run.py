@@ -72,7 +72,11 @@ def search_model(setup: SearchSetup, config: Config) -> SearchResult:
         noise = NoiseMap(evaluator)
         return search(start, proposers_for(config, noise) if setup.searches else [], evaluator, setup.budget), noise
 
-    with stage("trying candidates", 0.7):
+    def left() -> float:
+        """Return the work that is expected still. A search that misses its goals goes on beyond the budget."""
+        return max(setup.budget.seconds - evaluator.work, 2 * evaluator.trial_work)
+
+    with stage("trying candidates", 0.7, lambda: evaluator.work / (evaluator.work + left())):
         history, noise = searched(setup.start)
     with stage("judging the result", 0.1):
         result, roles = judged(history.best.candidate, history, setup, config), evaluator.roles

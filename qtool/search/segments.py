@@ -9,18 +9,18 @@ import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import onnx_ir as ir
-import onnxruntime as ort
 
 from qtool.feeds import Feed, Outputs
 from qtool.graph.pieces import cut_points, piece
 from qtool.graph.query import RANDOM_OPS, bodies, constant, is_constant, name_of
 from qtool.ops.sizes import Sizes
 from qtool.runtime.memory import weight_bytes
-from qtool.runtime.session import Session, for_few_runs, without_arena
+from qtool.runtime.session import Session, without_arena
+from qtool.runtime.streamed import StreamedSession, is_streamed
 
 _SEGMENTS = 12  # more save little, and each cut costs the fusions across it
 _KEPT_BYTES = 128 << 20
-_OPEN_BYTES = 512 << 20  # a larger model has one segment in memory at a time
+_HELD_BYTES = 512 << 20  # a larger model has the weights of one segment in memory at a time
 
 
 class Segments:
@@ -47,7 +47,7 @@ class Segments:
         self._elapsed = [0.0, *itertools.accumulate(own)]
         self._cuts = [0, *(self._choose_cuts(sizes) if feeds else ()), len(self._nodes)]
         self._sessions: dict[int, Session | None] = {}
-        self._stay_open = weight_bytes(model) < _OPEN_BYTES
+        self._session_type = StreamedSession if is_streamed(model) or weight_bytes(model) > _HELD_BYTES else Session
         self._kept: list[Outputs] = []  # for each feed, the tensors that cross a cut
 
     @property
@@ -80,18 +80,13 @@ class Segments:
         for index in segments:
             session = self._sessions.get(index) or self._open(self._piece(range(index, index + 1)))
             # A random operator must start from its seed each time, as the reference's did.
-            if self._stay_open and not any(map(_is_random, self._nodes[self._cuts[index] : self._cuts[index + 1]])):
+            if not any(map(_is_random, self._nodes[self._cuts[index] : self._cuts[index + 1]])):
                 self._sessions[index] = session
             values = _each(session, values)
         return values
 
     def _open(self, model: ir.Model) -> Session | None:
-        def configure(options: ort.SessionOptions) -> None:
-            without_arena(options)
-            if not self._stay_open:
-                for_few_runs(options)
-
-        return Session(model, self._threads, configure) if model.graph.outputs else None
+        return self._session_type(model, self._threads, without_arena) if model.graph.outputs else None
 
     def _piece(self, span: range) -> ir.Model:
         return piece(self._model, self._nodes[self._cuts[span.start] : self._cuts[span.stop]], self._wanted)

@@ -8,11 +8,12 @@ import onnx_ir as ir
 from qtool.calibration.statistics import MIN_FEEDS, Calibration
 from qtool.config.schema import AUTO, Choice, Choices, Config
 from qtool.feeds import Feed
+from qtool.formats.blocks import BLOCKS4
 from qtool.ops.sizes import Sizes
 from qtool.ops.work import multiply_adds
 from qtool.parameters.activations import ActivationData
 from qtool.plan.node_info import NodeInfo
-from qtool.runtime.session import Session
+from qtool.runtime.streamed import is_streamed, open_session
 from qtool.runtime.trace import trace_calls, weighted
 from qtool.search.budget import Budget, Deadline
 from qtool.search.candidates import Candidates
@@ -69,8 +70,9 @@ def set_up(
         in_use = Sizes(weighted(seen, weights))
     del seen
     work = sum(multiply_adds(known.node, sizes) for known in info.values())
-    # Rounding a language model's wide layers takes thousands of tokens.
-    least = 2 * MIN_FEEDS * (3 if is_language_model else 1)
+    # Rounding a language model's wide layers takes thousands of tokens. A large one in 8 bits gains too little by them.
+    is_worth_more = is_language_model and (requested.common.format == BLOCKS4.name or not is_streamed(model))
+    least = 2 * MIN_FEEDS * (3 if is_worth_more else 1)
     samples = calibration.samples[: max(min(int(_SAMPLING_WORK / max(work, 1)), _SAMPLED_FEEDS), least)]
     candidates = Candidates(model, ActivationData(model, info, calibration.tensors, samples, threads))
 
@@ -80,6 +82,9 @@ def set_up(
     searches = config.search_fidelity or choices != requested
     if requested.common.attention == AUTO and config.search_speed and config.search_fidelity:
         choices = choices.with_common(Choice(attention=True))  # each goes back to float if that is quicker or needed
+    if requested.common.format == BLOCKS4.name and config.search_fidelity:  # the search gives them more bits if need be
+        tables = (name for name, known in info.items() if known.layer and known.layer.holds_table)
+        choices = choices.with_nodes({name: Choice(format=choices.of(name).format) for name in tables})
     speed = SpeedModel(candidates, choices, in_use, target, corrections, decides=config.search_speed or timed)
 
     seconds = {name: node_costs(target, known.node, known.layer, sizes)[0] / 1e9 for name, known in info.items()}
@@ -91,7 +96,7 @@ def set_up(
     roles = assign_roles(calibration, int(TRIAL_SHARE * budget.seconds / int8_feed), searches=searches)
     judge = make_judge(roles.feeds)
     if timed:
-        calls = workload.calls(Session(model, threads).run, roles.feeds[:2])
+        calls = workload.calls(open_session(model, threads).run, roles.feeds[:2])
         speed.time_candidates(choices, [feed for feed, _ in calls], threads)
 
     recipes = Recipes(Subject(candidates, requested, sizes), choices, speed, moves_layers=config.search_fidelity)

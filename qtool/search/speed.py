@@ -7,7 +7,7 @@ import numpy as np
 
 from qtool.config.schema import FLOAT, Choice, Choices
 from qtool.feeds import Feed
-from qtool.formats.format import NodePlan
+from qtool.formats.format import LayerFormat, NodePlan
 from qtool.graph.query import operand, shape_of
 from qtool.ops.layers.product import PRODUCT
 from qtool.ops.sizes import Sizes
@@ -78,7 +78,8 @@ class SpeedModel:
         alike = sorted({*layers} - {*widened})
         time += sum(self._layer_time(plan, name) - self._layer_time(self._start, name) for name in alike)
         stored = (name for name, planned in plan.nodes.items() if planned.saves_only_space)
-        more_bits = self.time_added_by_bits(widened, 8) + self.time_added_by_bits(floats, 32)
+        time += sum(self._time_added_by(plan.nodes[name].weight_format, name) for name in widened)
+        more_bits = self.time_added_by_bits(floats, 32)
         more_bits -= self.time_saved_by_storing(stored)
         return time / self._float_time + more_bits + (0.0 if self._decides else self._share_of_work(floats))
 
@@ -104,7 +105,11 @@ class SpeedModel:
         fewer_bytes = self.time_added_by_bits(kept, 32) - self.time_added_by_bits(kept, 8)
         return sum(self._regions.storing[name] for name in kept) / self._float_time + fewer_bytes
 
-    def time_added_by_bits(self, nodes: Iterable[str], bits: int) -> float:
+    def time_added_by(self, form: LayerFormat, layers: Collection[str]) -> float:
+        """Return what it costs to give these layers a format of more bits than they start with."""
+        return sum(self._time_added_by(form, name) for name in layers) / self._float_time
+
+    def time_added_by_bits(self, nodes: Iterable[str], bits: float) -> float:
         """Return what it costs to read that many bits a weight in those of the nodes that start with fewer than 8.
 
         Whoever asks for so few is bound by memory, where the time follows the bytes that are read.
@@ -145,16 +150,24 @@ class SpeedModel:
     def _switches(self, floats: Collection[str]) -> set[Switch]:
         return self._regions.fastest(floats, self._held, self._int8_factor)
 
+    def _time_added_by(self, form: LayerFormat | None, name: str) -> float:
+        """Return nanoseconds. Whatever the prices say, more bits take no less time than it takes to read them."""
+        first, before = self._start.nodes[name].format, self._layer_time(self._start, name)
+        if form is None or not first.own_kernel:
+            return 0.0
+        priced = self._layer_time(self._start, name, form) if first.bits >= 8 else 0.0
+        return max(priced, before * form.bits / first.bits) - before
+
     def _share_of_work(self, nodes: Iterable[str]) -> float:
         return sum(self._work[name] for name in nodes) / self._all_work
 
-    def _layer_time(self, plan: Plan, name: str) -> float:
+    def _layer_time(self, plan: Plan, name: str, form: LayerFormat | None = None) -> float:
         """Return a layer's time in nanoseconds, with the passes that its format and its smoothing add."""
         info, planned = self._candidates.info[name], plan.nodes[name]
         if not planned.layer or not planned.weight_format:
             return 0.0
         target, sizes, node = self._target, self._sizes, info.node
-        time = node_costs(target, node, planned.layer, sizes, planned.weight_format.name)[1]
+        time = node_costs(target, node, planned.layer, sizes, (form or planned.weight_format).name)[1]
         per_input = target.passes.quantize if planned.reads else 0.0
         gain, values = plan.gains.get(planned.layer.input), sizes.elements(node.inputs[0])
         if gain and gain.strength and not gain.folded_into:

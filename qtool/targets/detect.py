@@ -9,8 +9,7 @@ from qtool.config.read import target_names
 from qtool.ops.layers.product import PRODUCT
 from qtool.runtime.cpu import int8_features
 from qtool.runtime.saturation import can_saturate
-from qtool.runtime.session import Session, open_optimized
-from qtool.runtime.timing import clock
+from qtool.runtime.session import Session, clock, open_optimized
 from qtool.targets.benchmarks import WRITERS, BenchmarkModel
 from qtool.targets.kernels import LayerShape
 from qtool.targets.target import FLOAT_PRICES, INT8_PRICES, ONNXRUNTIME, Target, shipped_target

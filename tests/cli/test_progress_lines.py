@@ -47,6 +47,12 @@ def test_a_long_loop_gives_a_line_at_least_every_30_seconds_and_measures_its_sta
     assert "[3:05] calibrating (7 of 10), about 7 min left" in log.lines
 
 
+def test_a_stage_that_knows_how_much_it_has_done_is_asked(log):
+    with progress.stage("searching", 1, lambda: log.now / 80):
+        log.wait(25)
+    assert log.lines[-1] == "[0:25] searching, about 55 s left"
+
+
 def test_a_stage_inside_another_has_its_share_of_that(log):
     with progress.stage("searching", 0.5):
         with progress.stage("probing", 0.5):

@@ -57,12 +57,13 @@ def test_a_decoder_keeps_its_tokens_on_its_own_cache_with_each_weight_stored_onc
 
 
 @pytest.mark.parametrize("build", [llama, gpt2, merged])
-def test_int4_writes_blocks_and_leaves_a_tied_table_in_8_bits(build):
+def test_int4_writes_blocks_and_keeps_one_copy_of_a_tied_table(build):
     model = build(SIZES)
     out = quantize_model(model, texts(model), texts(model, 2, 50), config=INT4)
     assert out.running_ops["MatMulNBits"] >= 3 * SIZES.layers and out.summary.passed
     assert 0.002 < stepwise_divergence(model, out) < 0.11
-    assert len(out.initializers(np.int8, SIZES.vocabulary * SIZES.width)) == 1
+    tables = (out.initializers(kind, SIZES.vocabulary * SIZES.width // 2) for kind in (np.int8, np.uint8))
+    assert sum(map(len, tables)) == 1
     assert weight_bytes(out.proto) < distinct_weights(model)
 
 

@@ -10,7 +10,6 @@ from written import FULL, quantize_model, quantized
 from qtool.graph.pieces import piece
 from qtool.graph.query import rank_of
 from qtool.graph.shapes import infer_shapes
-from qtool.numerics.blocks import as_halves
 from qtool.numerics.rotation import rotated, rotated_moment, rotation
 
 SIZES = Sizes(vocabulary=2500, head_size=32, hidden=256)
@@ -75,13 +74,3 @@ def test_a_tied_table_stays_tied(build, form):
     tables = [array for array in turned.initializers(np.int8) if array.ndim == 2 and SIZES.vocabulary in array.shape]
     assert len(tables) == 1 and turned.summary.outputs[0].kl < 2 * plain.summary.outputs[0].kl
     assert turned.written_ops["Reshape"] > plain.written_ops["Reshape"]
-
-
-@pytest.mark.parametrize("size", [1e-12, 1e-3, 1e9])
-def test_block_scales_of_any_size_fit_float16_and_stay_as_they_are(size):
-    scales = (size * np.array([1, -0.3, 1e-3, 0])).astype(np.float32)
-    halves, unit = as_halves(scales)
-    restored = halves.astype(np.float32) * unit
-    assert np.allclose(restored[:3], scales[:3], rtol=1e-3, atol=0) and restored[3] > 0
-    again, other = as_halves(restored)
-    assert np.array_equal(again.astype(np.float32) * other, restored)

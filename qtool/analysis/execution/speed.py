@@ -16,7 +16,7 @@ from qtool.ops.table import spec_of_kernel
 from qtool.runtime.cpu import cpu_name, int8_features
 from qtool.runtime.profiler import profile_calls
 from qtool.runtime.session import Session
-from qtool.runtime.timing import alternate
+from qtool.runtime.timing import Timed, alternate
 
 _PHASE_SECONDS = 0.5
 _ROUNDS, _MOST_ROUNDS = 9, 576
@@ -29,7 +29,7 @@ Profile = dict[tuple[str, str], tuple[float, float]]  # calls and milliseconds p
 
 
 def measure_speed(
-    reference: Session, model: Session, calls: list[Feed], workload: Workload, seconds: float, limit: float | None
+    reference: Timed, model: Session, calls: list[Feed], workload: Workload, seconds: float, limit: float | None
 ) -> tuple[Latency, tuple[Rate, ...], list[Feed]]:
     """Return both models' latency, a language model's tokens per second in each phase, and the calls that were timed.
 
@@ -48,7 +48,7 @@ def measure_speed(
     return latency, tuple(rates), timed
 
 
-def is_below(reference: Session, model: Session, calls: list[Feed], workload: Workload, limit: float) -> bool:
+def is_below(reference: Timed, model: Session, calls: list[Feed], workload: Workload, limit: float) -> bool:
     """Return whether the speed-up is below the limit: by its interval, or by its median once time is up."""
     times = _rounds([reference, model], _phases(calls, workload)[1], 0, limit, _SETTLING_SECONDS)
     return bool(np.median(times[:, 0] / times[:, 1]) < limit)
@@ -61,7 +61,7 @@ def _phases(calls: list[Feed], workload: Workload) -> tuple[dict[str, tuple[int,
 
 
 def _rounds(
-    sessions: list[Session], feeds: list[Feed], seconds: float, limit: float | None, most_seconds: float = _MOST_SECONDS
+    sessions: list[Timed], feeds: list[Feed], seconds: float, limit: float | None, most_seconds: float = _MOST_SECONDS
 ) -> np.ndarray:
     """Time both models. With a `limit`, double the rounds until the speed-up is surely on one side, or time is up."""
     deadline = time.perf_counter() + most_seconds

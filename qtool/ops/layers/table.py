@@ -7,11 +7,9 @@ import onnx_ir as ir
 
 from qtool.graph.query import attribute
 from qtool.numerics.layouts import Layout
-from qtool.ops.layer import Layer, LayerKind
+from qtool.ops.layer import TABLE, Layer, LayerKind
 from qtool.ops.layers.experts import Stack, as_stack
 from qtool.ops.spec import Movement, OpSpec
-
-TABLE = "table"
 
 
 class EmbeddingTable(LayerKind):

@@ -15,6 +15,7 @@ from qtool.numerics.fidelity import ErrorMeter, as_array
 from qtool.numerics.sketch import Sketch
 from qtool.passes.standard.half_precision import half_types, rounds_to_bfloat16
 from qtool.runtime.session import RuntimeRefusal, Session, for_few_runs
+from qtool.runtime.streamed import open_session
 
 # Two float models agree far better than this; a wrong rewrite, or even int8, far worse.
 EQUAL_DB, _EQUAL_HALF_DB, _EQUAL_BFLOAT_DB, _EQUAL_LABELS_DB = 60, 40, 30, 20
@@ -54,7 +55,7 @@ class Expected:
 
     def is_met_by(self, model: ir.Model, threads: int) -> bool:
         try:
-            session = Session(model, threads, for_few_runs)
+            session = open_session(model, threads, for_few_runs)
             pairs = zip(self.feeds, self.outputs, strict=True)
             return all(self._same(wanted, _sketches(session.run(feed), self.ranks)) for feed, wanted in pairs)
         except RuntimeRefusal:

@@ -18,7 +18,8 @@ from qtool.passes.padding.proof import hides_padding, prove
 from qtool.passes.padding.region import TokenShapes, token_wise_nodes
 from qtool.passes.padding.saving import saved_share
 from qtool.passes.pipeline import FloatModels
-from qtool.runtime.session import RuntimeRefusal, Session, unoptimized
+from qtool.runtime.session import RuntimeRefusal, unoptimized
+from qtool.runtime.streamed import open_session
 
 logger = logging.getLogger(__name__)
 
@@ -133,7 +134,7 @@ class _Recorder:
         tensors = [value for value in defined_in(copy.graph) if value.name and isinstance(value.type, ir.TensorType)]
         self._sizes = {name_of(value): editor.op("Shape", [value], f"{value.name}_shape") for value in tensors}
         copy.graph.outputs.extend(self._sizes.values())
-        self._model, self._feed, self._session = model, feed, Session(copy, threads, unoptimized)
+        self._model, self._feed, self._session = model, feed, open_session(copy, threads, unoptimized)
         self._given = self._session.run(feed)
 
     def reference(self, mask: Mask, *, uncut: bool = False) -> _Reference:
@@ -151,7 +152,7 @@ class _Recorder:
 
 def _outputs_that_show_padding(model: ir.Model, mask: Mask, reference: _Reference, threads: int) -> list[str]:
     """Return the outputs whose padded positions change if noise replaces the padding. Any other change raises."""
-    session = Session(_with_noise(model, mask, reference.shapes), threads, unoptimized)
+    session = open_session(_with_noise(model, mask, reference.shapes), threads, unoptimized)
     shown: dict[str, None] = {}
     for feed, wanted in zip(reference.feeds[:-1], reference.outputs, strict=False):
         got, real = session.run(feed), ~mask.is_padding(feed)
@@ -189,7 +190,7 @@ def _identical(before: np.ndarray, after: np.ndarray) -> bool:
 
 
 def _check(model: ir.Model, mask: Mask, reference: _Reference, zeroed: Collection[str], threads: int) -> None:
-    session = Session(model, threads, unoptimized)
+    session = open_session(model, threads, unoptimized)
     for feed, wanted in zip(reference.feeds, reference.outputs, strict=True):
         real = ~mask.is_padding(feed)
         for name, got in session.run(feed).items():

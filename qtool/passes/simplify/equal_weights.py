@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
-from qtool.graph.query import constant, weight_shape
+from qtool.graph.query import constant, mapped, weight_shape
 
 _LEAST_ENTRIES = 1024
 _SAMPLE = 64
@@ -24,8 +24,8 @@ def rewrite(editor: Editor) -> None:
             alike[shape].append(value)
     for weights in (weights for weights in alike.values() if len(weights) > 1):
         by_sample: dict[bytes, list[ir.Value]] = defaultdict(list)
-        for value in weights:  # at most two are in memory at a time
-            array = np.asarray(constant(value))
+        for value, tensor in ((value, value.const_value) for value in weights if value.const_value is not None):
+            array = mapped(tensor)  # most of it is never read
             similar = by_sample[array.flat[:: array.size // _SAMPLE + 1].tobytes()]
             if first := next((known for known in similar if np.array_equal(np.asarray(constant(known)), array)), None):
                 editor.merge(value, first)

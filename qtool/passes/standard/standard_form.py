@@ -22,6 +22,7 @@ from qtool.passes.standard.normalize import normalize
 from qtool.passes.standard.opset import HIGHEST_QDQ_OPSET, PER_CHANNEL_OPSET, OpsetError, convert_opset
 from qtool.runtime.probe import ask_runtime_for_types
 from qtool.runtime.session import Configure, RuntimeRefusal, Session
+from qtool.runtime.streamed import open_session
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +84,7 @@ def check_constants(source: ModelFile) -> None:
 
 def open_model(model: ir.Model, source: ModelFile, threads: int, configure: Configure | None = None) -> Session:
     try:
-        return Session(model, threads, configure)
+        return open_session(model, threads, configure)
     except RuntimeRefusal as error:
         remedy = "export it with standard operators at an opset that this onnxruntime supports, or upgrade onnxruntime"
         raise InputError(source.path, f"onnxruntime cannot load it ({error})", remedy) from error

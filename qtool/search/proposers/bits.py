@@ -47,9 +47,9 @@ class Bits(Proposer[Recipe]):
 
     def estimates(self, history: History[Recipe]) -> list[Figures]:
         """Return the figures that are expected on the way from the lowest rungs to the highest."""
-        return self._knapsack(history)[1].path() if self._noise.groups(history) else []
+        return self._knapsack(history, for_goals=True)[1].path() if self._noise.groups(history) else []
 
-    def _knapsack(self, history: History[Recipe]) -> tuple[list[Setting], Knapsack]:
+    def _knapsack(self, history: History[Recipe], *, for_goals: bool = False) -> tuple[list[Setting], Knapsack]:
         """Return each group's setting on its lowest rung, and the problem of choosing the rungs."""
         best, fitted = history.best.candidate, self._noise.fitted(history)
         lowest = [Setting(now.group, now.method) for now in best.settings_of(self._noise.groups(history))]
@@ -57,7 +57,13 @@ class Bits(Proposer[Recipe]):
         misses = (sum(map(fitted, lowest)) * per_noise).max() > 1
         # Training meant some layers to run in int8, so only a goal can move them.
         heights = [1 if self._is_trained(setting) and not misses else len(setting.group.ladder) for setting in lowest]
-        noise = [[fitted(replace(low, rung=n)) for n in range(top)] for low, top in zip(lowest, heights, strict=True)]
+
+        def noise_on(low: Setting, rung: int) -> np.ndarray:
+            """A rung that is not to be taken counts as no gain."""
+            is_open = misses or for_goals or not low.group.ladder[rung].last_resort
+            return fitted(replace(low, rung=rung) if is_open else low)
+
+        noise = [[noise_on(low, rung) for rung in range(top)] for low, top in zip(lowest, heights, strict=True)]
         prices = [[(rung.time, rung.size) for rung in setting.group.ladder] for setting in lowest]
         return lowest, Knapsack(self._recipes.price(best.with_settings(lowest)), prices, noise, per_noise)
 
