@@ -28,7 +28,7 @@ from qtool.runtime.workers import for_each
 _CACHE_BYTES = 320 << 20  # for other roundings of the weights, which the search may come back to
 _LEAST_VARIANTS = 2  # of each weight; where memory has no room for them, they stay on disk
 _FOR_A_THREAD = 1 << 18  # weights; on fewer, numpy hardly lets go of Python's lock
-_GPTQ_COST = 4  # GPTQ takes this many times as long as rounding to nearest
+GPTQ_COST = 4  # GPTQ takes this many times as long as rounding to nearest
 
 
 class ParameterSolver:
@@ -202,7 +202,7 @@ class ParameterSolver:
 
         def rounded(floor: np.ndarray | float) -> QuantizedWeight:
             rows, along = self._rows(name, weight, scaling)
-            self._efforts.append(rows.size * (_GPTQ_COST if moments else 1))
+            self._efforts.append(rows.size * (GPTQ_COST if moments else 1))
             centred = planned.layer is not None and bool(planned.layer.bias or planned.layer.takes_bias)
             blocks = moments.blocks(None if along is None else along[0], centred=centred) if moments else None
             blocks = blocks and [rotated_moment(block, scaling.block if scaling else 0) for block in blocks]

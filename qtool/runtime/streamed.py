@@ -3,7 +3,7 @@
 Each piece takes its weights as inputs. So its session holds none, and they are in memory only while it runs.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -11,7 +11,7 @@ import onnxruntime as ort
 
 from qtool.feeds import Feed, Outputs
 from qtool.graph.pieces import piece
-from qtool.graph.query import constant, initializers, is_constant, mapped, name_of, reachable, read_by
+from qtool.graph.query import RANDOM_OPS, constant, initializers, is_constant, mapped, name_of, reachable, read_by
 from qtool.graph.save import is_large
 from qtool.runtime.session import Configure, Session, without_arena
 
@@ -30,10 +30,14 @@ def open_session(model: ir.Model, threads: int = 0, configure: Configure | None 
 
 
 def weights_to_inputs(graph: ir.Graph) -> dict[str, ir.TensorProtocol]:
-    """Make inputs of the graph's large float weights, and return them."""
-    weights = {}
+    """Make inputs of the graph's large float weights, and return them. The scales of codes stay constant."""
+    fixed, weights = _fixed_nodes(graph), {}
+    codes = (value for value in graph.initializers.values() if value.dtype in (ir.DataType.INT8, ir.DataType.UINT8))
+    readers = [node for value in codes for node in value.consumers()]
+    on_codes = set(reachable(readers, lambda node: node.successors() if node in fixed else ()))
     for name, value in list(graph.initializers.items()):
-        if (tensor := value.const_value) is not None and _is_weight(tensor) and not value.is_graph_input():
+        is_free = not value.is_graph_input() and on_codes.isdisjoint(value.consumers())
+        if (tensor := value.const_value) is not None and _is_weight(tensor) and is_free:
             del graph.initializers[name]
             value.const_value, value.type, value.shape = (
                 None,
@@ -107,25 +111,43 @@ def _is_weight(tensor: ir.TensorProtocol) -> bool:
 
 
 def _runs_of_nodes(graph: ir.Graph) -> list[list[ir.Node]]:
-    """Cut the nodes that the outputs need before each one whose weights would overfill a piece."""
-    runs, size = [list[ir.Node]()], 0
-    for node in _needed(graph):
-        own = sum(tensor.nbytes for value in read_by(node) if (tensor := value.const_value) and _is_weight(tensor))
+    """Cut the nodes that the outputs need before each one whose weights would overfill a piece.
+
+    What is computed from constants goes into each piece that reads it. MatMulNBits, for one, gives wrong results if
+    its weights are constant and its scales are not.
+    """
+    needed = set(reachable([node for value in graph.outputs if (node := value.producer())], _sources))
+    fixed, runs, size = _fixed_nodes(graph), [dict[ir.Node, None]()], 0
+    for node in (node for node in graph if node in needed and node not in fixed):
+        before = reachable([node], lambda reader: [source for source in _sources(reader) if source in fixed])
+        nodes = [*sorted(set(before) - {node}, key=fixed.__getitem__), node]
+        weights = {value: value.const_value for reader in nodes for value in read_by(reader)}
+        own = sum(tensor.nbytes for tensor in weights.values() if tensor is not None and _is_weight(tensor))
         if own and size and size + own > PIECE_BYTES:
-            runs, size = [*runs, []], 0
-        runs[-1].append(node)
+            runs, size = [*runs, {}], 0
+        runs[-1] |= dict.fromkeys(nodes)
         size += own
-    return runs
+    return [list(run) for run in runs]
 
 
-def _needed(graph: ir.Graph) -> Iterator[ir.Node]:
-    sources = [node for value in graph.outputs if (node := value.producer())]
-    needed = set(reachable(sources, lambda node: [maker for value in read_by(node) if (maker := value.producer())]))
-    return (node for node in graph if node in needed)
+def _sources(node: ir.Node) -> list[ir.Node]:
+    return [source for value in read_by(node) if (source := value.producer())]
+
+
+def _fixed_nodes(graph: ir.Graph) -> dict[ir.Node, int]:
+    """Return the nodes that depend on no input and make no output, each with its position."""
+    fixed: dict[ir.Node, int] = {}
+    for position, node in enumerate(graph):
+        is_inner = node.op_type not in RANDOM_OPS and not any(value.is_graph_output() for value in node.outputs)
+        if is_inner and all(is_constant(value) or value.producer() in fixed for value in read_by(node)):
+            fixed[node] = position
+    return fixed
 
 
 def _typed_piece(model: ir.Model, nodes: Sequence[ir.Node], known: Outputs) -> ir.Model:
     part = piece(model, nodes, model.graph.outputs)
+    fixed = {name_of(value) for node in _fixed_nodes(model.graph) for value in node.outputs}
+    part.graph.outputs[:] = [value for value in part.graph.outputs if value.name not in fixed]
     for value in (value for value in part.graph.inputs if value.type is None):
         found = known[name_of(value)]
         kind = ir.TensorType(ir.DataType.from_numpy(np.asarray(found[0] if isinstance(found, list) else found).dtype))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from qtool.programs.criteria import Shortfall
-from qtool.search.objective import SIZE_WEIGHT, Figures
+from qtool.search.objective import Figures
 
 RUNS = 6  # on candidates, at normal effort
 
@@ -57,7 +57,7 @@ class Share(NamedTuple):
     size: float
 
     def price(self, point: Point) -> float:
-        return self.time * point.figures.time + SIZE_WEIGHT * self.size * point.figures.size
+        return self.time * point.figures.time + point.figures.size_weight * self.size * point.figures.size
 
 
 Allocation = tuple[Point, ...]  # a point for each model
@@ -148,8 +148,9 @@ class _Belief:
         """
         mean, spread = self._root_loss(noise, guesses, scale)
         sensitivities, alike, luck = self._sensitivities[guesses], np.zeros_like(mean), np.zeros_like(mean)
+        weighed = sensitivities @ noise.T
         for then, shortfall in self._seen:
-            both = np.sqrt((sensitivities @ noise.T) * (sensitivities @ then.T))
+            both = np.sqrt(weighed * (sensitivities @ then.T))
             shared = np.minimum(sensitivities @ (noise * (noise == then)).T / (both + 1e-30), _MOST_ALIKE)
             off = math.sqrt(shortfall.loss) - self._root_loss(then, guesses, scale)[0]
             alike, luck = np.maximum(alike, shared), np.where(shared > alike, off, luck)

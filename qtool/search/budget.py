@@ -47,7 +47,7 @@ class Budget:
 
     @classmethod
     def of(cls, float_pass: float, effort: str, deadline: Deadline) -> Budget:
-        """`float_pass` is the seconds that the float model takes for all the calibration data."""
+        """`float_pass` is the seconds that the float model takes for the calibration data that counts."""
         usual = min(FIXED_SECONDS + FLOAT_PASSES * float_pass, MOST_SECONDS)
         return cls(min(EFFORTS[effort] * usual, deadline.seconds / 2), deadline)
 

@@ -1,5 +1,6 @@
 """One model with its statistics, from which any set of choices can be planned and built."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Hashable
 
@@ -7,6 +8,7 @@ import onnx_ir as ir
 
 from qtool.config.schema import Choices
 from qtool.parameters.activations import ActivationData
+from qtool.parameters.rotation import best_rotation
 from qtool.parameters.solver import ParameterSolver
 from qtool.plan.planner import make_plan
 from qtool.plan.types import Plan
@@ -19,6 +21,7 @@ class Candidates:
     def __init__(self, model: ir.Model, activations: ActivationData) -> None:
         self.model, self.activations, self.info = model, activations, activations.info
         self.solver = ParameterSolver(activations)
+        self.best_rotation = functools.cache(functools.partial(best_rotation, activations))
         self.planned = 0  # how many nodes it has planned, for a budget to count
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
 

@@ -15,6 +15,7 @@ from qtool.metrics.batches import AS_GIVEN, IN_BATCHES, worse
 from qtool.metrics.scorecard import Tallied
 from qtool.metrics.signal import FLOOR_DB
 from qtool.numerics.fidelity import noise_ratio
+from qtool.parameters.solver import GPTQ_COST
 from qtool.plan.node_info import weight_count
 from qtool.plan.types import Plan
 from qtool.rewrite.emulation import emulated
@@ -89,6 +90,11 @@ class RecipeEvaluator:
         return building + self._running + self._comparing
 
     @property
+    def rounding_work(self) -> float:
+        """The seconds that it takes to round all weights anew."""
+        return _PRICES.round_weight * GPTQ_COST * weight_count(self._candidates.info)
+
+    @property
     def _comparing(self) -> float:
         return _PRICES.compare_output * self.judge.comparisons + _PRICES.compare_value * self.judge.compared_values
 
@@ -98,7 +104,7 @@ class RecipeEvaluator:
 
     def measure(self, recipe: Recipe) -> Figures:
         noise, distance = self.evaluate(recipe)
-        return Figures(*self.recipes.price(recipe), float(noise.max(initial=0)), float(distance.excess.max(initial=0)))
+        return self.recipes.figures(recipe, noise.max(initial=0), distance.excess.max(initial=0))
 
     def steer_by(self, roles: FeedRoles, batchings: tuple[str, ...]) -> None:
         """Steer by other feeds from now on. They may relate the losses to the goals in another way."""

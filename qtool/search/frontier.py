@@ -24,7 +24,7 @@ class ModelFrontier:
         self._setup, self._config, evaluator = setup, config, setup.evaluator
         self.unit = 1.0 if evaluator.judge.scorecard.goals else evaluator.count_noise_from(setup.start)
         self._noise = NoiseMap(evaluator)
-        self._proposers = proposers_for(config, self._noise) if setup.searches else []
+        self._proposers = proposers_for(config, self._noise, setup.budget) if setup.searches else []
         self._history = search(setup.start, self._proposers, evaluator, setup.budget)
         self.first = Point(self._history.best.figures, self._history.best.candidate)
         evaluator.end_probing()

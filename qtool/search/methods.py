@@ -11,12 +11,13 @@ from qtool.formats.static import STATIC, UNTRANSPOSED
 from qtool.graph.query import name_of, operand
 from qtool.numerics.rotation import block_for
 from qtool.ops.sizes import Sizes
-from qtool.parameters.rotation import best_rotation
 from qtool.search.candidates import Candidates
 
 # A layer gets a method if the statistics say that it leaves at most this share of the noise. A range per row costs
 # several passes over the input, so it must do far better than smoothing, which is nearly free.
 WORTH_SMOOTHING, WORTH_ROWS = 0.7, 0.4
+# A rotation must remove a tenth of the noise. Before a product of N outputs, a share of 384 / N is always enough.
+_MOST_LEFT, _ROTATION_PRICE = 0.9, 384
 
 GPTQ, ALL_ROWS, ROTATION = "compensated", "all-rows", "rotation"
 ROWS = Choice(ranges="dynamic", per_row=True, smoothing=0)
@@ -120,9 +121,12 @@ def _rotated(subject: Subject, choices: Choices) -> Choices:
             and block_for(layer.weights[0].layout.depth)
         ):
             before = plan.gains[tensor].strength if tensor in plan.gains else 0.0
-            strength, left = best_rotation(activations, tensor, form, before)
+            strength, left = candidates.best_rotation(tensor, form, before)
             choice = Choice(rotation=True, smoothing=strength)
-            if left < form.rotation[1] and all(subject.allows(name, choice) for name in readers):
+            # Its time is fixed for each input, and so counts for less the more outputs that input has.
+            outputs = sum(own.weights[0].layout.channels for name in readers if (own := plan.nodes[name].layer))
+            most = max(form.rotation[1], min(1 - _ROTATION_PRICE / outputs, _MOST_LEFT))
+            if left < most and all(subject.allows(name, choice) for name in readers):
                 changes |= dict.fromkeys(readers, choice)
     return choices.with_nodes(changes)
 

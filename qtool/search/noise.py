@@ -15,7 +15,7 @@ from qtool.passes.exactness import before_roundings
 from qtool.search.evaluator import RecipeEvaluator
 from qtool.search.groups import RUNG_NOISE, LayerGroup
 from qtool.search.loop import History, Move, Proposer, Trial
-from qtool.search.objective import SIZE_WEIGHT, Figures, beats
+from qtool.search.objective import Figures, beats
 from qtool.search.recipes import Recipe, Setting
 
 _PARTS = 4  # of a run that is split
@@ -123,7 +123,7 @@ class NoiseMap(Proposer[Recipe]):
         """Return the move to a recipe, with its price and the noise that the map expects."""
         per_noise = self.excess_per_noise(history)
         noise = sum(map(self.fitted(history), self._sources(history, recipe)), np.zeros_like(per_noise))
-        return Move(recipe, Figures(*self.evaluator.recipes.price(recipe), noise.max(), (noise * per_noise).max()))
+        return Move(recipe, self.evaluator.recipes.figures(recipe, noise.max(), (noise * per_noise).max()))
 
     def _share(self, noise: np.ndarray, settings: Sequence[Setting]) -> None:
         masses = _masses(settings)
@@ -132,7 +132,7 @@ class NoiseMap(Proposer[Recipe]):
     def _urgency(self, run: list[Setting], noise: float) -> tuple[bool, float, float]:
         """Brittle runs come last. Of runs that each miss the goals alone, the dearest to send to float comes first."""
         tops = [setting.group.ladder[-1] for setting in run]
-        price = sum(top.time + SIZE_WEIGHT * top.size for top in tops)
+        price = sum(top.time + self.evaluator.recipes.size_weight * top.size for top in tops)
         noise /= self._allowed
         return not (noise > 1 and self.is_brittle(run[0].group)), min(noise, 1.0), price
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 # Costs are in shares of the float model's time. All of its bytes count as half of that time, and noise that just meets
 # the goals as a fifth of it.
 SIZE_WEIGHT, NOISE_WEIGHT = 0.5, 0.2
+# Whoever asks for 4 bits wants the small file, so little but a goal buys more bytes.
+NARROW_SIZE_WEIGHT = 8.0
 # Any change deals the rounding errors anew, so two equally good models differ by about 0.3 dB.
 CHANCE = 1.07
 # The prices cannot tell apart two models whose costs are closer than this.
@@ -24,6 +26,7 @@ class Figures:
     size: float
     noise: float
     excess: float
+    size_weight: float = SIZE_WEIGHT
 
     @property
     def meets_goals(self) -> bool:
@@ -34,7 +37,7 @@ def cost(figures: Figures) -> tuple[bool, float]:
     """Return a key that is least for the best candidate."""
     # Changed answers grow with the root of the noise. Above 1, other data may miss the goals, and it counts in full.
     noise = max(math.sqrt(figures.noise), figures.noise)
-    return not figures.meets_goals, figures.time + SIZE_WEIGHT * figures.size + NOISE_WEIGHT * noise
+    return not figures.meets_goals, figures.time + figures.size_weight * figures.size + NOISE_WEIGHT * noise
 
 
 def beats(new: Figures, old: Figures) -> bool:

@@ -11,6 +11,7 @@ from qtool.formats.format import LayerFormat
 from qtool.plan.types import Plan
 from qtool.search.groups import RUNG_NOISE, LayerGroup, Rung, noisy_groups
 from qtool.search.methods import GPTQ, METHODS, Subject
+from qtool.search.objective import NARROW_SIZE_WEIGHT, SIZE_WEIGHT, Figures
 from qtool.search.size import SizeModel
 from qtool.search.speed import SpeedModel
 
@@ -71,6 +72,11 @@ class Recipes:
         self._by_methods: dict[tuple[str, ...], Choices] = {(): speed.settle(start, {})}
         self._by_recipe: dict[Hashable, Choices] = {}
         self.price = functools.cache(self._price)
+        is_narrow = any(planned.format.bits < 8 for planned in self.candidates.plan(start).nodes.values())
+        self.size_weight = NARROW_SIZE_WEIGHT if is_narrow else SIZE_WEIGHT
+
+    def figures(self, recipe: Recipe, noise: float, excess: float) -> Figures:
+        return Figures(*self.price(recipe), float(noise), float(excess), self.size_weight)
 
     def choices(self, recipe: Recipe) -> Choices:
         # Recipes that differ only in their reasons are equal, and their choices are not.

@@ -70,7 +70,8 @@ def search_model(setup: SearchSetup, config: Config) -> SearchResult:
 
     def searched(start: Recipe) -> tuple[History[Recipe], NoiseMap]:
         noise = NoiseMap(evaluator)
-        return search(start, proposers_for(config, noise) if setup.searches else [], evaluator, setup.budget), noise
+        proposers = proposers_for(config, noise, setup.budget) if setup.searches else []
+        return search(start, proposers, evaluator, setup.budget), noise
 
     def left() -> float:
         """Return the work that is expected still. A search that misses its goals goes on beyond the budget."""

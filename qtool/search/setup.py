@@ -71,7 +71,8 @@ def set_up(
     del seen
     work = sum(multiply_adds(known.node, sizes) for known in info.values())
     # Rounding a language model's wide layers takes thousands of tokens. A large one in 8 bits gains too little by them.
-    is_worth_more = is_language_model and (requested.common.format == BLOCKS4.name or not is_streamed(model))
+    is_narrow = requested.common.format == BLOCKS4.name
+    is_worth_more = is_language_model and (is_narrow or not is_streamed(model))
     least = 2 * MIN_FEEDS * (3 if is_worth_more else 1)
     samples = calibration.samples[: max(min(int(_SAMPLING_WORK / max(work, 1)), _SAMPLED_FEEDS), least)]
     candidates = Candidates(model, ActivationData(model, info, calibration.tensors, samples, threads))
@@ -82,14 +83,16 @@ def set_up(
     searches = config.search_fidelity or choices != requested
     if requested.common.attention == AUTO and config.search_speed and config.search_fidelity:
         choices = choices.with_common(Choice(attention=True))  # each goes back to float if that is quicker or needed
-    if requested.common.format == BLOCKS4.name and config.search_fidelity:  # the search gives them more bits if need be
+    if is_narrow and config.search_fidelity:  # the search gives them more bits if need be
         tables = (name for name, known in info.items() if known.layer and known.layer.holds_table)
         choices = choices.with_nodes({name: Choice(format=choices.of(name).format) for name in tables})
     speed = SpeedModel(candidates, choices, in_use, target, corrections, decides=config.search_speed or timed)
 
     seconds = {name: node_costs(target, known.node, known.layer, sizes)[0] / 1e9 for name, known in info.items()}
     float_feed = max(sum(seconds.values()), 1e-9)
-    budget = Budget.of(float_feed * min(calibration.feed_count, _USEFUL_FEEDS), config.effort, deadline)
+    # The texts that were sampled have had their runs already. Whoever asks for 4 bits expects a longer search.
+    spent = len(samples) if is_language_model and not is_narrow else 0
+    budget = Budget.of(float_feed * min(calibration.feed_count - spent, _USEFUL_FEEDS), config.effort, deadline)
     # A candidate's price is that of a real use, and the feeds of a trial may gain less from int8 than that.
     trial_feed = float_feed * _int8_share(target, info, sizes) / _int8_share(target, info, in_use)
     int8_feed = trial_feed * speed.time(candidates.plan(choices), ())

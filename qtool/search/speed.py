@@ -20,7 +20,7 @@ from qtool.runtime.session import Session
 from qtool.runtime.timing import alternate
 from qtool.search.candidates import Candidates
 from qtool.search.regions import Regions, Switch
-from qtool.targets.costs import node_costs
+from qtool.targets.costs import layer_shape, node_costs
 from qtool.targets.kernels import LayerShape
 from qtool.targets.target import FLOAT_PRICES, INT8_PRICES, Target
 
@@ -151,23 +151,23 @@ class SpeedModel:
         return self._regions.fastest(floats, self._held, self._int8_factor)
 
     def _time_added_by(self, form: LayerFormat | None, name: str) -> float:
-        """Return nanoseconds. Whatever the prices say, more bits take no less time than it takes to read them."""
-        first, before = self._start.nodes[name].format, self._layer_time(self._start, name)
-        if form is None or not first.own_kernel:
+        """Return nanoseconds. The time grows with the bytes that are read, and with all that the kernel does slower."""
+        first, info = self._start.nodes[name].weight_format, self._candidates.info[name]
+        if not (form and first and first.own_kernel and (shape := layer_shape(info.node, info.layer, self._sizes))):
             return 0.0
-        priced = self._layer_time(self._start, name, form) if first.bits >= 8 else 0.0
-        return max(priced, before * form.bits / first.bits) - before
+        slower = self._target.time_lost(shape, first.name, form.name) if first.bits >= 8 else 0.0
+        return self._layer_time(self._start, name) * (form.bits / first.bits - 1) + slower
 
     def _share_of_work(self, nodes: Iterable[str]) -> float:
         return sum(self._work[name] for name in nodes) / self._all_work
 
-    def _layer_time(self, plan: Plan, name: str, form: LayerFormat | None = None) -> float:
+    def _layer_time(self, plan: Plan, name: str) -> float:
         """Return a layer's time in nanoseconds, with the passes that its format and its smoothing add."""
         info, planned = self._candidates.info[name], plan.nodes[name]
         if not planned.layer or not planned.weight_format:
             return 0.0
         target, sizes, node = self._target, self._sizes, info.node
-        time = node_costs(target, node, planned.layer, sizes, (form or planned.weight_format).name)[1]
+        time = node_costs(target, node, planned.layer, sizes, planned.weight_format.name)[1]
         per_input = target.passes.quantize if planned.reads else 0.0
         gain, values = plan.gains.get(planned.layer.input), sizes.elements(node.inputs[0])
         if gain and gain.strength and not gain.folded_into:

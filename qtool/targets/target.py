@@ -67,10 +67,18 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
         return kernel_terms(shape, self.channel_block, self.int8_convolutions, int8=format_name not in _IN_FLOAT)
 
     def layer_time(self, shape: LayerShape, format_name: str) -> float:
+        return shape.calls * self.node + sum(self._times(shape, format_name).values())
+
+    def time_lost(self, shape: LayerShape, before: str, after: str) -> float:
+        """Return what a layer loses by a change of format, if the terms that get cheaper do not count."""
+        old = self._times(shape, before)
+        return sum(max(time - old.get(term, 0.0), 0.0) for term, time in self._times(shape, after).items())
+
+    def _times(self, shape: LayerShape, format_name: str) -> Terms:
         kernel, terms = self.kernel_terms(shape, format_name)
         usual = self.kernels[kernel][FLOAT_PRICES if format_name in _IN_FLOAT else INT8_PRICES]
         prices = self.kernels[kernel].get(format_name, usual)
-        return shape.calls * self.node + sum(price * terms.get(term, 0.0) for term, price in prices.items())
+        return {term: price * terms.get(term, 0.0) for term, price in prices.items()}
 
     def to_toml(self) -> str:
         return tomli_w.dumps(msgspec.to_builtins(self))

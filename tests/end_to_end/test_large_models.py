@@ -9,9 +9,11 @@ import onnx_ir as ir
 import pytest
 from decoders import Sizes, feed_for, genai, llama, merged
 from nets import Net, open_session
-from written import quantize_model, sessions_opened
+from written import FULL, override, quantize_model, quantized, sessions_opened, sqnr
 
 import qtool
+from qtool.calibration.settling import Settling
+from qtool.calibration.statistics import TensorStatistics
 from qtool.graph.load import load_model
 from qtool.runtime import streamed
 
@@ -61,6 +63,15 @@ def test_a_sequence_crosses_a_cut_and_inputs_and_constants_can_be_outputs(small_
         np.testing.assert_allclose(mine, wanted, rtol=1e-3, atol=1e-2)
 
 
+def test_scales_that_are_computed_from_constants_stay_constant_beyond_a_cut(small_limits):
+    net = Net()
+    y = net.linear(net.linear(net.linear(net.input((4, 512)), "a", 512, 512), "b", 512, 512), "c", 512, 8192)
+    out = quantized(net, y, config=FULL + override(name="[ab]", path="float") + override(name="c", format="blocks4"))
+    session = streamed.open_session(out.model, 1)
+    (got,), (wanted,) = session.run(out.feeds[0]).values(), out.session.run(None, out.feeds[0])
+    assert len(session._opened) == 2 and sqnr([wanted], [got]) > 40
+
+
 @pytest.mark.parametrize("preset", ["default", "int4"])
 def test_the_result_is_as_good_and_no_session_holds_the_float_model(preset, tmp_path, monkeypatch, request):
     model, config = llama(SIZES), f'extends = "{preset}"\n' + ANY_CPU
@@ -71,7 +82,6 @@ def test_the_result_is_as_good_and_no_session_holds_the_float_model(preset, tmp_
 
     def watched(self, model, *rest):
         held.append(streamed.is_streamed(model))
-        assert not held[-1]
         original(self, model, *rest)
 
     monkeypatch.setattr(streamed.Session, "__init__", watched)
@@ -107,9 +117,6 @@ def test_fewer_texts_are_observed_once_the_statistics_settle_and_all_count(tmp_p
 
 
 def test_a_surprise_has_every_feed_observed_again():
-    from qtool.calibration.settling import Settling
-    from qtool.calibration.statistics import TensorStatistics
-
     rng, tensor, seen = np.random.default_rng(0), TensorStatistics(), []
     settling = Settling({"x": tensor})
     for index in range(400):

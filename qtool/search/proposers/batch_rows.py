@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from qtool.search.evaluator import RecipeEvaluator
 from qtool.search.loop import History, Move, Proposer
 from qtool.search.methods import ALL_ROWS
-from qtool.search.objective import Figures
 from qtool.search.recipes import Recipe
 
 _NOTABLE_NOISE = 0.5  # below this, a probe is not worth its work
@@ -30,4 +29,4 @@ class BatchRows(Proposer[Recipe]):
         recipe, now = history.best.candidate, history.best.figures
         if (left := self._left) is not None and left < _MOST_LEFT:
             rows = Recipe(recipe.methods | {ALL_ROWS}, recipe.settings)
-            yield Move(rows, Figures(*self._evaluator.recipes.price(rows), now.noise * left, now.excess * left))
+            yield Move(rows, self._evaluator.recipes.figures(rows, now.noise * left, now.excess * left))

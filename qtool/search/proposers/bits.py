@@ -15,6 +15,7 @@ from qtool.search.objective import Figures
 from qtool.search.recipes import Recipe, Setting
 
 _NEXT_STEPS = 3
+_LEAST_CAUTION = 1.03
 
 
 class Bits(Proposer[Recipe]):
@@ -47,9 +48,9 @@ class Bits(Proposer[Recipe]):
 
     def estimates(self, history: History[Recipe]) -> list[Figures]:
         """Return the figures that are expected on the way from the lowest rungs to the highest."""
-        return self._knapsack(history, for_goals=True)[1].path() if self._noise.groups(history) else []
+        return self._knapsack(history)[1].path() if self._noise.groups(history) else []
 
-    def _knapsack(self, history: History[Recipe], *, for_goals: bool = False) -> tuple[list[Setting], Knapsack]:
+    def _knapsack(self, history: History[Recipe]) -> tuple[list[Setting], Knapsack]:
         """Return each group's setting on its lowest rung, and the problem of choosing the rungs."""
         best, fitted = history.best.candidate, self._noise.fitted(history)
         lowest = [Setting(now.group, now.method) for now in best.settings_of(self._noise.groups(history))]
@@ -57,21 +58,19 @@ class Bits(Proposer[Recipe]):
         misses = (sum(map(fitted, lowest)) * per_noise).max() > 1
         # Training meant some layers to run in int8, so only a goal can move them.
         heights = [1 if self._is_trained(setting) and not misses else len(setting.group.ladder) for setting in lowest]
-
-        def noise_on(low: Setting, rung: int) -> np.ndarray:
-            """A rung that is not to be taken counts as no gain."""
-            is_open = misses or for_goals or not low.group.ladder[rung].last_resort
-            return fitted(replace(low, rung=rung) if is_open else low)
-
-        noise = [[noise_on(low, rung) for rung in range(top)] for low, top in zip(lowest, heights, strict=True)]
+        noise = [[fitted(replace(low, rung=n)) for n in range(top)] for low, top in zip(lowest, heights, strict=True)]
         prices = [[(rung.time, rung.size) for rung in setting.group.ladder] for setting in lowest]
-        return lowest, Knapsack(self._recipes.price(best.with_settings(lowest)), prices, noise, per_noise)
+        start = self._recipes.price(best.with_settings(lowest))
+        ladders = enumerate(setting.group.ladder for setting in lowest)
+        last_resorts = {(at, n) for at, ladder in ladders for n, rung in enumerate(ladder) if rung.last_resort}
+        return lowest, Knapsack(start, prices, noise, per_noise, self._recipes.size_weight, last_resorts)
 
     def _caution(self, history: History[Recipe]) -> float:
-        """Return how much more than the goals to aim for. It grows with each move that fell short of them."""
+        """Return how much more than the goals to aim for. It grows with each move that fell short, and with how far."""
         trials = history.trials[history.earlier :]
         misses = sum(any(setting.rung for setting in trial.candidate.settings) for trial in trials)
-        return 1.0 if history.best.figures.meets_goals else MARGIN ** (2 ** min(misses, 10) - 1)
+        step = float(np.clip(min(trial.figures.excess for trial in trials or history.trials), _LEAST_CAUTION, MARGIN))
+        return 1.0 if history.best.figures.meets_goals else step ** (2 ** min(misses, 10) - 1)
 
     def _is_trained(self, setting: Setting) -> bool:
         layers = (self._recipes.candidates.info[name].layer for name in setting.group.layers)
