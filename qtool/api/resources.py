@@ -10,7 +10,7 @@ import psutil
 from qtool.errors import InputError, file_size
 from qtool.graph.load import ModelFile
 from qtool.graph.query import initializers
-from qtool.runtime.streamed import is_streamed
+from qtool.runtime import streamed
 
 # The bytes for each weight that no run can do with less than. 4 bits need the least.
 _MEMORY, _SCRATCH, _RESULT = 1.5, 1.0, 0.53
@@ -18,9 +18,9 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def check_resources(source: ModelFile, output: Path) -> None:
-    if not is_streamed(source.model):
+    weights = sum(tensor.size for _, tensor in initializers(source.model) if tensor.dtype.is_floating_point())
+    if 4 * weights < streamed.STREAMED_BYTES:
         return
-    weights = sum(tensor.size for _, tensor in initializers(source.model))
     folder, scratch = next(filter(Path.is_dir, output.absolute().parents)), Path(tempfile.gettempdir())
     shared = _RESULT if folder.stat().st_dev == scratch.stat().st_dev else 0
     needs = (

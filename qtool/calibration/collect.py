@@ -60,23 +60,24 @@ def collect(
     With `counting`, it holds out as many as a count of answers needs.
     """
     collector, workload = _Collector(model, wanted, threads), feeds.workload
-    held_out, samples = (Reservoir(capacity) for capacity in _capacities(workload, counting=counting))
+    held_out, samples = map(Reservoir, capacities := _capacities(workload, counting=counting))
     read: list[tuple[str, int]] = []
 
     def not_held_out() -> Iterator[Feed]:
-        for feed in track(feeds, "calibrating", feeds.count):
+        for feed in feeds:
             read.append((key_of(feed, workload), next((len(array) for array in feed.values() if array.ndim), 1)))
             yield from held_out.offer(feed, -len(read) if workload.ordered else content_rank(feed))
             if len(read) >= 2 * MIN_FEEDS and must_stop():
                 break
-        for index, feed in enumerate(track(held_out.release_above(_held_out_count(len(read))), "calibrating")):
+        for index, feed in enumerate(held_out.release_above(_held_out_count(len(read)))):
             if index >= MIN_FEEDS and must_stop():
                 break
             yield feed
 
     def to_observe() -> Iterator[Feed]:
         is_dear = not workload.ordered and (bool(workload.state) or is_streamed(model))
-        for feed in not_held_out():
+        total = feeds.count and feeds.count - min(_held_out_count(feeds.count), capacities[0].feeds)
+        for feed in track(not_held_out(), "calibrating", total):
             if is_dear and settling.skips():
                 samples.offer(feed, content_rank(feed))
             else:

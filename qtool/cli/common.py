@@ -89,7 +89,7 @@ def failures_as_exit_codes() -> Iterator[None]:
         print_stderr("error: ", error)
         sys.exit(BAD_INPUT)
     except MemoryError:
-        print_stderr("error: ", "out of memory; use smaller feeds, or a machine with three times the model's size")
+        print_stderr("error: ", "out of memory; use smaller feeds, or a machine with more")
         sys.exit(BAD_INPUT)
     except KeyboardInterrupt as stop:
         print_stderr("", "interrupted; no output is left half-written")

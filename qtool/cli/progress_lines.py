@@ -13,7 +13,7 @@ T = TypeVar("T")
 SILENT_SECONDS = 5.0  # a run that is over by then prints nothing
 HEARTBEAT_SECONDS = 20.0
 _TICK_SECONDS = 0.5
-_LEAST_DONE = 0.02  # less than this says nothing about the rest
+_LEAST_DONE = 0.09  # less than this says nothing about the rest
 
 
 class ProgressLines(Display):

@@ -8,6 +8,7 @@ from qtool.analysis.report import Gate
 from qtool.analysis.wording import amount, in_decibels, percent
 from qtool.errors import listed
 from qtool.metrics.assessment import OutputFidelity
+from qtool.metrics.classes import Tokens
 from qtool.programs.criteria import ProgramResult, Timing
 from qtool.render.program import program_facts, program_misses, times_of
 from qtool.render.tables import TextTable, changes_table, table_of
@@ -58,6 +59,7 @@ class Overview:
             ("int8", "number", lambda row: percent(row.int8_percent, 100)),
             ("Size", "number", lambda row: f"{row.size / row.reference_size:.2f}x"),
             ("SQNR", "number", _lowest_sqnr),
+            ("KL", "number", _divergence),
             ("Estimated on target", "number", lambda row: f"{row.estimate:.1f}x" if row.estimate else ""),
             ("Speed here", "number", lambda row: f"{x:.2f}x" if (x := (row.timing or row).speedup) else ""),
             ("In onnxruntime", "number", lambda row: times_of(row.timing) if row.timing else ""),
@@ -69,6 +71,11 @@ class Overview:
 def _lowest_sqnr(row: ModelRow) -> str:
     read = [output.sqnr_db for output in row.outputs if not output.is_carried]
     return in_decibels(min(read)) if read else ""
+
+
+def _divergence(row: ModelRow) -> str:
+    found = [output.kl for output in row.outputs if output.kind == Tokens.kind and output.kl is not None]
+    return f"{max(found):.2g}" if found else ""
 
 
 def overview_of(report: FolderReport) -> Overview:

@@ -98,12 +98,16 @@ def move_weights_to_disk(model: ir.Model) -> None:
         return
     while held:
         value, tensor = held.pop()
-        shape = ir.Shape(tensor.shape.numpy())
-        moved = ir.ExternalTensor(
-            *_spill(tensor), tensor.nbytes, tensor.dtype, shape=shape, name=name_of(value), base_dir=_folder().name
-        )
-        moved.meta[_SPILLED] = tensor.meta[_SPILLED]
-        value.const_value = moved
+        value.const_value = moved_to_disk(tensor, name_of(value))
+
+
+def moved_to_disk(tensor: ir.TensorProtocol, name: str) -> ir.ExternalTensor:
+    shape = ir.Shape(tensor.shape.numpy())
+    moved = ir.ExternalTensor(
+        *_spill(tensor), tensor.nbytes, tensor.dtype, shape=shape, name=name, base_dir=_folder().name
+    )
+    moved.meta[_SPILLED] = tensor.meta[_SPILLED]
+    return moved
 
 
 @contextmanager

@@ -15,6 +15,7 @@ import qtool
 from qtool.calibration.settling import Settling
 from qtool.calibration.statistics import TensorStatistics
 from qtool.graph.load import load_model
+from qtool.passes.standard.half_precision import widen_half
 from qtool.runtime import streamed
 
 SIZES = Sizes(vocabulary=2500, head_size=32, hidden=256)
@@ -90,6 +91,18 @@ def test_the_result_is_as_good_and_no_session_holds_the_float_model(preset, tmp_
     assert held and not any(held)
     assert out.summary.passed and out.summary.outputs[0].kl == pytest.approx(usual.summary.outputs[0].kl, rel=0.3)
     assert [rate.phase for rate in out.summary.rates] == ["prompt", "step"] and out.summary.speedup > 0
+
+
+def test_weights_in_float16_are_widened_on_disk(tmp_path, small_limits):
+    net = Net()
+    x = net.input((8, 1024), dtype=np.float16)
+    for name in "ab":
+        x = net.MatMul(x, (net.random(1024, 1024) / 32).astype(np.float16), name=name)
+    path = saved(net.model(x), tmp_path)
+    widen_half(model := load_model(path).model, ir.DataType.FLOAT16)
+    assert {type(value.const_value) for value in model.graph.initializers.values()} == {ir.ExternalTensor}
+    out = quantize_model(path, net.feeds(8), net.feeds(2, seed=1))
+    assert out.int8("a", "b") and out.sqnr > 30
 
 
 def test_threads_round_the_weights_to_the_same_codes():

@@ -4,7 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
-from qtool.graph.query import array_of, attribute, defined_in, initializers, is_optional, op_of, top_graphs
+from qtool.graph.query import array_of, attribute, defined_in, initializers, is_optional, name_of, op_of, top_graphs
+from qtool.graph.save import is_large
+from qtool.runtime.scratch import moved_to_disk
 
 _HALVES, _FLOAT = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16), ir.DataType.FLOAT
 
@@ -27,7 +29,10 @@ def widen_half(model: ir.Model, half: ir.DataType) -> None:
     optional = [value for value in inputs if is_optional(value)]
     for value, tensor in initializers(model):
         if tensor.dtype == half:
-            value.const_value, value.type = _widened(tensor), ir.TensorType(_FLOAT)
+            # A weight that was left on disk is one of a large model's, and all of them may not fit in memory.
+            stays = isinstance(tensor, ir.ExternalTensor) and is_large(tensor)
+            value.const_value = moved_to_disk(_widened(tensor), name_of(value)) if stays else _widened(tensor)
+            value.type = ir.TensorType(_FLOAT)
     for value in (value for graph in model.graphs() for value in defined_in(graph)):
         if value.dtype == half and value not in inputs:
             value.type = ir.TensorType(_FLOAT) if isinstance(value.type, ir.TensorType) else None
