@@ -12,8 +12,8 @@ from qtool.numerics.ranges import CodeType, QuantParams
 class QuantizedWeight:
     """In 8 bits, `codes` has the weight's own shape and `scales` an entry for each row. Other formats have their own.
 
-    A weight that is only stored in 8 bits can have `input_scales` too, shaped to multiply it. A table can have rows
-    that were rotated in blocks of `rotation` channels, which is undone before those scales apply.
+    A weight that is only stored in 8 bits can have `input_scales` too, shaped to multiply it. Its rows may be
+    those that were rotated in blocks of `rotation` channels, which is undone before those scales apply.
     """
 
     codes: np.ndarray

@@ -277,5 +277,5 @@ def _code_owners(
 
 
 def _can_rotate_back(info: NodeInfo) -> bool:
-    """A look-up undoes the rotation of a head's codes on the few rows that it takes."""
-    return info.layer is not None and info.layer.kind == TABLE and rank_of(info.node.inputs[1]) is not None
+    """A float layer undoes the rotation of shared codes as the model loads, and a look-up on the rows that it takes."""
+    return info.layer is not None and (info.layer.kind != TABLE or rank_of(info.node.inputs[1]) is not None)

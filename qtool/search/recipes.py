@@ -141,8 +141,11 @@ class Recipes:
 
     def _price(self, recipe: Recipe) -> tuple[float, float]:
         """Return the time on the target and the size, as shares of the float model's."""
-        plan = self.plan(recipe)
-        return self.speed.time(plan, self._floats(recipe)), self._size.of(plan)
+        plan, floats = self.plan(recipe), self._floats(recipe)
+        time = self.speed.time(plan, floats)
+        if floats and not self.speed.decides:  # float must not win by shedding the passes of a method
+            time = max(time, self.price(recipe.with_settings(replace(own, rung=0) for own in recipe.settings))[0])
+        return time, self._size.of(plan)
 
     def _choices(self, recipe: Recipe) -> Choices:
         choices = self._with_methods(tuple(name for name in METHODS if name in recipe.methods))

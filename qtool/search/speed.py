@@ -55,7 +55,7 @@ class SpeedModel:
         *,
         decides: bool,
     ) -> None:
-        self._candidates, self._sizes, self._target, self._decides = candidates, sizes, target, decides
+        self._candidates, self._sizes, self._target, self.decides = candidates, sizes, target, decides
         self._start = candidates.plan(start)
         self._regions = Regions(candidates.info, self._start, sizes, target, corrections.nodes)
         self._float_time = self._regions.float_time or 1.0
@@ -72,7 +72,7 @@ class SpeedModel:
 
     def time(self, plan: Plan, floats: Collection[str]) -> float:
         """Return the time of a plan in which `floats` were sent to float."""
-        time = self._regions.time(self._switches(floats if self._decides else ())) or 1.0
+        time = self._regions.time(self._switches(floats if self.decides else ())) or 1.0
         layers = [name for name, planned in plan.nodes.items() if planned.layer and planned.format.own_kernel]
         widened = [name for name in layers if plan.nodes[name].format.bits > self._start.nodes[name].format.bits]
         alike = sorted({*layers} - {*widened})
@@ -81,7 +81,7 @@ class SpeedModel:
         time += sum(self._time_added_by(plan.nodes[name].weight_format, name) for name in widened)
         more_bits = self.time_added_by_bits(floats, 32)
         more_bits -= self.time_saved_by_storing(stored)
-        return time / self._float_time + more_bits + (0.0 if self._decides else self._share_of_work(floats))
+        return time / self._float_time + more_bits + (0.0 if self.decides else self._share_of_work(floats))
 
     def int8_prices(self, plan: Plan) -> dict[str, tuple[float, float]]:
         """Return the float and int8 nanoseconds of the plan's int8 nodes that may go to float for speed."""
@@ -97,7 +97,7 @@ class SpeedModel:
         on = self._switches(())
         for nodes in groups:
             lost = max(self._regions.time_lost(on, nodes), 0.0) / self._float_time
-            yield (lost if self._decides else self._share_of_work(nodes)) + self.time_added_by_bits(nodes, 32)
+            yield (lost if self.decides else self._share_of_work(nodes)) + self.time_added_by_bits(nodes, 32)
 
     def time_saved_by_storing(self, nodes: Iterable[str]) -> float:
         """Return what stored weights gain on float ones, where the runtime keeps them in 8 bits."""
@@ -145,7 +145,7 @@ class SpeedModel:
                 best = factor, session
         self._int8_factor = best[0] if best else 1.0
         # Where the clock has overruled the prices, they must not undo its choice by calling float faster.
-        self._decides &= self._int8_factor >= 1
+        self.decides &= self._int8_factor >= 1
 
     def _switches(self, floats: Collection[str]) -> set[Switch]:
         return self._regions.fastest(floats, self._held, self._int8_factor)

@@ -25,10 +25,10 @@ def written(tmp_path, model, feeds, name="last.onnx", **options):
         return qtool.quantize(tmp_path / "float.onnx", tmp_path / name, **options)
 
 
-def rows_of_products(path, feed):
+def rows_of_products(path, feed, ops=("MatMul", "Gemm")):
     model = ir.load(path)
     shapes = trace_shapes(model, [feed], 1)
-    products = (node for node in model.graph.all_nodes() if node.op_type.startswith(("MatMul", "Gemm")))
+    products = (node for node in model.graph.all_nodes() if node.op_type.startswith(ops))
     return [shapes[name][0][-2] for node in products if (name := node.outputs[0].name) in shapes]
 
 
@@ -48,6 +48,15 @@ def test_only_the_last_row_is_computed(tmp_path, caplog, build, config, short):
         assert last.shape == (batch, 1, SIZES.vocabulary) and sqnr([logits[:, -1:]], [last]) > 12
         assert [cache.shape for cache in caches] == [cache.shape for cache in kept]
     assert rows_of_products(tmp_path / "last.onnx", feed_for(model, 9, sizes=SIZES)).count(1) == short
+
+
+@pytest.mark.parametrize("tied", ["copy", None])
+def test_the_slice_moves_up_through_rotations(tmp_path, caplog, tied):
+    model, config = llama(SIZES, tied=tied), tmp_path / "rotated.toml"
+    config.write_text('extends = "dynamic"\n[layers]\nrotation = true\n')
+    written(tmp_path, model, texts(model), config=config)
+    rows = rows_of_products(tmp_path / "last.onnx", feed_for(model, 9, sizes=SIZES), "MatMulInteger")
+    assert "last row" not in caplog.text and set(rows[-5:]) == {1}
 
 
 def test_the_search_judges_every_position_and_inspect_the_last(tmp_path):

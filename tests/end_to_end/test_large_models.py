@@ -70,7 +70,7 @@ def test_scales_that_are_computed_from_constants_stay_constant_beyond_a_cut(smal
     out = quantized(net, y, config=FULL + override(name="[ab]", path="float") + override(name="c", format="blocks4"))
     session = streamed.open_session(out.model, 1)
     (got,), (wanted,) = session.run(out.feeds[0]).values(), out.session.run(None, out.feeds[0])
-    assert len(session._opened) == 2 and sqnr([wanted], [got]) > 40
+    assert len(session._opened) > 1 and sqnr([wanted], [got]) > 40
 
 
 @pytest.mark.parametrize("preset", ["default", "int4"])

@@ -8,7 +8,18 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from qtool.graph.query import attribute, constant, input_at, op_of, operand, rank_of, reachable, shape_of
+from qtool.graph.query import (
+    attribute,
+    constant,
+    input_at,
+    op_of,
+    operand,
+    producer,
+    rank_of,
+    reachable,
+    shape_of,
+    sole_reader,
+)
 from qtool.ops.spec import RUNTIME_DOMAIN
 
 Ranks = Mapping[ir.Value | None, int | None]
@@ -44,6 +55,8 @@ def row_inputs(node: ir.Node, ranks: Ranks) -> tuple[int, ...]:
         return every
     if op in _ON_FIRST:
         return (0,)
+    if op == "Reshape":
+        return (0,) if _is_around_rotation(node, ranks) else ()
     if op in _SKIP_NORMS:
         return (0, 1)
     if op in _CONVERSIONS:
@@ -59,6 +72,19 @@ def row_inputs(node: ir.Node, ranks: Ranks) -> tuple[int, ...]:
         # A gain or a shift can have rows of its own.
         return (0,) if all(value is None or ranks.get(value) in (0, 1) for value in node.inputs[1:]) else ()
     return ()
+
+
+def _is_around_rotation(reshape: ir.Node, ranks: Ranks) -> bool:
+    """Return whether a Reshape cuts rows into blocks for a product with one matrix, or joins those again."""
+    before = producer(reshape.inputs[0], "MatMul")
+    opening = (producer(before.inputs[0], "Reshape") if before else None) or reshape
+    product = sole_reader(opening.outputs[0])
+    closing = sole_reader(product.outputs[0]) if product and op_of(product) == "MatMul" else None
+    if not (closing and op_of(closing) == "Reshape" and (rank := ranks.get(opening.inputs[0]))):
+        return False
+    sizes = [constant(node.inputs[1]) for node in (opening, closing) if not attribute(node, "allowzero", 0)]
+    kept = [[size == 0 for size in found] for found in sizes if found is not None]
+    return rank > 1 and kept == [[True] * (rank - 1) + [False] * last for last in (2, 1)]
 
 
 def between_reshapes(closing: ir.Node, ranks: Ranks) -> list[ir.Node]:
@@ -88,6 +114,8 @@ def infer_ranks(graph: ir.Graph, known: Mapping[str | None, int | None]) -> Rank
         op = op_of(node)
         sources = [ranks.get(node.inputs[at]) for at in ((0,) if op in _KEEPS_RANK else row_inputs(node, ranks))]
         rank = None if not sources or None in sources else max(source or 0 for source in sources)
+        if op == "Reshape" and (sizes := constant(node.inputs[1])) is not None:
+            rank = len(sizes)
         for index, value in enumerate(node.outputs):
             own = 0 if index and op == "DynamicQuantizeLinear" else rank
             ranks[value] = known.get(value.name) if own is None else own
