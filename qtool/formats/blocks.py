@@ -1,6 +1,6 @@
 """A product with weights in blocks, as onnxruntime's MatMulNBits. It quantizes its input per block as it runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import ClassVar
 
 import numpy as np
@@ -41,7 +41,7 @@ class Blocks4(LayerFormat):
     bits = code_bits + _SCALE_BITS
     smoothing: ClassVar[float | None] = 0.3  # as in AWQ: the weights on outlier channels get finer steps
     rotation = 2 * BLOCK, 0.9  # it must reach beyond a block, and a tenth of this much noise is worth the time
-    next_rungs: ClassVar[tuple[str, ...]] = ("per-row",)
+    next_rungs: ClassVar[Mapping[str, float]] = {"six-bit": 0.18, "per-row": 0.08}
 
     def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
         return layer.kind == PRODUCT and rule.float_output and layer.has_whole_blocks(BLOCK)

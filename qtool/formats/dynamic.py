@@ -1,11 +1,14 @@
 """An integer product whose input's range is found at run time, for the whole tensor or for each row."""
 
+from collections.abc import Mapping
+from typing import ClassVar
+
 import numpy as np
 import onnx_ir as ir
 
 from qtool.config.schema import Choice, Rule
 from qtool.formats.format import LayerFormat
-from qtool.formats.parameters import LayerParameters
+from qtool.formats.parameters import LayerParameters, QuantizedWeight
 from qtool.formats.writer import GraphWriter
 from qtool.graph.query import name_of, operand
 from qtool.ops.layer import Layer, Weight
@@ -18,7 +21,7 @@ class Dynamic(LayerFormat):
     description = "its input's range is found at run time"
     quantizes_input = shares_range = smooths = True
     kernel_names = "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulInteger"
-    next_rungs = ("blocks8",)
+    next_rungs: ClassVar[Mapping[str, float]] = {"blocks8": 0.15}
 
     def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
         return layer.kind == PRODUCT and rule.float_output
@@ -33,9 +36,9 @@ class Dynamic(LayerFormat):
         )
         inputs = [
             x,
-            matrix_codes(writer, weight, quantized.codes),
+            matrix_codes(writer, weight, quantized),
             x_zero_point,
-            writer.zero_points(quantized.scales, weight.name),
+            writer.zero_points(quantized.scales, weight.name, code=quantized.zero_point),
         ]
         product = editor.at(node).op("MatMulInteger", inputs, f"{name}_integer")
         scales = editor.op(
@@ -48,15 +51,16 @@ class Dynamic(LayerFormat):
         writer.finish_product(node, layer, y, parameters.bias, product)
 
 
-def matrix_codes(writer: GraphWriter, weight: Weight, codes: np.ndarray) -> ir.Value:
+def matrix_codes(writer: GraphWriter, weight: Weight, quantized: QuantizedWeight) -> ir.Value:
     """Return the codes as [input, output]. Shared codes are stored once, and transposed as the model loads."""
     if weight.layout.axis == 1:
-        return writer.constant(codes, f"{weight.name}_int8")
-    if not writer.is_shared(codes):
-        return writer.constant(codes, f"{weight.name}_matrix", np.transpose)
-    editor, stored = writer.editor, writer.constant(codes, f"{weight.name}_int8")
-    editor.at(editor.model.graph[0])
-    return editor.once((id(codes), "turned"), lambda: editor.op("Transpose", [stored], f"{weight.name}_matrix"))
+        return writer.codes(quantized, f"{weight.name}_int8")
+    if not writer.is_shared(quantized.codes):
+        return writer.codes(quantized, f"{weight.name}_matrix", np.transpose)
+    editor, stored = writer.editor, writer.codes(quantized, f"{weight.name}_int8")
+    editor = editor.after(maker) if (maker := stored.producer()) else editor.at(editor.model.graph[0])
+    key = id(quantized.codes), "turned"
+    return editor.once(key, lambda: editor.op("Transpose", [stored], f"{weight.name}_matrix"))
 
 
 class PerRow(Dynamic):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from qtool.config.schema import Choice, Rule
 from qtool.formats.parameters import LayerParameters, QuantizedWeight
 from qtool.formats.writer import GraphWriter
 from qtool.numerics.layouts import Layout
-from qtool.numerics.weights import round_gptq, round_nearest, row_scales
+from qtool.numerics.weights import MAX_CODE, round_gptq, round_nearest, row_scales
 from qtool.ops.layer import Layer
 from qtool.ops.spec import OpSpec
 from qtool.ops.table import spec_of_kernel
@@ -51,7 +52,10 @@ class LayerFormat(Format):
     rotation: ClassVar[tuple[int, float]] = 32, 0.4
     smoothing: ClassVar[float | None] = None  # the strength that suits it, if not that which suits int8
     pairs: ClassVar[bool] = True  # its kernel can saturate on pairs of weights
-    next_rungs: ClassVar[tuple[str, ...]] = ()  # the formats that a layer may get if it is too noisy in this one
+    largest_code: ClassVar[int] = MAX_CODE
+    zero_point: ClassVar[int] = 0
+    # The formats that a layer may get if it is too noisy in this one, with about the share of noise that each leaves.
+    next_rungs: ClassVar[Mapping[str, float]] = {}
     needs_release: ClassVar[str] = ""  # of onnxruntime, if the oldest that qtool supports cannot run it
 
     def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
@@ -70,11 +74,13 @@ class LayerFormat(Format):
         self, rows: np.ndarray, layout: Layout, moments: list[np.ndarray] | None, least_scales: np.ndarray | float
     ) -> QuantizedWeight:
         """Round the rows to codes: by GPTQ if the `moments` of the layer's inputs are given, or else to nearest."""
-        paired = layout.paired and self.pairs
-        scales = np.maximum(row_scales(rows, paired=paired), least_scales)
+        paired, largest = layout.paired and self.pairs, self.largest_code
+        scales = np.maximum(row_scales(rows, paired=paired, largest=largest), least_scales)
         if moments is None:
-            return QuantizedWeight(layout.weight(round_nearest(rows, scales)), scales)
-        return QuantizedWeight(layout.weight(round_gptq(rows, scales, moments, paired=paired)), scales)
+            codes = round_nearest(rows, scales)
+        else:
+            codes = round_gptq(rows, scales, moments, paired=paired, largest=largest)
+        return QuantizedWeight(layout.weight(codes), scales, zero_point=self.zero_point)
 
     def restore(self, weight: QuantizedWeight, layout: Layout, rows: slice) -> np.ndarray:
         """Return the float values that the codes of these rows stand for."""

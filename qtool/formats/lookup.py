@@ -1,5 +1,6 @@
 """A look-up in a table of codes. Rows are converted after it; before it, the whole table would be, on every run."""
 
+from collections.abc import Mapping
 from typing import ClassVar
 
 import onnx_ir as ir
@@ -27,14 +28,14 @@ class Lookup(LayerFormat):
         return layer.kind == TABLE
 
     def write_layer(self, writer: GraphWriter, node: ir.Node, layer: Layer, parameters: LayerParameters) -> None:
-        weight, quantized, editor, name = layer.weights[0], parameters.weights[0], writer.editor.at(node), name_of(node)
+        weight, quantized, name = layer.weights[0], parameters.weights[0], name_of(node)
         scales = writer.constant(quantized.scales, f"{weight.name}_row_scale", weight.layout.broadcast)
-        codes = writer.constant(quantized.codes, f"{weight.name}_int8")
+        codes, editor = writer.codes(quantized, f"{weight.name}_int8"), writer.editor.at(node)
         rows = editor.op("Gather", [codes, node.inputs[1]], f"{name}_rows")
-        factors = [
-            editor.op("Cast", [rows], f"{name}_cast", to=ir.DataType.FLOAT),
-            editor.op("Gather", [scales, node.inputs[1]], f"{name}_scales"),
-        ]
+        steps = editor.op("Cast", [rows], f"{name}_cast", to=ir.DataType.FLOAT)
+        if quantized.zero_point:
+            steps = editor.builder(name)("Sub", steps, quantized.zero_point)
+        factors = [steps, editor.op("Gather", [scales, node.inputs[1]], f"{name}_scales")]
         _finish(editor, node, weight, quantized, editor.op("Mul", factors, f"{name}_scaled"), rows)
 
 
@@ -44,7 +45,7 @@ class Lookup4(Blocks4):
     description = f"looks up rows of a 4-bit table, in blocks of {BLOCK}"
     own_kernel = quantizes_input = smooths = False
     kernel_names = Lookup.kernel_names
-    next_rungs: ClassVar[tuple[str, ...]] = (Lookup.name,)
+    next_rungs: ClassVar[Mapping[str, float]] = {"six-bit": 0.12, Lookup.name: 0.01}
 
     def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
         return layer.kind == TABLE and layer.has_whole_blocks(BLOCK)

@@ -1,6 +1,8 @@
 """A mixture of experts as onnxruntime's QMoE. Only with scales in blocks does that multiply integers."""
 
+from collections.abc import Mapping
 from operator import methodcaller
+from typing import ClassVar
 
 import numpy as np
 import onnx_ir as ir
@@ -48,7 +50,7 @@ class Mixture4(Blocks4):
     description = f"its experts have 4 bits, in blocks of {BLOCK}"
     smooths = False
     kernel_names = Mixture8.kernel_names
-    next_rungs = (Mixture8.name,)
+    next_rungs: ClassVar[Mapping[str, float]] = {Mixture8.name: 0.02}
 
     def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
         return MIXTURE8.suits(layer, spec, rule)

@@ -20,6 +20,7 @@ class QuantizedWeight:
     scales: np.ndarray
     input_scales: np.ndarray | None = None
     rotation: int = 0
+    zero_point: int = 0  # that the written codes have; `codes` are without it
 
 
 @dataclass(frozen=True)

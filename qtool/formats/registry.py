@@ -1,7 +1,7 @@
 """The formats that a layer can run in, and which of them a choice asks for."""
 
 from qtool.config.schema import Choice
-from qtool.formats import blocks, dynamic, lookup, mixture, recurrent, stacks, static, trained
+from qtool.formats import blocks, dynamic, lookup, mixture, recurrent, six_bits, stacks, static, trained
 from qtool.formats.format import LayerFormat
 
 LAYER_FORMATS: tuple[LayerFormat, ...] = (
@@ -14,6 +14,8 @@ LAYER_FORMATS: tuple[LayerFormat, ...] = (
     lookup.LOOKUP,
     lookup.LOOKUP4,
     lookup.LOOKUP8,
+    six_bits.PRODUCT6,
+    six_bits.LOOKUP6,
     recurrent.LSTM,
     trained.TRAINED,
     dynamic.PER_ROW,

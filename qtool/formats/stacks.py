@@ -3,7 +3,9 @@
 The runtime restores them once, as it loads the model. Converting the picked ones on each run is slower than float.
 """
 
+from collections.abc import Mapping
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 import onnx_ir as ir
@@ -32,7 +34,7 @@ class Stacked4(Blocks4):
     description = f"its stacked weights are stored in 4 bits, in blocks of {BLOCK}, and restored as the model loads"
     int8 = own_kernel = quantizes_input = smooths = False
     kernel_names = Stored.kernel_names
-    next_rungs = (Stacked.name,)
+    next_rungs: ClassVar[Mapping[str, float]] = {Stacked.name: 0.01}
 
     def suits(self, layer: Layer, spec: OpSpec, rule: Rule) -> bool:
         return layer.kind == STACK and layer.has_whole_blocks(BLOCK)

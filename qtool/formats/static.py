@@ -50,7 +50,7 @@ class Untransposed(Static):
         super().write_layer(writer, node, layer, parameters)
         weight = layer.weights[0]
         if attribute(node, "transB", 0) and (restored := operand(node, weight.position).producer()):
-            writer.editor.set_input(restored, 0, matrix_codes(writer, weight, parameters.weights[0].codes))
+            writer.editor.set_input(restored, 0, matrix_codes(writer, weight, parameters.weights[0]))
             writer.editor.set_attributes(restored, axis=1)
             writer.editor.set_attributes(node, transB=None)
 

@@ -7,9 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.formats.activations import Activations
-from qtool.formats.parameters import Parameters
+from qtool.formats.parameters import Parameters, QuantizedWeight
 from qtool.graph.edit import Editor
 from qtool.graph.query import name_of
+from qtool.numerics.six_bits import BITS, PLACES, pack_six
 from qtool.ops.layer import BIAS, Layer
 from qtool.ops.patterns.constants import clamp_bounds
 
@@ -32,8 +33,30 @@ class GraphWriter:
         """Add the array once for each name, since layers that share a weight share codes."""
         return self.editor.once((id(array), name), lambda: self.editor.constant(arrange(array), name))
 
-    def zero_points(self, scales: np.ndarray, name: str, shape: tuple[int, ...] = (-1,)) -> ir.Value:
-        return self.constant(scales, f"{name}_zero_point", lambda _: np.zeros(scales.shape, np.int8).reshape(shape))
+    def codes(
+        self, weight: QuantizedWeight, name: str, arrange: Callable[[np.ndarray], np.ndarray] = np.asarray
+    ) -> ir.Value:
+        """Return a weight's int8 codes. Those with a zero point take 6 bits in the file, and are unpacked at load."""
+        if not weight.zero_point:
+            return self.constant(weight.codes, name, arrange)
+        return self.editor.once((id(weight.codes), name), lambda: self._unpacked(arrange(weight.codes), name))
+
+    def _unpacked(self, codes: np.ndarray, name: str) -> ir.Value:
+        """The runtime keeps each step's result until it has loaded the model, so the steps are few, and on bytes."""
+        editor, packed = self.editor, self.editor.constant(pack_six(codes), f"{name}_packed")
+        op = editor.at(editor.model.graph[0]).builder(name)
+        levels, bits, places = editor.once(
+            "six bits",
+            lambda: [editor.constant(np.array(x, np.uint8), "six_bits") for x in (1 << BITS, BITS, [PLACES])],
+        )
+        last = op("MatMulInteger", places, op("BitShift", packed, bits, direction="RIGHT"))
+        quarters = op("Concat", op("Mod", packed, levels), op("Cast", last, to=ir.DataType.UINT8), axis=0)
+        return op("Reshape", op("Cast", quarters, to=ir.DataType.INT8), editor.integers(*codes.shape))
+
+    def zero_points(self, scales: np.ndarray, name: str, shape: tuple[int, ...] = (-1,), code: int = 0) -> ir.Value:
+        return self.constant(
+            scales, f"{name}_zero_point", lambda _: np.full(scales.shape, code, np.int8).reshape(shape)
+        )
 
     def set_bias(self, node: ir.Node, layer: Layer, make: Callable[[], ir.Value]) -> None:
         holder, position = (self.nodes[layer.bias[0]], layer.bias[1]) if layer.bias else (node, BIAS)

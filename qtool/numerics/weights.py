@@ -16,12 +16,12 @@ _FIRST_COLUMNS = 32  # these are tried first, and rule out most wrong scales
 _CODE_TOLERANCE = 1e-3  # of a code: far above float32's error, and below 1 / 128
 
 
-def row_scales(rows: np.ndarray, *, paired: bool) -> np.ndarray:
+def row_scales(rows: np.ndarray, *, paired: bool, largest: int = MAX_CODE) -> np.ndarray:
     """Return a scale per row. With `paired`, it leaves room for each pair's sum, so that none saturates."""
     peaks = _largest(rows)
     for part in row_chunks(*rows.shape) if paired and rows.shape[1] > 1 else ():
         peaks[part] = np.maximum(peaks[part], _largest(pair_sums(rows[part])))
-    scales = peaks / np.float32(MAX_CODE)
+    scales = peaks / np.float32(largest)
     # A row of zeros is exact on any scale, so it takes an ordinary one.
     return np.where(scales > 0, np.maximum(scales, _SMALLEST_SCALE), scales.max() or 1).astype(np.float32)
 
@@ -72,7 +72,9 @@ def round_nearest(rows: np.ndarray, scales: np.ndarray) -> np.ndarray:
     return codes
 
 
-def round_gptq(rows: np.ndarray, scales: np.ndarray, moments: list[np.ndarray], *, paired: bool) -> np.ndarray:
+def round_gptq(
+    rows: np.ndarray, scales: np.ndarray, moments: list[np.ndarray], *, paired: bool, largest: int = MAX_CODE
+) -> np.ndarray:
     """Round by GPTQ: column by column, letting the columns still to come make up for the error so far.
 
     `moments` are the diagonal blocks of the inputs' second moment, each of an even size except perhaps the last.
@@ -81,7 +83,7 @@ def round_gptq(rows: np.ndarray, scales: np.ndarray, moments: list[np.ndarray], 
     for block in moments:
         columns = slice(start, start := start + len(block))
         steps = np.ascontiguousarray((rows[:, columns] / scales[:, None]).T)
-        codes[:, columns] = _round_block(steps, error_feedback(block), paired).T
+        codes[:, columns] = _round_block(steps, error_feedback(block), paired, largest).T
     return codes
 
 
@@ -95,14 +97,14 @@ def error_feedback(moment: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray((lower / lower.diagonal()).T, np.float32)
 
 
-def _round_block(steps: np.ndarray, feedback: np.ndarray, paired: bool) -> np.ndarray:
+def _round_block(steps: np.ndarray, feedback: np.ndarray, paired: bool, largest: int) -> np.ndarray:
     codes = np.empty_like(steps)
 
     def round_column(k: int, wanted: np.ndarray) -> np.ndarray:
         code = np.rint(wanted, out=wanted)
         if paired and k % 2 == 0 and k + 1 < len(steps):
             code = np.minimum(np.maximum(code, -MAX_PAIR - codes[k + 1]), MAX_PAIR - codes[k + 1])
-        return np.minimum(np.maximum(code, -MAX_CODE), MAX_CODE, out=codes[k])
+        return np.minimum(np.maximum(code, -largest), largest, out=codes[k])
 
     sweep(steps, feedback, round_column)
     return codes

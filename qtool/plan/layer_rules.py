@@ -9,7 +9,6 @@ from qtool.config.schema import (
     OBSERVE,
 )
 from qtool.decisions import BIAS_OF_PRODUCT
-from qtool.formats.blocks import Blocks4
 from qtool.formats.format import NodePlan
 from qtool.formats.operators import OPERAND
 from qtool.formats.registry import chosen_format
@@ -23,9 +22,9 @@ def plan_layer(builder: PlanBuilder, info: NodeInfo) -> NodePlan:
     layer, rule, choice = info.layer, info.rule, builder.choices.of(name_of(info.node))
     assert layer
     own = builder.choices.nodes.get(name_of(info.node))
-    # Blocks can ruin a table, so a format for all layers leaves it out. The search names it, and measures the result.
+    # Fewer bits can ruin a table, so a format for all layers leaves it out. The search names it, and measures it.
     is_named = not layer.holds_table or bool(own and own.format)
-    form = chosen_format(tuple(form for form in info.formats if is_named or not isinstance(form, Blocks4)), choice)
+    form = chosen_format(tuple(form for form in info.formats if is_named or form.bits == STORED.bits), choice)
     in_lstm = info.family == LSTM_FAMILY or choice.path == NO_OBSERVER
     path = NO_OBSERVER if in_lstm or rule.path == NO_OBSERVER else OBSERVE
 

@@ -11,6 +11,7 @@ from qtool.config.schema import FLOAT, OBSERVE, Choices, Config, Rule
 from qtool.formats.dynamic import OWN_ROWS, PER_ROW
 from qtool.formats.format import LayerFormat
 from qtool.formats.registry import LAYER_FORMATS
+from qtool.formats.six_bits import PRODUCT6
 from qtool.formats.static import STATIC, UNTRANSPOSED
 from qtool.graph.query import (
     attribute,
@@ -125,6 +126,7 @@ def _describe(node: ir.Node, config: Config, family: str) -> NodeInfo:
         layer, obstacle = replace(layer, stays_plain=True), "the target's runtime wants its weights as plain constants"
     suitable = [form for form in LAYER_FORMATS if layer and form.suits(layer, spec_of(node), rule)]
     formats = tuple(form for form in suitable if form.name not in profile.skip_formats)
+    formats = tuple(form for form in formats if form is not PRODUCT6 or PER_ROW in formats)  # it runs as that does
     if suitable and not formats:
         obstacle = obstacle or f"the target's runtime does not take the format '{suitable[0].name}'"
     if profile.untransposed_weights:

@@ -120,24 +120,25 @@ class Recipes:
         if not self._moves_layers:
             return
         noise = RUNG_NOISE
-        for form in self._wider_formats(group, plan):
+        for form, left in self._wider_formats(group, plan).items():
             time, size = self.speed.time_added_by(form, group.layers), self._size.added(plan, group.layers, form.bits)
             if not form.needs_release:
-                yield Rung(Choice(format=form.name), time, size, noise)
-                noise *= RUNG_NOISE
+                yield Rung(Choice(format=form.name), time, size, left)
+                noise = left / 2  # stored weights make the same noise, and the input none
             elif time < _WORTH_A_RELEASE * float_time:
-                yield Rung(Choice(format=form.name), time, size, noise, last_resort=True)
+                yield Rung(Choice(format=form.name), time, size, left, last_resort=True)
         storable = any(node.layer and node.layer.worth_storing and node.format.own_kernel for node in planned)
         if storable and stores <= {AUTO, True}:
             yield Rung(_STORED, float_time - saved, self._size.added(plan, group.layers, 8), noise)
         yield Rung(_WHOLE, float_time, self._size.added(plan, group.layers, 32), 0.0)
 
-    def _wider_formats(self, group: LayerGroup, plan: Plan) -> list[LayerFormat]:
+    def _wider_formats(self, group: LayerGroup, plan: Plan) -> dict[LayerFormat, float]:
         """Return the formats between the group's own and float. A table follows the head that it is tied to."""
         leader = max(group.layers, key=lambda name: plan.nodes[name].format.own_kernel, default=None)
         if leader is None or (first := plan.nodes[leader].weight_format) is None:
-            return []
-        return [form for name in first.next_rungs for form in self.candidates.info[leader].formats if form.name == name]
+            return {}
+        suitable = {form.name: form for form in self.candidates.info[leader].formats}
+        return {suitable[name]: left for name, left in first.next_rungs.items() if name in suitable}
 
     def _price(self, recipe: Recipe) -> tuple[float, float]:
         """Return the time on the target and the size, as shares of the float model's."""

@@ -156,7 +156,7 @@ class SpeedModel:
         if not (form and first and first.own_kernel and (shape := layer_shape(info.node, info.layer, self._sizes))):
             return 0.0
         slower = self._target.time_lost(shape, first.name, form.name) if first.bits >= 8 else 0.0
-        return self._layer_time(self._start, name) * (form.bits / first.bits - 1) + slower
+        return self._layer_time(self._start, name) * (max(form.bits, 8) / first.bits - 1) + slower
 
     def _share_of_work(self, nodes: Iterable[str]) -> float:
         return sum(self._work[name] for name in nodes) / self._all_work

@@ -1,4 +1,4 @@
-"""Weights in blocks of 4 or 8 bits: products, tables, and the head that shares a table's codes."""
+"""Weights in 6 bits, or in blocks of 4 or 8: products, tables, and the head that shares a table's codes."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ from written import FULL, override, quantize_model, quantized
 
 SIZES = Sizes(vocabulary=2500, head_size=32, hidden=256)
 needs_byte_blocks = not_on_old("has no MatMulNBits for 8 bits")
-FORMATS = ["blocks4", pytest.param("blocks8", marks=needs_byte_blocks)]
+FORMATS = ["blocks4", "six-bit", pytest.param("blocks8", marks=needs_byte_blocks)]
 
 
 def uneven_product(rows):
@@ -45,7 +45,21 @@ def test_the_search_takes_them_only_for_a_goal_and_where_they_are_far_quicker_th
     assert out.summary.passed and bool(out.running_ops["MatMulNBits"]) == is_used
 
 
-@pytest.mark.parametrize(("form", "least"), [("blocks4", 20), ("blocks8", 44)])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("rounding", ["nearest", "compensated"])
+def test_six_bits_take_three_quarters_of_the_bytes_and_run_on_the_int8_kernel(transposed, rounding):
+    net = Net()
+    x = net.input((16, 256))
+    y = net.Gemm(x, net.random(*(96, 256)[:: 1 if transposed else -1]), transB=int(transposed), name="it")
+    six, eight = (
+        quantized(net, y, config=FULL + f'[layers]\nformat = "{name}"\nrounding = "{rounding}"\n')
+        for name in ("six-bit", "per-row")
+    )
+    assert [array.size for array in six.initializers(np.uint8, 9)] == [96 * 256 * 3 // 4]
+    assert six.int8("it") and six.running_ops == eight.running_ops and 27 < six.sqnr < eight.sqnr
+
+
+@pytest.mark.parametrize(("form", "least"), [("blocks4", 20), ("six-bit", 30), ("blocks8", 44)])
 @pytest.mark.parametrize("shape", [(), (7,), (3, 5), (2, 0)])
 def test_a_table_in_blocks_is_read_by_indices_of_any_shape(form, least, shape):
     net = Net()
@@ -54,8 +68,8 @@ def test_a_table_in_blocks_is_read_by_indices_of_any_shape(form, least, shape):
     table = net.constant(net.random(300, 128))
     outputs = net.Gather(table, ids, name="a"), net.Gather(table, more, name="b")
     out = quantized(net, *outputs, config=FULL + override(op="Gather", format=form))
-    (codes,) = out.initializers(np.uint8)
-    assert codes.size == 300 * 128 * int(form[-1]) // 8 and out.sqnr > least
+    (codes,) = out.initializers(np.uint8, 9)
+    assert codes.size == 300 * 128 * {"blocks4": 4, "six-bit": 6, "blocks8": 8}[form] // 8 and out.sqnr > least
 
 
 @pytest.mark.parametrize("build", [llama, merged])
@@ -68,5 +82,9 @@ def test_a_head_in_blocks_shares_its_smoothed_and_rotated_codes_with_the_table(b
     methods = '[layers]\nsmoothing = 0.3\nrotation = true\nrounding = "compensated"\n'
     plain, out = (quantize_model(model, feeds[:8], feeds[8:], config=config + more) for more in ("", methods))
     tables = [array for kind in (np.int8, np.uint8) for array in out.initializers(kind, 2500 * SIZES.width // 2)]
-    assert [(array.dtype, len(array)) for array in tables] == [(np.uint8, SIZES.vocabulary)]
-    assert out.summary.outputs[0].kl < 2 * plain.summary.outputs[0].kl < {"blocks4": 1, "blocks8": 0.01}[form]
+    assert [array.dtype for array in tables] == [np.uint8]
+    assert (
+        out.summary.outputs[0].kl
+        < 2 * plain.summary.outputs[0].kl
+        < {"blocks4": 1, "six-bit": 0.2, "blocks8": 0.01}[form]
+    )
