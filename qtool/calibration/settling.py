@@ -1,6 +1,6 @@
 """Observing fewer and fewer feeds once the statistics have settled, where each feed is dear and holds many tokens.
 
-It never stops altogether, and goes back to every feed at a surprise, so data that is sorted by kind is seen whole.
+It never stops altogether, and goes back to every feed at a surprise, so it notices where sorted data changes kind.
 """
 
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ import numpy as np
 from qtool.calibration.statistics import TensorStatistics
 
 _LEAST_FEEDS, _LEAST_VECTORS = 12, 1500
+_LONGEST_GAP = 19
 _SURPRISE = 0.02  # by how much one feed widens the range of a channel, on average
 
 
@@ -33,6 +34,6 @@ class Settling:
         has_enough = self._observed >= _LEAST_FEEDS and vectors >= _LEAST_VECTORS
         if has_enough and len(before) == len(now) and (usable := np.isfinite(now) & (now > 0)).any():
             is_calm = np.mean(1 - before[usable] / now[usable]) < _SURPRISE
-            self._gap = self._gap + self._gap // 2 + 1 if is_calm else 0
+            self._gap = min(self._gap + self._gap // 2 + 1, _LONGEST_GAP) if is_calm else 0
         else:
             self._gap = 0

@@ -75,6 +75,8 @@ _mapped: dict[tuple[int, int], _ScratchFile] = {}  # by the address and the leng
 
 def kept_on_disk(array: np.ndarray) -> np.ndarray:
     """Return the array from a scratch file. It takes no memory until it is read, and sessions load it from there."""
+    if hasattr(os, "sysconf") and 2 * len(_mapped) > os.sysconf("SC_OPEN_MAX") > 0:  # each holds an open file
+        return array
     file = _ScratchFile(".data", np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     found = np.memmap(file.path, array.dtype, "r", shape=array.shape)
     _mapped[key := (found.ctypes.data, found.nbytes)] = file

@@ -39,11 +39,8 @@ def weights_to_inputs(graph: ir.Graph) -> dict[str, ir.TensorProtocol]:
         is_free = not value.is_graph_input() and on_codes.isdisjoint(value.consumers())
         if (tensor := value.const_value) is not None and _is_weight(tensor) and is_free:
             del graph.initializers[name]
-            value.const_value, value.type, value.shape = (
-                None,
-                ir.TensorType(tensor.dtype),
-                ir.Shape(tensor.shape.numpy()),
-            )
+            value.const_value, value.type = None, ir.TensorType(tensor.dtype)
+            value.shape = ir.Shape(tensor.shape.numpy())
             graph.inputs.append(value)
             weights[name] = tensor
     return weights
@@ -67,9 +64,9 @@ class StreamedSession(Session):
                 weights = weights_to_inputs(part.graph)
                 self._opened.append((Session(part, self._threads, self._set_options), weights))
             session, weights = self._opened[index]
-            known |= session.run(
-                _taken(session.input_names, known) | {name: mapped(tensor) for name, tensor in weights.items()}
-            )
+            own = {name: mapped(tensor) for name, tensor in weights.items()}
+            known |= session.run(_taken(session.input_names, known) | own)
+            del own  # its pages leave the memory before the next piece's come
         return {name: known[name] for name in self.output_names}
 
     def _set_options(self, options: ort.SessionOptions) -> None:

@@ -14,9 +14,9 @@ _MOST_WORKERS = 8  # each holds a few copies of a weight, and more would only wa
 
 def for_each(work: Callable[[T], object], items: Sequence[T], threads: int) -> None:
     """Do the work for each item, in any order. `threads` of 0 means one for each core."""
-    workers = min(threads or os.cpu_count() or 1, _MOST_WORKERS)
-    pool = ThreadPoolExecutor(workers)
-    with threadpool_limits(max((threads or os.cpu_count() or 1) // workers, 1)):
+    threads = threads or os.cpu_count() or 1
+    pool = ThreadPoolExecutor(workers := min(threads, _MOST_WORKERS))
+    with threadpool_limits(threads // workers):
         try:
             list(pool.map(work, items))
         finally:

@@ -2,6 +2,7 @@
 
 import logging
 from collections import namedtuple
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -15,6 +16,7 @@ import qtool
 from qtool.calibration.settling import Settling
 from qtool.calibration.statistics import TensorStatistics
 from qtool.graph.load import load_model
+from qtool.parameters import solver
 from qtool.passes.standard.half_precision import widen_half
 from qtool.runtime import streamed
 
@@ -113,6 +115,17 @@ def test_threads_round_the_weights_to_the_same_codes():
     one, three = (quantize_model(model, net.feeds(8), net.feeds(1), config=config, threads=count) for count in (1, 3))
     codes = [np.stack(out.initializers(np.int8, 640 * 640)) for out in (one, three)]
     assert len(codes[0]) == 3 and np.mean(codes[0] == codes[1]) > 0.99
+
+
+@pytest.mark.parametrize("form", ["per-row", "blocks4", "six-bit"])
+def test_codes_that_wait_on_disk_give_the_same_file(form, monkeypatch):
+    net = Net()
+    model = net.model(net.linear(net.input((8, 640)), "it", 640, 640))
+    options = {"config": FULL + f'[layers]\nformat = "{form}"\n'}
+    held = quantize_model(model, net.feeds(8), net.feeds(1), **options)
+    monkeypatch.setattr(solver, "_CACHE_BYTES", 0)
+    with mock.patch.object(solver, "kept_on_disk", wraps=solver.kept_on_disk) as kept:
+        assert quantize_model(model, net.feeds(8), net.feeds(1), **options).proto == held.proto and kept.called
 
 
 def observed(caplog):
