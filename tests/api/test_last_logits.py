@@ -29,6 +29,7 @@ def rows_of_products(path, feed, ops=("MatMul", "Gemm")):
     model = ir.load(path)
     shapes = trace_shapes(model, [feed], 1)
     products = (node for node in model.graph.all_nodes() if node.op_type.startswith(ops))
+    products = (node for node in products if node.inputs[0].const_value is None)  # not those that unpack weights
     return [shapes[name][0][-2] for node in products if (name := node.outputs[0].name) in shapes]
 
 

@@ -120,7 +120,7 @@ def test_threads_round_the_weights_to_the_same_codes():
 @pytest.mark.parametrize("form", ["per-row", "blocks4", "six-bit"])
 def test_codes_that_wait_on_disk_give_the_same_file(form, monkeypatch):
     net = Net()
-    model = net.model(net.linear(net.input((8, 640)), "it", 640, 640))
+    model = net.model(net.linear(net.input((8, 1024)), "it", 1024, 640))
     options = {"config": FULL + f'[layers]\nformat = "{form}"\n'}
     held = quantize_model(model, net.feeds(8), net.feeds(1), **options)
     monkeypatch.setattr(solver, "_CACHE_BYTES", 0)
