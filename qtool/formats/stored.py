@@ -31,15 +31,15 @@ def _restored(writer: GraphWriter, weight: Weight, quantized: QuantizedWeight) -
     editor, codes = writer.editor, writer.constant(quantized.codes, f"{weight.name}_int8")
     scales = editor.constant(weight.layout.broadcast(quantized.scales), f"{weight.name}_scale")
     cast = editor.at(editor.model.graph[0]).op("Cast", [codes], f"{weight.name}_cast", to=ir.DataType.FLOAT)
-    restored = editor.op("Mul", [cast, scales], f"{weight.name}_restored")
     if quantized.rotation:  # the codes are those of an integer product with the same weight
-        rows = editor.op("Transpose", [restored], f"{weight.name}_rows", perm=list(weight.layout.order))
+        order = list(weight.layout.order)
+        rows = editor.op("Transpose", [cast], f"{weight.name}_rows", perm=order)
         rows = rotate(editor, rows, 2, weight.layout.depth, quantized.rotation, back=True)
-        restored = editor.op("Transpose", [rows], f"{weight.name}_restored", perm=list(weight.layout.order))
+        cast = editor.op("Transpose", [rows], f"{weight.name}_unrotated", perm=order)
     if quantized.input_scales is not None:
-        gains = editor.constant(quantized.input_scales, f"{weight.name}_input_scale")
-        restored = editor.op("Mul", [restored, gains], f"{weight.name}_unsmoothed")
-    return restored
+        factors = [scales, editor.constant(quantized.input_scales, f"{weight.name}_input_scale")]
+        scales = editor.op("Mul", factors, f"{weight.name}_scales")
+    return editor.op("Mul", [cast, scales], f"{weight.name}_restored")
 
 
 STORED = Stored()

@@ -90,8 +90,9 @@ def set_up(
 
     seconds = {name: node_costs(target, known.node, known.layer, sizes)[0] / 1e9 for name, known in info.items()}
     float_feed = max(sum(seconds.values()), 1e-9)
+    are_texts = all((workload.phase_of(feed) or ("",))[0] == "prompt" for feed in samples)
     # The texts that were sampled have had their runs already. Whoever asks for 4 bits expects a longer search.
-    spent = len(samples) if is_language_model and not is_narrow else 0
+    spent = len(samples) if are_texts and not is_narrow else 0
     budget = Budget.of(float_feed * min(calibration.feed_count - spent, _USEFUL_FEEDS), config.effort, deadline)
     # A candidate's price is that of a real use, and the feeds of a trial may gain less from int8 than that.
     trial_feed = float_feed * _int8_share(target, info, sizes) / _int8_share(target, info, in_use)
